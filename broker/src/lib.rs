@@ -1,0 +1,1 @@
+//! The standalone STOMP broker.

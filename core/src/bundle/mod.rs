@@ -1,0 +1,178 @@
+//! A node's view of whom to trust: for each region, its CAs, its revocations and the tenants it may speak for.
+
+mod verify;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+pub use verify::{Peer, ServerRegion};
+
+use crate::error::{check_size, check_version};
+use crate::record::{Record, Revocations};
+use crate::statement::{self, Claims};
+use crate::text::Quoted;
+use crate::{Error, ErrorKind, Fingerprint, Region, Result, TenantSet};
+
+/// The most bytes in a bundle, as sent or as stored.
+pub const MAX_BUNDLE: usize = 64 << 20;
+
+/// The changes to a bundle since a cursor, signed by the node's own region key.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Update {
+    /// The cursor that the changes start from. With 0 they are complete, and a region left out loses its scope.
+    pub since: u64,
+    /// The cursor that they lead to.
+    pub cursor: u64,
+    /// The regions that changed.
+    pub regions: Vec<RegionUpdate>,
+}
+
+/// One region in an [`Update`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RegionUpdate {
+    /// The region's name.
+    pub region: Region,
+    /// The fingerprint of its region key.
+    pub key: Fingerprint,
+    /// The tenants it may speak for. With `None` it is no longer trusted, though its name stays known.
+    pub scope: Option<TenantSet>,
+    /// Its signed [`Record`], if one is at hand.
+    pub record: Option<String>,
+}
+
+impl Claims for Update {
+    const TYP: &'static str = "tenantry-bundle";
+    const LIMIT: usize = MAX_BUNDLE;
+}
+
+/// What a node knows of one region.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RegionTrust {
+    /// The fingerprint of the region key.
+    pub key: Fingerprint,
+    /// The tenants that the region may speak for, or `None` if it is not trusted.
+    pub scope: Option<TenantSet>,
+    /// Its newest record, with the revocations of earlier ones.
+    pub record: Option<Arc<Record>>,
+}
+
+/// Everything that a node trusts. It changes only by [applying](Self::apply) signed updates.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bundle {
+    version: u32,
+    region: Region,
+    key: Fingerprint,
+    cursor: u64,
+    own_record: Option<String>,
+    regions: HashMap<Region, Arc<RegionTrust>>,
+}
+
+impl Bundle {
+    /// A bundle that trusts nothing yet, and accepts updates from `region`'s key with fingerprint `key`.
+    pub fn new(region: Region, key: Fingerprint) -> Self {
+        Self { version: 1, region, key, cursor: 0, own_record: None, regions: HashMap::new() }
+    }
+
+    /// Reads a bundle that [`to_json`](Self::to_json) wrote. The file is trusted, as the key beside it is.
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        check_size("the bundle", json.len(), MAX_BUNDLE)?;
+        let damaged = |error: serde_json::Error| {
+            ErrorKind::Malformed.because(format!("the bundle is damaged: {}", Quoted(&error.to_string())))
+        };
+        check_version("the bundle", serde_json::from_slice::<Versioned>(json).map_err(damaged)?.version)?;
+        serde_json::from_slice(json).map_err(damaged)
+    }
+
+    /// The bundle in its stored form.
+    pub fn to_json(&self) -> Result<Vec<u8>> {
+        let failed = |error| ErrorKind::Internal.because(format!("cannot encode the bundle: {error}"));
+        let json = serde_json::to_vec(self).map_err(failed)?;
+        check_size("the bundle", json.len(), MAX_BUNDLE)?;
+        Ok(json)
+    }
+
+    /// The node's own region.
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// The fingerprint of the own region's key.
+    pub fn key(&self) -> Fingerprint {
+        self.key
+    }
+
+    /// Where the next update starts.
+    pub fn cursor(&self) -> u64 {
+        self.cursor
+    }
+
+    /// The own region's newest record as it was signed, which a region restored from backup needs back.
+    pub fn own_record(&self) -> Option<&str> {
+        self.own_record.as_deref()
+    }
+
+    /// What is known of `region`. A region that was once known stays known.
+    pub fn get(&self, region: &str) -> Option<&RegionTrust> {
+        self.regions.get(region).map(Arc::as_ref)
+    }
+
+    /// Every known region, in no order.
+    pub fn regions(&self) -> impl Iterator<Item = (&Region, &RegionTrust)> {
+        self.regions.iter().map(|(region, trust)| (region, trust.as_ref()))
+    }
+
+    /// The bundle after a signed [`Update`], and the errors of the records that were skipped.
+    ///
+    /// An update from before this bundle's cursor is refused as [`Replayed`](ErrorKind::Replayed).
+    pub fn apply(&self, signed: &str, now: u64) -> Result<(Self, Vec<Error>)> {
+        let update: Update = statement::verify_pinned(signed, self.key)?;
+        if update.cursor < self.cursor || update.since > self.cursor {
+            return Err(ErrorKind::Replayed.because(format!(
+                "the update leads from cursor {} to {}, and this bundle is at {}; it was ignored",
+                update.since, update.cursor, self.cursor,
+            )));
+        }
+        let mut next = Self { cursor: update.cursor, ..self.clone() };
+        if update.since == 0 {
+            for (_, trust) in next.regions.iter_mut().filter(|(region, _)| **region != self.region) {
+                Arc::make_mut(trust).scope = None;
+            }
+        }
+        let skipped = update.regions.into_iter().filter_map(|change| next.apply_region(change, now).err()).collect();
+        Ok((next, skipped))
+    }
+
+    /// Takes the region's scope even when its record is bad, so that a bad record cannot hold off a withdrawal.
+    fn apply_region(&mut self, change: RegionUpdate, now: u64) -> Result<()> {
+        let RegionUpdate { region, key, scope, record: signed } = change;
+        let own = region == self.region;
+        let (key, scope) = if own { (self.key, Some(TenantSet::All)) } else { (key, scope) };
+        let known = self.regions.get(&region);
+        let mut record = known.and_then(|known| known.record.clone());
+        if known.is_some_and(|known| known.key != key) {
+            // A new key starts its own sequence and has its own CAs. Only the revocations carry over.
+            record = record.map(|old| Arc::new(Record { sequence: 0, cas: Vec::new(), ..Record::clone(&old) }));
+        }
+
+        let outcome = signed.map_or(Ok(()), |signed| {
+            let new = Record::verify(&signed, &region, key)?;
+            let (seen, revoked) = record.as_ref().map_or((0, None), |old| (old.sequence, Some(&old.revoked)));
+            if new.sequence < seen {
+                let message = format!("its sequence {} is below {seen}, which was already seen", new.sequence);
+                return Err(ErrorKind::Replayed.because(message));
+            }
+            record = Some(Arc::new(new.remembering(revoked.unwrap_or(&Revocations::default()), now)));
+            if own {
+                self.own_record = Some(signed);
+            }
+            Ok(())
+        });
+        self.regions.insert(region.clone(), Arc::new(RegionTrust { key, scope, record }));
+        outcome.map_err(|error| error.context(format!("skipped a record of region '{region}'")))
+    }
+}

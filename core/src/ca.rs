@@ -1,0 +1,168 @@
+//! The region's certificate authority, and the requests that it answers.
+
+use std::net::IpAddr;
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyUsagePurpose, SerialNumber,
+};
+use rustls_pki_types::DnsName;
+use x509_parser::certification_request::X509CertificationRequest;
+use x509_parser::prelude::FromDer;
+
+use crate::cert::{self, CaCertificate, MAX_CERTIFICATE, Validity};
+use crate::error::check_size;
+use crate::text::{self, Quoted, timestamp};
+use crate::{Error, ErrorKind, Identity, Leaf, PublicKey, Region, Result, SigningKey, Uid, keys};
+
+/// How many seconds before its issue a certificate starts, so that a slow clock accepts it.
+pub const BACKDATE: u64 = 60;
+/// The most host names in one leaf.
+pub const MAX_HOSTS: usize = 32;
+
+/// One CA key of a region, with its self-signed certificate.
+pub struct RegionCa {
+    region: Region,
+    certificate: CaCertificate,
+    key: SigningKey,
+    issuer: Issuer<'static, rcgen::KeyPair>,
+}
+
+/// Everything that goes into a leaf. The issuer chooses all of it but the key.
+#[derive(Clone, Copy, Debug)]
+pub struct LeafSpec<'a> {
+    /// The subject. Its region must be the CA's.
+    pub identity: &'a Identity,
+    /// The enrolment.
+    pub uid: &'a Uid,
+    /// The key to certify.
+    pub key: &'a PublicKey,
+    /// Host names and addresses, which only brokers and services may have.
+    pub hosts: &'a [String],
+    /// Seconds from now until the leaf ends. It never outlives its CA.
+    pub lifetime: u64,
+}
+
+impl RegionCa {
+    /// A new CA that ends `lifetime` seconds from `now`.
+    pub fn generate(region: &Region, now: u64, lifetime: u64) -> Result<Self> {
+        let key = SigningKey::generate()?;
+        let mut params = fresh_params(now, now.saturating_add(lifetime))?;
+        // The fingerprint keeps the subjects of successive CAs apart, for clients that look issuers up by name.
+        let name = format!("Tenantry CA {}", &key.public().fingerprint().to_string()[..16]);
+        params.distinguished_name.push(DnType::OrganizationalUnitName, region.as_str());
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let certificate = params.self_signed(&key.for_x509()?).map_err(cannot_sign)?;
+        Self::new(region.clone(), CaCertificate::from_der(certificate.der())?, key)
+    }
+
+    /// A CA that was stored before.
+    pub fn new(region: Region, certificate: CaCertificate, key: SigningKey) -> Result<Self> {
+        if certificate.key() != key.public().fingerprint() {
+            return Err(ErrorKind::InvalidArgument.because("the private key does not belong to the CA certificate"));
+        }
+        let issuer = Issuer::from_ca_cert_der(&certificate.der().into(), key.for_x509()?).map_err(cannot_sign)?;
+        Ok(Self { region, certificate, key, issuer })
+    }
+
+    /// The CA's certificate.
+    pub fn certificate(&self) -> &CaCertificate {
+        &self.certificate
+    }
+
+    /// The CA's private key, for storing it.
+    pub fn key(&self) -> &SigningKey {
+        &self.key
+    }
+
+    /// Signs a leaf that starts [`BACKDATE`] seconds before `now`.
+    pub fn issue(&self, spec: LeafSpec<'_>, now: u64) -> Result<Leaf> {
+        let Identity { tenant, region, agent } = spec.identity;
+        if *region != self.region {
+            let message = format!("the CA of region '{}' cannot issue for region '{region}'", self.region);
+            return Err(ErrorKind::OutOfScope.because(message));
+        }
+        if tenant.is_ordinary() && !spec.hosts.is_empty() {
+            return Err(ErrorKind::InvalidArgument.because("only a broker has host names; give an agent none"));
+        }
+        check_hosts(spec.hosts)?;
+        let Validity { not_before, not_after } = self.certificate.validity();
+        if now < not_before || now >= not_after {
+            return Err(ErrorKind::Clock.because(format!(
+                "the CA holds from {} to {}, and this clock says {}; set the clock, or rotate the CA",
+                timestamp(not_before),
+                timestamp(not_after),
+                timestamp(now),
+            )));
+        }
+
+        let mut params = fresh_params(now, now.saturating_add(spec.lifetime).min(not_after))?;
+        params.distinguished_name.push(DnType::CommonName, agent.as_str());
+        params.distinguished_name.push(DnType::OrganizationalUnitName, region.as_str());
+        params.distinguished_name.push(DnType::OrganizationName, tenant.as_str());
+        params.distinguished_name.push(DnType::CustomDnType(cert::UID.to_vec()), spec.uid.as_str());
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyAgreement];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        // Without a host name, some TLS clients would take the CN for one, so such a leaf cannot serve.
+        if !spec.hosts.is_empty() {
+            params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+            params.subject_alt_names = CertificateParams::new(spec.hosts).map_err(cannot_sign)?.subject_alt_names;
+        }
+        Leaf::from_der(params.signed_by(spec.key, &self.issuer).map_err(cannot_sign)?.der())
+    }
+}
+
+/// Refuses a list that holds anything but DNS names and IP addresses, or more than [`MAX_HOSTS`].
+pub fn check_hosts(hosts: &[String]) -> Result<()> {
+    if hosts.len() > MAX_HOSTS {
+        return Err(ErrorKind::TooLarge.because(format!("{} hosts were given; the limit is {MAX_HOSTS}", hosts.len())));
+    }
+    let is_dns = |host: &str| DnsName::try_from(host.strip_prefix("*.").unwrap_or(host)).is_ok();
+    match hosts.iter().find(|host| host.parse::<IpAddr>().is_err() && !is_dns(host)) {
+        None => Ok(()),
+        Some(host) => Err(ErrorKind::InvalidArgument
+            .because(format!("{} is not a host: give a DNS name or IP address, with no port", Quoted(host)))),
+    }
+}
+
+/// Parameters that owe nothing to rcgen's defaults: an empty subject, a random serial and a stated validity.
+pub(crate) fn fresh_params(now: u64, not_after: u64) -> Result<CertificateParams> {
+    let mut serial: [u8; 16] = keys::random()?;
+    serial[0] = serial[0] & 0x3f | 0x40;
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.serial_number = Some(SerialNumber::from_slice(&serial));
+    params.not_before = text::date(now.saturating_sub(BACKDATE))?;
+    params.not_after = text::date(not_after)?;
+    Ok(params)
+}
+
+pub(crate) fn cannot_sign(error: rcgen::Error) -> Error {
+    ErrorKind::Internal.because(format!("cannot sign a certificate: {error}"))
+}
+
+/// A PEM certificate request that proves possession of `key` and asks for nothing else.
+pub fn request(key: &SigningKey) -> Result<String> {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    let request = params.serialize_request(&key.for_x509()?).map_err(cannot_sign)?;
+    Ok(text::to_pem("CERTIFICATE REQUEST", request.der()))
+}
+
+/// The public key of a PEM certificate request whose signature holds. Whatever else it asks for is ignored.
+pub fn requested_key(file: &[u8]) -> Result<PublicKey> {
+    check_size("the certificate request", file.len(), MAX_CERTIFICATE)?;
+    let malformed = || ErrorKind::Malformed.because("no PKCS#10 request was found; give a CERTIFICATE REQUEST in PEM");
+    let block = text::pem_blocks(file)?.into_iter().find(|block| block.tag().ends_with("CERTIFICATE REQUEST"));
+    let block = block.ok_or_else(malformed)?;
+    let (_, request) = X509CertificationRequest::from_der(block.contents()).map_err(|_| malformed())?;
+    let key = PublicKey::from_spki(&request.certification_request_info.subject_pki)?;
+    request
+        .verify_signature()
+        .map_err(|_| ErrorKind::BadSignature.because("the certificate request is not signed by its own key"))?;
+    Ok(key)
+}

@@ -1,0 +1,24 @@
+//! Tenantry's trust and policy decisions.
+//!
+//! This crate does no I/O and reads no clock: every `now` is an argument, in seconds since the Unix epoch. A value
+//! that has passed a check has a type that only the check can construct, such as [`Peer`] and [`policy::Principal`].
+
+#![forbid(unsafe_code)]
+
+pub mod bundle;
+pub mod ca;
+pub mod cert;
+mod error;
+pub mod keys;
+pub mod mesh;
+pub mod names;
+pub mod policy;
+pub mod record;
+pub mod statement;
+pub mod text;
+
+pub use bundle::{Bundle, Peer};
+pub use cert::{Credential, Leaf};
+pub use error::{Error, ErrorKind, Result};
+pub use keys::{Fingerprint, PublicKey, SigningKey};
+pub use names::{Agent, Identity, Region, Tenant, TenantSet, Uid};

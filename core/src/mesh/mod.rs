@@ -1,0 +1,1 @@
+//! Grants, peerings and gossip: how a service comes to trust other regions.

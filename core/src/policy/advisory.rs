@@ -1,0 +1,89 @@
+//! ActiveMQ's advisories, which carry other clients' names, ids and message headers.
+
+use super::destination::first_segment;
+use super::principal::Standing;
+use super::{Action, Destination, Kind, Principal, Reason, TenantPolicy};
+
+const PREFIX: &str = "ActiveMQ.Advisory.";
+/// Advisory topics that name no destination.
+const GENERAL: [&str; 5] = ["Connection", "Queue", "Topic", "TempQueue", "TempTopic"];
+/// Events whose topics are `<event>.<Queue or Topic>.<destination>`.
+const EVENTS: [&str; 12] = [
+    "Consumer",
+    "Producer",
+    "Expired",
+    "NoConsumer",
+    "SlowConsumer",
+    "FastProducer",
+    "FULL",
+    "MessageConsumed",
+    "MessageDelivered",
+    "MessageDispatched",
+    "MessageDiscarded",
+    "MessageDLQd",
+];
+
+/// What one advisory message is about.
+#[derive(Clone, Copy, Debug)]
+pub enum AdvisorySubject<'a> {
+    /// A destination, or a consumer or producer on it.
+    Destination(Destination<'a>),
+    /// A message on this destination, whose headers the advisory repeats.
+    Message(Destination<'a>),
+    /// A client's connection, or a temporary destination that it made.
+    Client(&'a Principal),
+}
+
+pub(super) fn is_advisory(member: Destination<'_>) -> bool {
+    member.kind == Kind::Topic && member.name.starts_with(PREFIX)
+}
+
+impl TenantPolicy {
+    /// Whether `who` may receive an advisory. One with any other subject is for superusers and local clients.
+    pub fn may_see(&self, who: &Principal, subject: AdvisorySubject<'_>) -> bool {
+        let allowed = |action, destination| self.decide(who, action, destination).is_allowed();
+        match (&who.standing, subject) {
+            (Standing::Local | Standing::Superuser(_), _) => true,
+            (Standing::Tenant(me), AdvisorySubject::Client(client)) => {
+                client.identity().is_some_and(|client| client.tenant == me.tenant)
+            }
+            (
+                Standing::Tenant(me),
+                AdvisorySubject::Destination(destination) | AdvisorySubject::Message(destination),
+            ) => {
+                let mut members = destination.members().peekable();
+                let own = members.peek().is_some() && members.all(|it| self.owner(it.name) == Some(me.tenant.as_str()));
+                own && (matches!(subject, AdvisorySubject::Destination(_)) || allowed(Action::Read, destination))
+            }
+            // A bridge learns of demand this way, so it hears of a composite if it carries any member.
+            (Standing::Bridge(..), AdvisorySubject::Destination(destination)) => {
+                destination.members().any(|member| allowed(Action::Read, member))
+            }
+            (Standing::Bridge(..), AdvisorySubject::Message(_) | AdvisorySubject::Client(_)) => false,
+        }
+    }
+
+    /// Decides the subscription to an advisory topic. Each message on it must still pass [`Self::may_see`].
+    pub(super) fn advisory_topic(&self, who: &Principal, action: Action, topic: Destination<'_>) -> Reason {
+        if action != Action::Read {
+            return Reason::AdvisoryWrite;
+        }
+        let Standing::Tenant(me) = &who.standing else {
+            return Reason::Advisory;
+        };
+        let (event, rest) = first_segment(&topic.name[PREFIX.len()..]);
+        let allowed = match rest.map(first_segment) {
+            None => GENERAL.contains(&event) || topic.is_wildcard(),
+            Some((_, None)) => topic.is_wildcard(),
+            // Subscribing creates the topic, so a full name must be one that the broker itself could use.
+            Some((kind, Some(name))) => match self.owner(name) {
+                Some(owner) => {
+                    let real = EVENTS.contains(&event) && matches!(kind, "Queue" | "Topic");
+                    owner == me.tenant.as_str() && (real || topic.is_wildcard())
+                }
+                None => topic.is_wildcard(),
+            },
+        };
+        if allowed { Reason::Advisory } else { Reason::OutsideSubtree }
+    }
+}

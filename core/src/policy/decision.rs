@@ -1,0 +1,112 @@
+//! The answer to "may this client do that?", with its reason.
+
+use std::fmt;
+
+use super::Principal;
+use crate::text::Quoted;
+
+/// What a client wants from a destination.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Consume or browse.
+    Read,
+    /// Send, or name as `reply-to`.
+    Write,
+    /// Create, which follows write or read.
+    Create,
+    /// Delete or purge, which follows read.
+    Delete,
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Read | Self::Delete => "READ",
+            Self::Write | Self::Create => "WRITE",
+        })
+    }
+}
+
+macro_rules! reasons {
+    (allow { $($allow:ident: $allow_text:literal,)* } deny { $($deny:ident: $deny_text:literal,)* }) => {
+        /// The rule that settled a decision. Its text names no other tenant, so a client may be told.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Reason {
+            $(#[doc = concat!("Allows: ", $allow_text)] $allow,)*
+            $(#[doc = concat!("Denies: ", $deny_text)] $deny,)*
+        }
+
+        impl Reason {
+            fn allows(self) -> bool {
+                matches!(self, $(Self::$allow)|*)
+            }
+
+            /// The reason in words.
+            pub fn text(self) -> &'static str {
+                match self {
+                    $(Self::$allow => $allow_text,)*
+                    $(Self::$deny => $deny_text,)*
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    allow {
+        Local: "a client inside the broker's process",
+        Superuser: "a superuser",
+        OwnSubtree: "the tenant's own subtree",
+        OwnInbox: "the agent's own inbox",
+        WriteToInbox: "a peer's inbox takes writes",
+        OwnName: "a name that the settings give to the tenant",
+        Shared: "a shared destination",
+        OwnTemporary: "a temporary destination of this connection or tenant",
+        Advisory: "advisories, filtered by tenant",
+        Carried: "a tenant that the bridge carries",
+        Filtered: "a wildcard, which reaches only the tenants that the bridge carries",
+    }
+    deny {
+        OutsideSubtree: "outside the tenant's subtree; use a name that starts with `T.<tenant>.`",
+        PeerInbox: "a peer's inbox, which only that peer reads",
+        WildcardWrite: "wildcards only read; send to a full name",
+        DrainsInboxes: "a queue wildcard here would drain peers' inboxes; name the segment after the tenant",
+        Malformed: "a malformed name; use non-empty segments, wildcards as whole segments, and `>` only last",
+        TooLong: "the name has more than 1024 bytes",
+        AdvisoryWrite: "only the broker writes advisories",
+        ForeignTemporary: "a temporary destination is read by its creator and written by its creator's tenant",
+        TemporaryAcrossBridge: "temporary destinations do not cross bridges; use the requester's inbox as reply-to",
+        NotCarried: "the bridge does not carry this destination; see bridge_tenants",
+        StampMismatch: "the message's tenant stamp disagrees with its destination",
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.text())
+    }
+}
+
+/// Allowed or denied, and why. Only [`TenantPolicy`](super::TenantPolicy) makes one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Decision(pub(super) Reason);
+
+impl Decision {
+    /// Whether the action may go ahead.
+    pub fn is_allowed(self) -> bool {
+        self.0.allows()
+    }
+
+    /// The rule that settled it.
+    pub fn reason(self) -> Reason {
+        self.0
+    }
+
+    /// The line for the log and the client: `DENY READ '<dest>' for <identity> : <reason>`, or the same with `ALLOW`.
+    pub fn line(self, who: &Principal, action: Action, destination: &str) -> String {
+        let verdict = if self.is_allowed() { "ALLOW" } else { "DENY" };
+        format!("{verdict} {action} {} for {who} : {}", Quoted(destination), self.0)
+    }
+}

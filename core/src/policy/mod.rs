@@ -1,0 +1,227 @@
+//! Tenant policy: who may do what to which destination.
+//!
+//! A broker [admits](TenantPolicy::admit) each connection once, [decides](TenantPolicy::decide) each operation, and
+//! [rechecks](TenantPolicy::recheck) live connections when the bundle changes and as time passes. Whenever a wildcard
+//! subscription meets an existing destination, the broker also decides [`Action::Read`] on that destination.
+
+mod advisory;
+mod decision;
+mod destination;
+mod legacy;
+mod principal;
+mod settings;
+
+use std::sync::Arc;
+
+pub use advisory::AdvisorySubject;
+pub use decision::{Action, Decision, Reason};
+use destination::first_segment;
+pub use destination::{Destination, Kind, MAX_DESTINATION};
+use principal::Standing;
+pub use principal::{Principal, Role};
+pub use settings::{Limits, Mode, Settings};
+
+use crate::{Bundle, Identity, Tenant, TenantSet, names};
+
+/// The message property that names the tenant of a message's destination.
+pub const TENANT_PROPERTY: &str = "cresco_tenant";
+/// The queue for messages that a bridge brought and may not deliver. Only superusers and local clients read it.
+pub const QUARANTINE: &str = "ActiveMQ.Quarantine";
+/// What replaces a `reply-to` that cannot cross a bridge, so that the reply is refused with that reason.
+pub const NO_REPLY_ACROSS_BRIDGE: &str = "ActiveMQ.NoReplyAcrossBridge";
+
+/// The rules of one broker, under one bundle. Making one is cheap: make another when the bundle changes.
+#[derive(Clone, Debug)]
+pub struct TenantPolicy {
+    settings: Arc<Settings>,
+    bundle: Arc<Bundle>,
+}
+
+/// Who made a temporary destination, as seen from the connection that asks.
+#[derive(Clone, Copy, Debug)]
+pub enum Creator<'a> {
+    /// The asking connection itself.
+    ThisConnection,
+    /// Another connection.
+    Other(&'a Principal),
+    /// Nobody that the broker knows.
+    Unknown,
+}
+
+/// Where a single name lies.
+enum Place<'a> {
+    /// `T.<tenant>.<rest>`.
+    Subtree {
+        tenant: &'a str,
+        rest: &'a str,
+    },
+    /// A name that `legacy_destinations` gives to a tenant, or a flat `<tenant>.…`.
+    Named(&'a str),
+    /// A flat `<region>_<agent>`, or below it.
+    FlatInbox {
+        region: &'a str,
+        agent: &'a str,
+    },
+    Shared,
+    Nowhere,
+}
+
+impl TenantPolicy {
+    /// The policy of a broker with these settings, in the bundle's own region.
+    pub fn new(settings: Arc<Settings>, bundle: Arc<Bundle>) -> Self {
+        Self { settings, bundle }
+    }
+
+    /// The settings.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The bundle.
+    pub fn bundle(&self) -> &Arc<Bundle> {
+        &self.bundle
+    }
+
+    /// Decides one operation. A composite needs every member. It allocates nothing, and no cost grows with the
+    /// number of tenants.
+    ///
+    /// A temporary destination is denied here, since its name says nothing: use
+    /// [`decide_temporary`](Self::decide_temporary).
+    pub fn decide(&self, who: &Principal, action: Action, destination: Destination<'_>) -> Decision {
+        let decide = |member: Destination<'_>| {
+            Decision(match &who.standing {
+                Standing::Local => Reason::Local,
+                _ if destination.name.len() > MAX_DESTINATION => Reason::TooLong,
+                Standing::Superuser(_) => Reason::Superuser,
+                _ if member.kind == Kind::Temporary => self.decide_temporary(who, action, Creator::Unknown).0,
+                _ if !member.is_well_formed() => Reason::Malformed,
+                _ if member.name == NO_REPLY_ACROSS_BRIDGE => Reason::TemporaryAcrossBridge,
+                _ if advisory::is_advisory(member) => self.advisory_topic(who, action, member),
+                _ if member.is_wildcard() && action != Action::Read => Reason::WildcardWrite,
+                Standing::Tenant(identity) => self.for_tenant(identity, action, member),
+                Standing::Bridge(_, tenants) => self.for_bridge(tenants, member),
+            })
+        };
+        let mut decision = Decision(if who.role() == Role::Local { Reason::Local } else { Reason::Malformed });
+        for member in destination.members() {
+            decision = decide(member);
+            if !decision.is_allowed() {
+                break;
+            }
+        }
+        decision
+    }
+
+    /// Decides an operation on a temporary destination: its creator reads, and its creator's tenant writes.
+    pub fn decide_temporary(&self, who: &Principal, action: Action, creator: Creator<'_>) -> Decision {
+        Decision(match (&who.standing, creator) {
+            (Standing::Local, _) => Reason::Local,
+            (Standing::Superuser(_), _) => Reason::Superuser,
+            (Standing::Bridge(..), _) => Reason::TemporaryAcrossBridge,
+            (Standing::Tenant(_), Creator::ThisConnection) => Reason::OwnTemporary,
+            (Standing::Tenant(me), Creator::Other(creator))
+                if action == Action::Write && creator.identity().is_some_and(|it| it.tenant == me.tenant) =>
+            {
+                Reason::OwnTemporary
+            }
+            (Standing::Tenant(_), _) => Reason::ForeignTemporary,
+        })
+    }
+
+    /// Decides a message that a bridge brings for a single destination: stamp, destination and the bridge's tenants
+    /// must agree. A message with no stamp comes from a broker that does not stamp yet, and takes its destination's.
+    pub fn decide_import(&self, bridge: &Principal, destination: Destination<'_>, stamp: Option<&str>) -> Decision {
+        let decision = self.decide(bridge, Action::Write, destination);
+        let agrees = |stamp| {
+            destination.members().all(|member| match self.owner(member.name) {
+                Some(owner) => owner == stamp,
+                None => {
+                    stamp == self.settings.tenant_id.as_str() || bridge.carries().is_some_and(|it| it.contains(stamp))
+                }
+            })
+        };
+        if decision.is_allowed() && !stamp.is_none_or(agrees) { Decision(Reason::StampMismatch) } else { decision }
+    }
+
+    /// The tenant that a single name belongs to, if any does.
+    pub fn owner<'a>(&'a self, name: &'a str) -> Option<&'a str> {
+        match self.place(name) {
+            Place::Subtree { tenant, .. } | Place::Named(tenant) => Some(tenant),
+            Place::FlatInbox { .. } | Place::Shared | Place::Nowhere => None,
+        }
+    }
+
+    /// The value of [`TENANT_PROPERTY`] for a message to a single name: its owner, or else the sender's tenant.
+    pub fn stamp<'a>(&'a self, sender: &'a Principal, name: &'a str) -> &'a str {
+        let own = sender.identity().map(|identity| &identity.tenant).filter(|tenant| tenant.is_ordinary());
+        self.owner(name).unwrap_or_else(|| own.unwrap_or(&self.settings.tenant_id).as_str())
+    }
+
+    /// The queue for the dead letters of a single name, if it is a tenant's or an inbox.
+    pub fn dead_letter_queue(&self, name: &str) -> Option<String> {
+        match self.place(name) {
+            Place::Shared | Place::Nowhere => None,
+            _ => Some(format!("{name}.DLQ")),
+        }
+    }
+
+    fn place<'a>(&'a self, name: &'a str) -> Place<'a> {
+        let (first, rest) = first_segment(name);
+        if first == "T" {
+            return match rest.map(first_segment) {
+                Some((tenant, Some(rest))) if names::is_tenant(tenant) => Place::Subtree { tenant, rest },
+                _ => Place::Nowhere,
+            };
+        }
+        if let Some(tenant) = self.settings.legacy.owner(name).map(Tenant::as_str) {
+            return Place::Named(tenant);
+        }
+        if self.settings.tenant_namespacing {
+            return Place::Nowhere;
+        }
+        if self.settings.shared_destinations.contains(name) {
+            return Place::Shared;
+        }
+        match first.split_once('_') {
+            Some((region, agent)) => Place::FlatInbox { region, agent },
+            None if names::is_tenant(first) => Place::Named(first),
+            None => Place::Nowhere,
+        }
+    }
+
+    fn for_tenant(&self, me: &Identity, action: Action, member: Destination<'_>) -> Reason {
+        let inbox = |region: &str, agent: &str| match action {
+            _ if region == me.region.as_str() && agent == me.agent.as_str() => Reason::OwnInbox,
+            Action::Write | Action::Create => Reason::WriteToInbox,
+            Action::Read | Action::Delete => Reason::PeerInbox,
+        };
+        match self.place(member.name) {
+            Place::Subtree { tenant, rest } if tenant == me.tenant.as_str() => {
+                let (first, _) = first_segment(rest);
+                match first.split_once('_') {
+                    _ if member.kind == Kind::Topic => Reason::OwnSubtree,
+                    _ if first == "*" || first == ">" => Reason::DrainsInboxes,
+                    Some((region, agent)) if self.is_known(region, me) => inbox(region, agent),
+                    _ => Reason::OwnSubtree,
+                }
+            }
+            Place::Named(tenant) if tenant == me.tenant.as_str() => Reason::OwnName,
+            Place::FlatInbox { region, agent } if region == me.region.as_str() => inbox(region, agent),
+            Place::Shared => Reason::Shared,
+            _ => Reason::OutsideSubtree,
+        }
+    }
+
+    fn is_known(&self, region: &str, me: &Identity) -> bool {
+        self.bundle.get(region).is_some() || region == self.bundle.region().as_str() || region == me.region.as_str()
+    }
+
+    fn for_bridge(&self, tenants: &TenantSet, member: Destination<'_>) -> Reason {
+        match self.place(member.name) {
+            Place::Subtree { tenant, .. } | Place::Named(tenant) if tenants.contains(tenant) => Reason::Carried,
+            Place::FlatInbox { .. } | Place::Shared if *tenants != TenantSet::NONE => Reason::Shared,
+            Place::Nowhere if member.is_wildcard() => Reason::Filtered,
+            _ => Reason::NotCarried,
+        }
+    }
+}

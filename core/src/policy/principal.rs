@@ -1,0 +1,212 @@
+//! Admission: from a certificate, or the lack of one, to a role.
+
+use std::fmt;
+
+use subtle::ConstantTimeEq;
+
+use super::TenantPolicy;
+use crate::cert::{self, Validity};
+use crate::{ErrorKind, Fingerprint, Identity, Peer, Result, Tenant, TenantSet};
+
+/// What a connection may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Its own tenant's subtree.
+    Tenant,
+    /// Every destination.
+    Superuser,
+    /// Carry some tenants to and from another broker.
+    Bridge,
+    /// Everything, always: a client inside the broker's process.
+    Local,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tenant => "TENANT",
+            Self::Superuser => "SUPERUSER",
+            Self::Bridge => "BRIDGE",
+            Self::Local => "LOCAL",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Standing {
+    Tenant(Identity),
+    Superuser(Identity),
+    Bridge(Identity, TenantSet),
+    Local,
+}
+
+/// What an identity rests on, kept so that it can be judged again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Proof {
+    Leaf(Peer),
+    OtherPki(Validity),
+    None,
+}
+
+/// A client that was admitted, with its role. It prints as its identity.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Principal {
+    pub(super) standing: Standing,
+    proof: Proof,
+}
+
+impl Principal {
+    /// A client inside the broker's process that is no half of a bridge.
+    pub fn local() -> Self {
+        Self { standing: Standing::Local, proof: Proof::None }
+    }
+
+    /// The role.
+    pub fn role(&self) -> Role {
+        match self.standing {
+            Standing::Tenant(_) => Role::Tenant,
+            Standing::Superuser(_) => Role::Superuser,
+            Standing::Bridge(..) => Role::Bridge,
+            Standing::Local => Role::Local,
+        }
+    }
+
+    /// The identity, which a local client lacks.
+    pub fn identity(&self) -> Option<&Identity> {
+        match &self.standing {
+            Standing::Tenant(identity) | Standing::Superuser(identity) | Standing::Bridge(identity, _) => {
+                Some(identity)
+            }
+            Standing::Local => None,
+        }
+    }
+
+    /// The tenants that a bridge carries.
+    pub fn carries(&self) -> Option<&TenantSet> {
+        match &self.standing {
+            Standing::Bridge(_, tenants) => Some(tenants),
+            _ => None,
+        }
+    }
+
+    /// The last second at which the certificate holds, if there is one.
+    pub fn not_after(&self) -> Option<u64> {
+        match &self.proof {
+            Proof::Leaf(peer) => Some(peer.leaf().validity().not_after),
+            Proof::OtherPki(validity) => Some(validity.not_after),
+            Proof::None => None,
+        }
+    }
+
+    /// The broker-wide form of a client id, which keeps ids and durable subscriptions apart by tenant.
+    ///
+    /// A bridge's id stays as it is, since ActiveMQ reads meaning into it, and so must not look like a tenant's.
+    pub fn scope_client_id(&self, id: &str) -> Result<String> {
+        match &self.standing {
+            Standing::Tenant(identity) | Standing::Superuser(identity) => Ok(format!("{}|{id}", identity.tenant)),
+            Standing::Bridge(..) if id.contains('|') => {
+                Err(ErrorKind::Denied.because("a bridge's client id cannot hold '|'; rename the broker or connector"))
+            }
+            Standing::Bridge(..) | Standing::Local => Ok(id.to_owned()),
+        }
+    }
+}
+
+impl fmt::Display for Principal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.identity() {
+            Some(identity) => identity.fmt(f),
+            None => f.write_str("local"),
+        }
+    }
+}
+
+impl TenantPolicy {
+    /// Admits the holder of a DER chain, leaf first, whose key the TLS handshake has proved.
+    ///
+    /// With `security_regional_ca` off, the broker's own trust store has judged the chain, and the subject counts.
+    pub fn admit(&self, chain: &[impl AsRef<[u8]>], now: u64) -> Result<Principal> {
+        match chain.first() {
+            Some(leaf) if !self.settings.regional_ca => {
+                let (identity, validity) = cert::claims(leaf.as_ref())?;
+                validity.check(&identity, now)?;
+                Ok(Principal { standing: self.standing(&identity)?, proof: Proof::OtherPki(validity) })
+            }
+            _ => self.admit_peer(self.bundle.verify(chain, now)?),
+        }
+    }
+
+    /// Admits a peer that has already been verified.
+    pub fn admit_peer(&self, peer: Peer) -> Result<Principal> {
+        Ok(Principal { standing: self.standing(peer.identity())?, proof: Proof::Leaf(peer) })
+    }
+
+    /// Admits a client that has no certificate, by the identity in its user name and the shared secret.
+    pub fn admit_asserted(&self, user: &str, password: &str) -> Result<Principal> {
+        let secret = self.settings.secret.filter(|_| !self.settings.require_client_auth).ok_or_else(|| {
+            ErrorKind::Untrusted.because("no certificate was presented; connect over TLS with key.pem and cert.pem")
+        })?;
+        if !bool::from(Fingerprint::of(password.as_bytes()).0.ct_eq(&secret.0)) {
+            return Err(ErrorKind::Untrusted.because("the password is not the broker's shared secret"));
+        }
+        // The user name is not echoed: people put secrets into the wrong field.
+        let identity = user.parse::<Identity>().ok().filter(|identity| identity.tenant.is_ordinary());
+        let identity = identity.ok_or_else(|| {
+            ErrorKind::Untrusted.because("without a certificate, the user name must be tenant|region|agent")
+        })?;
+        if self.is_superuser_tenant(&identity.tenant) {
+            return Err(ErrorKind::Denied.because("a superuser needs a certificate"));
+        }
+        Ok(Principal { standing: Standing::Tenant(identity), proof: Proof::None })
+    }
+
+    /// Judges a live connection again. An error means that the broker must close it.
+    pub fn recheck(&self, who: &Principal, now: u64) -> Result<()> {
+        match (&who.proof, who.identity()) {
+            (Proof::Leaf(peer), _) => self.bundle.recheck(peer, now)?,
+            (Proof::OtherPki(validity), Some(identity)) => validity.check(identity, now)?,
+            _ => return Ok(()),
+        }
+        match &who.standing {
+            Standing::Bridge(identity, tenants) if *tenants != self.carried_for(identity) => Err(ErrorKind::OutOfScope
+                .because(format!("the tenants that {identity} may carry have changed; the bridge must reconnect"))),
+            _ => Ok(()),
+        }
+    }
+
+    fn is_superuser_tenant(&self, tenant: &Tenant) -> bool {
+        self.settings.superuser_tenants.contains(tenant)
+    }
+
+    fn standing(&self, identity: &Identity) -> Result<Standing> {
+        if identity.tenant.is_broker() {
+            return Ok(Standing::Bridge(identity.clone(), self.carried_for(identity)));
+        }
+        if !identity.tenant.is_ordinary() {
+            return Err(ErrorKind::WrongPurpose.because(format!("{identity} is a service, and cannot be a client")));
+        }
+        if !self.is_superuser_tenant(&identity.tenant) {
+            return Ok(Standing::Tenant(identity.clone()));
+        }
+        let own = identity.region == *self.bundle.region();
+        if self.settings.superuser_regions.as_ref().map_or(own, |regions| regions.contains(&identity.region)) {
+            return Ok(Standing::Superuser(identity.clone()));
+        }
+        // As a mere tenant it would still reach the subtree that the real superusers use.
+        Err(ErrorKind::OutOfScope.because(format!(
+            "{identity} claims a superuser tenant from a region that broker_superuser_regions does not name"
+        )))
+    }
+
+    fn carried_for(&self, peer: &Identity) -> TenantSet {
+        let configured = [format!("{}/{}", peer.region, peer.agent), peer.region.to_string()]
+            .iter()
+            .find_map(|key| self.settings.bridge_tenants.get(key));
+        let scope = || self.bundle.get(peer.region.as_str()).and_then(|trust| trust.scope.as_ref());
+        match configured.or_else(scope) {
+            Some(tenants) => tenants.clone(),
+            None if peer.region == *self.bundle.region() => TenantSet::All,
+            None => TenantSet::NONE,
+        }
+    }
+}

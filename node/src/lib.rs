@@ -1,0 +1,1 @@
+//! An identity directory that keeps itself fresh.
