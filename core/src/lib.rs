@@ -5,15 +5,20 @@
 
 #![forbid(unsafe_code)]
 
+pub mod blazingmq;
 pub mod bundle;
 pub mod ca;
 pub mod cert;
 mod error;
+pub mod host_ca;
 pub mod keys;
+pub mod login;
 pub mod mesh;
+pub mod message;
 pub mod names;
 pub mod policy;
 pub mod record;
+pub mod seal;
 pub mod statement;
 pub mod text;
 

@@ -11,6 +11,9 @@ use crate::error::{check_size, check_version};
 use crate::text::{self, Quoted};
 use crate::{Credential, ErrorKind, Fingerprint, Leaf, PublicKey, Result, SigningKey};
 
+/// The characters in an encoded signature.
+pub(crate) const SIGNATURE_TEXT: usize = 86;
+
 /// The payload of one kind of statement.
 pub trait Claims: Serialize + DeserializeOwned {
     /// The header's `typ`, which keeps a statement from standing in for one of another kind.
@@ -44,7 +47,9 @@ struct Jwk {
 
 fn json(value: &impl Serialize) -> Result<String> {
     let failed = |error| ErrorKind::Internal.because(format!("cannot encode a statement: {error}"));
-    serde_json::to_vec(value).map(text::encode).map_err(failed)
+    let mut json = Vec::with_capacity(256);
+    serde_json::to_writer(&mut json, value).map_err(failed)?;
+    Ok(text::encode(json))
 }
 
 fn from_json<T: DeserializeOwned>(what: &str, encoded: &str) -> Result<T> {
@@ -62,7 +67,9 @@ pub(crate) fn leaf_header<C: Claims>(leaf: &Leaf) -> Result<String> {
 }
 
 pub(crate) fn sign_with_header<C: Claims>(header: &str, claims: &C, key: &SigningKey) -> Result<String> {
-    let mut compact = [header, &json(claims)?].join(".");
+    let payload = json(claims)?;
+    let mut compact = String::with_capacity(header.len() + payload.len() + SIGNATURE_TEXT + 2);
+    compact.extend([header, ".", &payload]);
     let signature = text::encode(key.sign(compact.as_bytes())?);
     compact.extend([".", &signature]);
     check_size(C::TYP, compact.len(), C::LIMIT)?;

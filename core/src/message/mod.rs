@@ -1,0 +1,122 @@
+//! Message signatures, which prove a body's origin and destination after any number of brokers.
+
+mod cache;
+mod merkle;
+mod verify;
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+pub(crate) use verify::check_not_ahead;
+pub use verify::{Freshness, Signer, Verifier};
+
+use crate::error::check_size;
+use crate::policy::{Destination, MAX_DESTINATION};
+use crate::statement::{self, Claims};
+use crate::{Credential, ErrorKind, Fingerprint, Result, blazingmq, keys, text};
+
+/// The message property that carries a signature.
+pub const SIGNATURE_PROPERTY: &str = "tenantry_signature";
+/// The most bytes in a signature or a login.
+pub const MAX_SIGNATURE: usize = 16 << 10;
+/// The most messages in a batch.
+pub const MAX_BATCH: usize = 1 << 16;
+/// How many seconds a signer's clock may be ahead of a verifier's.
+pub const MAX_SKEW: u64 = 60;
+
+/// What joins a batch's statement, a message's index and its proof. No statement holds it.
+const PROOF_SEPARATOR: char = '~';
+
+/// The claims about one body.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Message {
+    pub(crate) sha256: String,
+    pub(crate) dest: String,
+    pub(crate) iat: u64,
+    pub(crate) jti: String,
+}
+
+impl Claims for Message {
+    const TYP: &'static str = "tenantry-msg";
+    const LIMIT: usize = MAX_SIGNATURE;
+}
+
+/// The claims about many bodies. `count` fixes the tree's shape, so no inner node can pose as a body's digest.
+#[derive(Serialize, Deserialize)]
+struct Batch {
+    root: String,
+    count: usize,
+    dest: String,
+    iat: u64,
+    jti: String,
+}
+
+impl Claims for Batch {
+    const TYP: &'static str = "tenantry-batch";
+    const LIMIT: usize = MAX_SIGNATURE;
+}
+
+/// The name that a signature binds: without `/queue/`, `topic://` or the like, so that every protocol agrees on it.
+pub(crate) fn bare_name(destination: &str) -> Result<Cow<'_, str>> {
+    let name = Destination::parse(destination).name;
+    check_size("the destination", name.len(), MAX_DESTINATION)?;
+    if name.is_empty() {
+        return Err(ErrorKind::InvalidArgument.because("the destination is empty; name a queue or topic"));
+    }
+    Ok(blazingmq::destination_name(name).map_or(Cow::Borrowed(name), Cow::Owned))
+}
+
+/// A fresh `jti`.
+pub(crate) fn unique_id() -> Result<String> {
+    Ok(text::encode(keys::random::<16>()?))
+}
+
+/// A credential that is ready to sign messages.
+#[derive(Debug)]
+pub struct Sender {
+    credential: Credential,
+    header: String,
+}
+
+impl Sender {
+    /// Prepares to sign with `credential`.
+    pub fn new(credential: Credential) -> Result<Self> {
+        Ok(Self { header: statement::leaf_header::<Message>(credential.leaf())?, credential })
+    }
+
+    /// The credential, unless nothing that it signed at `now` could verify.
+    pub(crate) fn credential_at(&self, now: u64) -> Result<&Credential> {
+        let leaf = self.credential.leaf();
+        leaf.validity().check(leaf.identity(), now)?;
+        Ok(&self.credential)
+    }
+
+    /// The claims that this sender makes about the body with this digest.
+    pub(crate) fn claims(digest: Fingerprint, destination: &str, now: u64) -> Result<Message> {
+        let dest = bare_name(destination)?.into_owned();
+        Ok(Message { sha256: text::encode(digest.0), dest, iat: now, jti: unique_id()? })
+    }
+
+    /// Signs the body that has this SHA-256 digest.
+    pub fn sign(&self, digest: Fingerprint, destination: &str, now: u64) -> Result<String> {
+        let claims = Self::claims(digest, destination, now)?;
+        statement::sign_with_header(&self.header, &claims, self.credential_at(now)?.key())
+    }
+
+    /// Signs many bodies with one signature. Each result verifies alone, as one from [`sign`](Self::sign) does.
+    pub fn sign_batch(&self, bodies: &[impl AsRef<[u8]>], destination: &str, now: u64) -> Result<Vec<String>> {
+        let (count, dest) = (bodies.len(), bare_name(destination)?.into_owned());
+        if count > MAX_BATCH {
+            return Err(ErrorKind::TooLarge.because(format!("the batch has {count} bodies; the limit is {MAX_BATCH}")));
+        }
+        let credential = self.credential_at(now)?;
+        let tree = merkle::Tree::new(bodies.iter().map(|body| Fingerprint::of(body.as_ref()).0).collect());
+        let Some(root) = tree.root() else { return Ok(Vec::new()) };
+        let claims = Batch { root: text::encode(root), count, dest, iat: now, jti: unique_id()? };
+        let statement = statement::sign(&claims, credential)?;
+        let separator = PROOF_SEPARATOR.to_string();
+        let signature =
+            |index: usize| [&*statement, &index.to_string(), &text::encode(tree.proof(index))].join(&separator);
+        Ok((0..count).map(signature).collect())
+    }
+}

@@ -1,0 +1,205 @@
+//! Sealing: a signed body that only its recipients can read. `docs/formats.md` gives the layout.
+
+use std::collections::BTreeMap;
+
+use hpke::aead::AesGcm256;
+use hpke::kdf::HkdfSha256;
+use hpke::kem::DhP256HkdfSha256 as Kem;
+use hpke::{Deserializable, OpModeR, OpModeS, Serializable};
+use p256::pkcs8::DecodePrivateKey;
+use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use crate::error::{check_size, check_version};
+use crate::message::{Freshness, MAX_SIGNATURE, Message, Sender, Signer, Verifier, bare_name};
+use crate::statement::{self, Claims};
+use crate::{Error, ErrorKind, Fingerprint, Leaf, PublicKey, Result, SigningKey, keys};
+
+/// The most bytes in a body that is sealed.
+pub const MAX_BODY: usize = 1 << 30;
+/// The most recipients of one message.
+pub const MAX_RECIPIENTS: usize = 1024;
+/// The most bytes in a sealed message.
+pub const MAX_SEALED: usize = MAX_BODY + (1 << 20);
+
+const MAGIC: &[u8; 4] = b"\x89TNS";
+const VERSION: u8 = 1;
+const ENCAPSULATED: usize = 65;
+const TAG: usize = 16;
+/// A recipient's entry: its key's fingerprint, HPKE's encapsulated key, and the wrapped content key.
+const SLOT: usize = 32 + ENCAPSULATED + 32 + TAG;
+
+/// A message's claims about the encrypted part.
+#[derive(Serialize, Deserialize)]
+#[serde(transparent)]
+struct Sealed(Message);
+
+impl Claims for Sealed {
+    const TYP: &'static str = "tenantry-sealed";
+    const LIMIT: usize = MAX_SIGNATURE;
+}
+
+impl From<Sealed> for Message {
+    fn from(sealed: Sealed) -> Self {
+        sealed.0
+    }
+}
+
+/// A key that a [`Verifier`] has found fit to seal to.
+#[derive(Clone, Copy, Debug)]
+pub struct RecipientKey(PublicKey);
+
+/// The key of one message. It encrypts once, so its nonce is fixed.
+struct ContentKey(Zeroizing<[u8; 32]>);
+
+impl ContentKey {
+    /// GCM alone would let a sender give two recipients different keys that both open one ciphertext.
+    fn commitment(&self) -> [u8; 32] {
+        Fingerprint::of(&Zeroizing::new([b"tenantry-seal-key\0", &self.0[..]].concat())).0
+    }
+
+    fn cipher(&self) -> Result<(LessSafeKey, Nonce)> {
+        let key = UnboundKey::new(&AES_256_GCM, &*self.0).map_err(|_| cannot_encrypt())?;
+        Ok((LessSafeKey::new(key), Nonce::assume_unique_for_key([0; 12])))
+    }
+
+    /// The slot from which `recipient` gets this key.
+    fn wrap(&self, recipient: &PublicKey, context: &[u8]) -> Result<Vec<u8>> {
+        let off_curve = |_| ErrorKind::Malformed.because("a recipient's key is not on the curve P-256");
+        let key = Deserializable::from_bytes(recipient.as_bytes()).map_err(off_curve)?;
+        let (encapsulated, wrapped) =
+            hpke::single_shot_seal::<AesGcm256, HkdfSha256, Kem>(&OpModeS::Base, &key, context, &*self.0, &[])
+                .map_err(|_| cannot_encrypt())?;
+        Ok([&recipient.fingerprint().0[..], &encapsulated.to_bytes(), &wrapped].concat())
+    }
+
+    fn from_slot(slot: &[u8; SLOT], key: &SigningKey, context: &[u8]) -> Option<Self> {
+        let scalar = Zeroizing::new(p256::SecretKey::from_pkcs8_der(key.pkcs8()).ok()?.to_bytes());
+        let key = Deserializable::from_bytes(&scalar).ok()?;
+        let (encapsulated, wrapped) = slot[32..].split_at(ENCAPSULATED);
+        let encapsulated = Deserializable::from_bytes(encapsulated).ok()?;
+        let opened = hpke::single_shot_open::<AesGcm256, HkdfSha256, Kem>(
+            &OpModeR::Base,
+            &key,
+            &encapsulated,
+            context,
+            wrapped,
+            &[],
+        );
+        Some(Self(Zeroizing::new(Zeroizing::new(opened.ok()?)[..].try_into().ok()?)))
+    }
+}
+
+/// What the encryption is bound to, so that nobody else can sign it as theirs or for another destination.
+fn context(sender: &Leaf, destination: &str) -> Result<[u8; 32]> {
+    let (identity, key) = (sender.identity(), sender.key().fingerprint());
+    Ok(Fingerprint::of(format!("tenantry-seal\0{identity}\0{key}\0{}", bare_name(destination)?).as_bytes()).0)
+}
+
+fn length(count: usize) -> Result<[u8; 2]> {
+    u16::try_from(count).map(u16::to_be_bytes).map_err(|_| cannot_encrypt())
+}
+
+fn cannot_encrypt() -> Error {
+    ErrorKind::Internal.because("cannot encrypt the message")
+}
+
+impl Sender {
+    /// Encrypts `body` to each recipient, and signs the result. The sender can open it only if it is one of them.
+    pub fn seal(&self, body: &[u8], destination: &str, recipients: &[RecipientKey], now: u64) -> Result<Vec<u8>> {
+        check_size("the body", body.len(), MAX_BODY)?;
+        let recipients: BTreeMap<_, _> = recipients.iter().map(|RecipientKey(key)| (key.fingerprint(), key)).collect();
+        check_recipients(recipients.len())?;
+        let credential = self.credential_at(now)?;
+        let context = context(credential.leaf(), destination)?;
+        let key = ContentKey(Zeroizing::new(keys::random()?));
+
+        // There is room for the statement too, so that a large body is never copied to a second buffer.
+        let mut sealed = Vec::with_capacity(2048 + destination.len() * 2 + recipients.len() * SLOT + body.len());
+        sealed.extend(length(recipients.len())?);
+        for recipient in recipients.values() {
+            sealed.extend(key.wrap(recipient, &context)?);
+        }
+        sealed.extend(key.commitment());
+        let start = sealed.len();
+        sealed.extend_from_slice(body);
+        let (cipher, nonce) = key.cipher()?;
+        let tag = cipher.seal_in_place_separate_tag(nonce, Aad::from(context), &mut sealed[start..]);
+        sealed.extend_from_slice(tag.map_err(|_| cannot_encrypt())?.as_ref());
+
+        let claims = Sealed(Self::claims(Fingerprint::of(&sealed), destination, now)?);
+        let statement = statement::sign(&claims, credential)?;
+        sealed.splice(..0, [&MAGIC[..], &[VERSION], &length(statement.len())?, statement.as_bytes()].concat());
+        Ok(sealed)
+    }
+}
+
+/// Refuses no recipients, and more than [`MAX_RECIPIENTS`].
+pub fn check_recipients(count: usize) -> Result<()> {
+    match count {
+        0 => Err(ErrorKind::InvalidArgument.because("there is no recipient; name at least one")),
+        1..=MAX_RECIPIENTS => Ok(()),
+        _ => Err(ErrorKind::TooLarge.because(format!("there are {count} recipients; the limit is {MAX_RECIPIENTS}"))),
+    }
+}
+
+impl Verifier {
+    /// The key of a certificate that is trusted at `now`.
+    pub fn recipient(&self, leaf: Leaf, now: u64) -> Result<RecipientKey> {
+        Ok(RecipientKey(*self.policy().bundle().verify_leaf(leaf, now)?.leaf().key()))
+    }
+
+    /// The key of a signer whose message would still verify, even if its leaf has expired since.
+    pub fn recipient_of(&self, signer: &Signer, now: u64) -> Result<RecipientKey> {
+        self.recheck(signer, Freshness::at(now))?;
+        Ok(RecipientKey(*signer.leaf().key()))
+    }
+
+    /// Verifies a sealed message as a signature is verified, then opens it with whichever of `keys` it is sealed to.
+    pub fn unseal<'a>(
+        &self,
+        sealed: &[u8],
+        destination: &str,
+        keys: impl IntoIterator<Item = &'a SigningKey>,
+        when: Freshness,
+    ) -> Result<(Vec<u8>, Signer)> {
+        check_size("the sealed message", sealed.len(), MAX_SEALED)?;
+        let cut_short = || ErrorKind::Malformed.because("the sealed message is cut short or damaged");
+        let framed = sealed.strip_prefix(MAGIC).ok_or_else(|| {
+            ErrorKind::Malformed.because("this is not a sealed message; pass it unchanged, as bytes and not as text")
+        })?;
+        let (&version, framed) = framed.split_first().ok_or_else(cut_short)?;
+        check_version("the sealed message", version.into())?;
+        let (statement, signed) = counted(framed, 1).ok_or_else(cut_short)?;
+        let statement = str::from_utf8(statement).map_err(|_| cut_short())?;
+        let (slots, rest) = counted(signed, SLOT).ok_or_else(cut_short)?;
+        let (commitment, ciphertext) = rest.split_first_chunk::<32>().ok_or_else(cut_short)?;
+        let signer = self.verify_single::<Sealed>(Fingerprint::of(signed), statement, destination, when)?;
+
+        let slot_of = |key: &'a SigningKey| {
+            let fingerprint = key.public().fingerprint();
+            slots.as_chunks::<SLOT>().0.iter().find(|slot| slot.starts_with(&fingerprint.0)).map(|slot| (slot, key))
+        };
+        let (slot, key) = keys.into_iter().find_map(slot_of).ok_or_else(|| {
+            ErrorKind::NotRecipient.because(format!("{} did not seal this to any key of this node", signer.identity()))
+        })?;
+        let not_theirs = || {
+            let message = format!("{} signed a message that it did not seal for this destination", signer.identity());
+            ErrorKind::BadSignature.because(message)
+        };
+        let context = context(signer.leaf(), destination)?;
+        let key = ContentKey::from_slot(slot, key, &context).filter(|key| key.commitment() == *commitment);
+        let (cipher, nonce) = key.ok_or_else(not_theirs)?.cipher()?;
+        let mut body = ciphertext.to_vec();
+        let length = cipher.open_in_place(nonce, Aad::from(context), &mut body).map_err(|_| not_theirs())?.len();
+        body.truncate(length);
+        Ok((body, signer))
+    }
+}
+
+/// Splits off a two-byte count and that many items of `size` bytes.
+fn counted(bytes: &[u8], size: usize) -> Option<(&[u8], &[u8])> {
+    let (count, rest) = bytes.split_first_chunk()?;
+    rest.split_at_checked(usize::from(u16::from_be_bytes(*count)) * size)
+}
