@@ -1,0 +1,96 @@
+//! From a join token to a filled identity directory.
+
+use std::path::Path;
+
+use tenantry_core::{Agent, Bundle, ErrorKind, Identity, Result, SigningKey, ca};
+use zeroize::Zeroizing;
+
+use crate::client::{Client, one_line};
+use crate::directory::{CERT, Directory, ENROL_KEY, Home, KEY, NEXT_KEY};
+use crate::token::{Admits, Token};
+use crate::wire::{self, Enrol, Issued};
+use crate::{files, log, now};
+
+/// Whether `dir` holds an identity.
+pub fn is_enrolled(dir: &Path) -> bool {
+    dir.join(CERT).exists()
+}
+
+/// Enrols `dir` with a join token, as `agent` unless the token fixes the name.
+///
+/// A retry after any failure is safe. A directory that is already enrolled is left as it is, and the token unspent.
+pub fn enroll(dir: &Path, token: &str, agent: Option<&Agent>) -> Result<Identity> {
+    let token = Token::parse_for(token, Admits::Node)?;
+    let directory = Directory::new(dir)?;
+    if !is_enrolled(dir) {
+        files::create_directory(dir)?;
+        let _lock = directory.lock()?;
+        if !is_enrolled(dir) {
+            // A key that the operator put here is used; otherwise a new one is made.
+            let key = if directory.has(KEY) { directory.key(KEY)? } else { directory.pending_key(ENROL_KEY)? };
+            return request(&directory, &token, agent, &key);
+        }
+    }
+    let leaf = directory.credential()?.leaf().clone();
+    if directory.unsettled(&leaf).is_some() {
+        let _lock = directory.lock()?;
+        directory.settle(&leaf)?;
+    }
+    let identity = leaf.identity();
+    if directory.home()?.endpoint.key != token.endpoint.key || agent.is_some_and(|agent| *agent != identity.agent) {
+        return Err(ErrorKind::InvalidArgument.because(format!(
+            "{} is already enrolled as {identity}, under another name or region key; use another directory, or \
+             `tenantry enroll --replace`",
+            dir.display()
+        )));
+    }
+    Ok(identity.clone())
+}
+
+/// Enrols `dir` with a new key, in place of an identity that is revoked, lapsed or damaged. Running nodes follow.
+pub fn enroll_again(dir: &Path, token: &str, agent: Option<&Agent>) -> Result<Identity> {
+    let token = Token::parse_for(token, Admits::Node)?;
+    let directory = Directory::new(dir)?;
+    files::create_directory(dir)?;
+    let _lock = directory.lock()?;
+    if let Ok(previous) = directory.credential() {
+        directory.settle(previous.leaf())?;
+    }
+    request(&directory, &token, agent, &*directory.pending_key(ENROL_KEY)?)
+}
+
+fn request(directory: &Directory, token: &Token, agent: Option<&Agent>, key: &SigningKey) -> Result<Identity> {
+    let client = Client::new(&token.endpoint)?;
+    client.authenticate()?;
+    let enrol = Enrol { secret: token.secret(), agent: agent.cloned(), csr: ca::request(key)?, iat: Some(now()) };
+    let reply = client.post("/v1/enroll", &Zeroizing::new(wire::to_json(&enrol)?), 0)?;
+    let issued: Issued = wire::from_json("the region's reply", reply)?;
+
+    let home = Home::new(issued.region.clone(), token.endpoint.clone());
+    let bundle = accept(&issued, &home.empty_bundle(), key)?;
+    let previous = directory.credential().ok();
+    directory.write_home(&home)?;
+    directory.write_bundle(&bundle)?;
+    if directory.has(NEXT_KEY) {
+        directory.discard(NEXT_KEY)?;
+    }
+    directory.install(&issued, previous.as_ref(), &bundle)?;
+    Ok(issued.leaf.identity().clone())
+}
+
+/// Checks that the pinned region certified `key`, and returns the bundle that shows it.
+pub(crate) fn accept(issued: &Issued, bundle: &Bundle, key: &SigningKey) -> Result<Bundle> {
+    let bundle = issued.update.as_ref().map_or_else(|| Ok(bundle.clone()), |update| apply(bundle, update))?;
+    if issued.leaf.key() != key.public() || issued.leaf.identity().region != *bundle.region() {
+        return Err(ErrorKind::Untrusted.because("the reply holds a certificate for another key or region"));
+    }
+    bundle.verify_leaf(issued.leaf.clone(), issued.leaf.validity().not_before)?;
+    issued.warning.as_deref().inspect(|warning| log::warn(&one_line(warning)));
+    Ok(bundle)
+}
+
+pub(crate) fn apply(bundle: &Bundle, update: &str) -> Result<Bundle> {
+    let (bundle, skipped) = bundle.apply(update, now())?;
+    skipped.iter().for_each(|error| log::warn(&error.to_string()));
+    Ok(bundle)
+}

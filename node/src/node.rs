@@ -1,0 +1,145 @@
+//! The handle that programs hold.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tenantry_core::{Agent, Bundle, Credential, ErrorKind, Identity, Leaf, Result, SigningKey, statement};
+
+use crate::client::{Client, Url};
+use crate::shared::{Renewal, Shared};
+use crate::wire::{self, Found, Lookup};
+use crate::{enroll, is_enrolled, now, read_token, signing};
+
+/// How to open a [`Node`].
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// A file with a join token, read only if the directory is not enrolled yet.
+    pub token_file: Option<PathBuf>,
+    /// The name to enrol under, unless the token fixes it.
+    pub agent: Option<Agent>,
+    /// Starts no thread, so the node changes only when [`Node::refresh`] is called.
+    pub no_refresh: bool,
+}
+
+/// A node's identity and trust at one moment.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    /// The current leaf and its key.
+    pub credential: Credential,
+    /// Whom the node trusts.
+    pub bundle: Arc<Bundle>,
+    /// Earlier keys, newest first, to which messages may still be sealed.
+    pub retired_keys: Vec<Arc<SigningKey>>,
+    /// Rises whenever any of the above changes.
+    pub generation: u64,
+}
+
+/// An identity directory, kept fresh by a thread that ends when this is dropped.
+///
+/// In a forked child, the first use starts a new thread. Several nodes and processes may share one directory.
+pub struct Node {
+    pub(crate) shared: Arc<Shared>,
+    #[allow(dead_code)]
+    pub(crate) signing: signing::State,
+}
+
+impl Node {
+    /// Opens an enrolled directory. It needs no network, and succeeds with the region down or the leaf expired.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(dir, Options::default())
+    }
+
+    /// Opens a directory, enrolling it first if it is new and `options` name a token file.
+    pub fn open_with(dir: impl AsRef<Path>, options: Options) -> Result<Self> {
+        let dir = dir.as_ref();
+        if !is_enrolled(dir) {
+            let Some(token_file) = &options.token_file else {
+                return Err(ErrorKind::Io.because(format!(
+                    "{} holds no readable identity (cert.pem); run `tenantry enroll`, or give a token file",
+                    dir.display()
+                )));
+            };
+            enroll(dir, &read_token(token_file)?, options.agent.as_ref())?;
+        }
+        Ok(Self { shared: Shared::open(dir, !options.no_refresh)?, signing: Default::default() })
+    }
+
+    /// The current identity and trust. It takes no lock.
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.shared.snapshot()
+    }
+
+    /// The first snapshot whose generation is not `generation`, or the current one after `timeout`.
+    pub fn wait_for_change(&self, generation: u64, timeout: Duration) -> Arc<Snapshot> {
+        self.shared.wait_for_change(generation, timeout)
+    }
+
+    /// The directory, as an absolute path.
+    pub fn dir(&self) -> &Path {
+        self.shared.directory.path()
+    }
+
+    /// The region's URL.
+    pub fn url(&self) -> Url {
+        self.shared.endpoint().url
+    }
+
+    /// Fails, saying why, if the leaf is expired or revoked, the region is unreachable, or the directory is damaged.
+    ///
+    /// It reports what the node's thread last saw. Before that has seen anything, or with no thread, it asks the
+    /// region. A read-only directory is judged by its files alone.
+    pub fn health(&self) -> Result<()> {
+        self.shared.health()
+    }
+
+    /// Takes up changed files, fetches the bundle, and renews the leaf if that is due.
+    pub fn refresh(&self) -> Result<()> {
+        self.shared.round(Renewal::IfDue)
+    }
+
+    /// Like [`refresh`](Self::refresh), but renews now.
+    pub fn renew(&self) -> Result<()> {
+        self.shared.round(Renewal::Now)
+    }
+
+    /// Like [`renew`](Self::renew), with a new key. The old one is kept for unsealing.
+    pub fn rekey(&self) -> Result<()> {
+        self.shared.round(Renewal::Rekey)
+    }
+
+    /// The current leaves of `agent` in this node's tenant and region: one for each replica, and at least one.
+    pub fn lookup(&self, agent: &Agent) -> Result<Vec<Leaf>> {
+        let snapshot = self.snapshot();
+        let wanted = Identity { agent: agent.clone(), ..snapshot.credential.leaf().identity().clone() };
+        let request = statement::sign(&Lookup { iat: now(), agent: agent.clone() }, &snapshot.credential)?;
+        let client = Client::new(&self.shared.endpoint())?;
+        let Found { mut leaves } = wire::from_json("the region's reply", client.post("/v1/lookup", &request, 0)?)?;
+
+        let holds =
+            |leaf: &Leaf| *leaf.identity() == wanted && self.snapshot().bundle.verify_leaf(leaf.clone(), now()).is_ok();
+        if !leaves.iter().all(holds) {
+            // Its CA may be newer than this bundle.
+            self.shared.poll(&client, 0)?;
+            leaves.retain(holds);
+        }
+        if leaves.is_empty() {
+            let message = format!("{wanted} has no current certificate; check the name, and that it still renews");
+            return Err(ErrorKind::Untrusted.because(message));
+        }
+        Ok(leaves)
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.shared.stop();
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.shared.fmt(f)
+    }
+}

@@ -1,0 +1,368 @@
+//! A node's state, and the three steps that change it: reload the files, poll the bundle, renew the leaf.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use arc_swap::{ArcSwap, Guard};
+use tenantry_core::ca::{self, BACKDATE};
+use tenantry_core::text::timestamp;
+use tenantry_core::{Bundle, Error, ErrorKind, Fingerprint, Leaf, Result, statement};
+
+use crate::client::{Client, Endpoint};
+use crate::directory::{Directory, Home, NEXT_KEY, Stamp, own_record};
+use crate::wire::{self, Issued, Poll, Position, Renew};
+use crate::{Snapshot, enrol, fork, keeper, log, now, now_millis};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Renewal {
+    IfDue,
+    Now,
+    Rekey,
+}
+
+pub(crate) struct Shared {
+    pub(crate) directory: Directory,
+    pub(crate) read_only: bool,
+    threaded: bool,
+    stopped: AtomicBool,
+    home: ArcSwap<Home>,
+    snapshot: ArcSwap<Snapshot>,
+    process: ArcSwap<Process>,
+}
+
+/// What a forked child must not inherit, since a thread that it lacks may have held the lock.
+#[derive(Default)]
+struct Process {
+    epoch: u64,
+    /// Held for every change of the snapshot, and never across a request.
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    identity_stamps: [Stamp; 4],
+    bundle_stamp: Stamp,
+    /// Whether the bundle in memory is ahead of the file.
+    unsaved: bool,
+    damage: Option<Error>,
+    polled: Option<Result<()>>,
+    renewal: Option<Error>,
+}
+
+impl Process {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Shared {
+    pub(crate) fn open(path: &Path, threaded: bool) -> Result<Arc<Self>> {
+        let directory = Directory::new(path)?;
+        let (identity_stamps, bundle_stamp) = (directory.identity_stamps(), directory.bundle_stamp());
+        let (credential, home) = (directory.credential()?, directory.home()?);
+        let (bundle, retired_keys) = (directory.bundle(&home)?.into(), directory.retired_keys()?);
+        let state = Mutex::new(State { identity_stamps, bundle_stamp, ..State::default() });
+        let shared = Arc::new(Self {
+            read_only: directory.is_read_only(),
+            directory,
+            threaded,
+            stopped: false.into(),
+            home: ArcSwap::from_pointee(home),
+            snapshot: ArcSwap::from_pointee(Snapshot { credential, bundle, retired_keys, generation: 1 }),
+            process: ArcSwap::from_pointee(Process { epoch: fork::epoch(), state, ..Process::default() }),
+        });
+        if threaded {
+            keeper::spawn(shared.clone())?;
+        }
+        Ok(shared)
+    }
+
+    /// This process's locks. The first call in a forked child catches up with the files and starts a thread.
+    fn process(self: &Arc<Self>) -> Guard<Arc<Process>> {
+        let (current, epoch) = (self.process.load(), fork::epoch());
+        if current.epoch == epoch {
+            return current;
+        }
+        let replaced = self.process.compare_and_swap(&current, Arc::new(Process { epoch, ..Process::default() }));
+        if Arc::ptr_eq(&replaced, &current) {
+            // Another thread of the parent may have been half-way through changing it, so it is never dropped.
+            std::mem::forget(Guard::into_inner(replaced));
+            self.reload();
+            if self.threaded
+                && let Err(error) = keeper::spawn(self.clone())
+            {
+                self.note_poll(Err(error));
+            }
+        }
+        self.process.load()
+    }
+
+    pub(crate) fn snapshot(self: &Arc<Self>) -> Arc<Snapshot> {
+        self.process();
+        self.snapshot.load_full()
+    }
+
+    pub(crate) fn endpoint(&self) -> Endpoint {
+        self.home.load().endpoint.clone()
+    }
+
+    pub(crate) fn stop(&self) {
+        self.stopped.store(true, SeqCst);
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stopped.load(SeqCst)
+    }
+
+    pub(crate) fn wait_for_change(self: &Arc<Self>, generation: u64, timeout: Duration) -> Arc<Snapshot> {
+        let process = Guard::into_inner(self.process());
+        let same = |_: &mut State| self.snapshot.load().generation == generation;
+        drop(process.changed.wait_timeout_while(process.lock(), timeout, same));
+        self.snapshot.load_full()
+    }
+
+    /// Changes the snapshot and the state together, and wakes the waiters if the snapshot differs.
+    fn change<T>(self: &Arc<Self>, edit: impl FnOnce(&mut Snapshot, &mut State) -> T) -> T {
+        let process = self.process();
+        let mut state = process.lock();
+        let old = self.snapshot.load_full();
+        let mut new = Snapshot::clone(&old);
+        let outcome = edit(&mut new, &mut state);
+        if new.credential.leaf() != old.credential.leaf()
+            || new.retired_keys.len() != old.retired_keys.len()
+            || !(Arc::ptr_eq(&new.bundle, &old.bundle) || new.bundle == old.bundle)
+        {
+            new.generation += 1;
+            self.snapshot.store(Arc::new(new));
+            process.changed.notify_all();
+        }
+        outcome
+    }
+
+    /// Takes up what other processes wrote. While the files are damaged or half swapped, the last good ones serve.
+    pub(crate) fn reload(self: &Arc<Self>) {
+        let news = self.change(|snapshot, state| {
+            let damage = self.read_changes(snapshot, state).err();
+            let news = damage.clone().filter(|damage| state.damage.as_ref() != Some(damage));
+            state.damage = damage;
+            news
+        });
+        news.inspect(|damage| log::warn(&format!("keeping the last good identity: {damage}")));
+    }
+
+    fn read_changes(&self, snapshot: &mut Snapshot, state: &mut State) -> Result<()> {
+        let (identity_stamps, bundle_stamp) = (self.directory.identity_stamps(), self.directory.bundle_stamp());
+        let mut identity = Ok(());
+        if identity_stamps != state.identity_stamps {
+            identity = self.read_identity(snapshot).map(|()| state.identity_stamps = identity_stamps);
+        }
+        if bundle_stamp != state.bundle_stamp {
+            let stored = self.directory.bundle(&self.home.load())?;
+            state.unsaved = stored.key() == snapshot.bundle.key() && stored.cursor() < snapshot.bundle.cursor();
+            if !state.unsaved {
+                snapshot.bundle = stored.into();
+            }
+            state.bundle_stamp = bundle_stamp;
+        }
+        identity
+    }
+
+    fn read_identity(&self, snapshot: &mut Snapshot) -> Result<()> {
+        let (credential, home) = (self.directory.credential()?, self.directory.home()?);
+        snapshot.retired_keys = self.directory.retired_keys()?;
+        snapshot.credential = credential;
+        self.home.store(home.into());
+        Ok(())
+    }
+
+    /// Writes the bundle if the file is behind. The caller holds the directory's lock.
+    fn save(self: &Arc<Self>) -> Result<()> {
+        self.reload();
+        let Some(bundle) = self.change(|snapshot, state| state.unsaved.then(|| snapshot.bundle.clone())) else {
+            return Ok(());
+        };
+        self.directory.write_bundle(&bundle)?;
+        self.change(|snapshot, state| {
+            state.bundle_stamp = self.directory.bundle_stamp();
+            state.unsaved = !Arc::ptr_eq(&snapshot.bundle, &bundle);
+        });
+        Ok(())
+    }
+
+    /// Takes `bundle`, unless another thread or process has brought a later one, or one of another region key.
+    fn advance(self: &Arc<Self>, bundle: Bundle) {
+        self.change(|snapshot, state| {
+            if bundle.key() == snapshot.bundle.key() && bundle.cursor() > snapshot.bundle.cursor() {
+                snapshot.bundle = bundle.into();
+                state.unsaved = true;
+            }
+        });
+    }
+
+    /// Sends a request. A region that was restored from backup first asks for its own newest record.
+    fn ask(&self, client: &Client, snapshot: &Snapshot, route: &str, request: &str, wait: u64) -> Result<String> {
+        match (client.post(route, request, wait), snapshot.bundle.own_record()) {
+            (Err(error), Some(record)) if error.kind() == ErrorKind::Replayed => {
+                let sender = Poll { iat: now(), wait: 0, position: Position::default() };
+                client.upload("/v1/record", &statement::sign(&sender, &snapshot.credential)?, record, 0)?;
+                client.post(route, request, wait)
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    /// Fetches the bundle's changes, and says whether there were any.
+    pub(crate) fn poll(self: &Arc<Self>, client: &Client, wait: u64) -> Result<bool> {
+        let snapshot = self.snapshot();
+        let poll = Poll { iat: now(), wait, position: position(&snapshot.bundle) };
+        let reply = self.ask(client, &snapshot, "/v1/bundle", &statement::sign(&poll, &snapshot.credential)?, wait)?;
+        if !reply.is_empty() {
+            // In memory first: a revocation must not wait for a lock, or fail with the disk.
+            self.advance(enrol::apply(&snapshot.bundle, &reply)?);
+        }
+        if !self.read_only && !self.is_stopped() && self.process().lock().unsaved {
+            let _lock = self.directory.lock()?;
+            self.save()?;
+        }
+        Ok(!reply.is_empty())
+    }
+
+    /// Whether the leaf is past its half-life by the wall clock, or a rekey was left unfinished.
+    pub(crate) fn is_due(self: &Arc<Self>) -> bool {
+        now_millis() >= renewal_time(self.snapshot().credential.leaf()) || self.directory.has(NEXT_KEY)
+    }
+
+    /// Whether a renewal is due, or needed because the leaf's CA is no longer trusted or its key is out of place.
+    pub(crate) fn needs_renewal(self: &Arc<Self>) -> bool {
+        let snapshot = self.snapshot();
+        let leaf = snapshot.credential.leaf();
+        self.is_due()
+            || self.directory.unsettled(leaf).is_some()
+            || judge(&snapshot).is_err_and(|error| error.kind() == ErrorKind::Untrusted)
+    }
+
+    pub(crate) fn renew(self: &Arc<Self>, client: &Client, renewal: Renewal) -> Result<()> {
+        let _lock = self.directory.lock()?;
+        self.reload();
+        let snapshot = self.snapshot();
+        let current = &snapshot.credential;
+        self.directory.settle(current.leaf())?;
+        if renewal == Renewal::IfDue && !self.needs_renewal() {
+            return Ok(());
+        }
+
+        let rekey = renewal == Renewal::Rekey || self.directory.has(NEXT_KEY);
+        let key = if rekey { self.directory.pending_key(NEXT_KEY)? } else { current.key().clone() };
+        let csr = rekey.then(|| ca::request(&key)).transpose()?;
+        let request = statement::sign(&Renew { iat: now(), csr, position: position(&snapshot.bundle) }, current)?;
+        let reply = self.ask(client, &snapshot, "/v1/renew", &request, 0)?;
+        let issued: Issued = wire::from_json("the region's reply", reply)?;
+        let bundle = enrol::accept(&issued, &snapshot.bundle, &key)?;
+        self.advance(bundle);
+        self.save()?;
+        self.directory.install(&issued, Some(current), &self.snapshot().bundle)?;
+        self.change(|_, state| state.identity_stamps = Default::default());
+        self.reload();
+        let (identity, end) = (issued.leaf.identity(), timestamp(issued.leaf.validity().not_after));
+        log::info(&format!("{} {identity} until {end}", if rekey { "rekeyed" } else { "renewed" }));
+        Ok(())
+    }
+
+    /// One synchronous round of all three steps.
+    pub(crate) fn round(self: &Arc<Self>, renewal: Renewal) -> Result<()> {
+        self.reload();
+        if self.read_only {
+            if renewal != Renewal::IfDue {
+                let path = self.directory.path().display();
+                return Err(ErrorKind::Io.because(format!("{path} is read-only; renew it where it is written")));
+            }
+            return self.health();
+        }
+        let client = Client::new(&self.endpoint())?;
+        let renew = |renewal| self.renew(&client, renewal).inspect(|()| self.note_renewal(Ok(())));
+        if renewal != Renewal::IfDue || self.needs_renewal() {
+            renew(renewal)?;
+        }
+        // The second poll tells the region that the first one's changes have arrived.
+        let polled = self.poll(&client, 0).and_then(|changed| Ok(changed && self.poll(&client, 0)?)).map(drop);
+        self.process().lock().polled = Some(polled.clone());
+        polled?;
+        if self.needs_renewal() && judge(&self.snapshot()).is_err() {
+            renew(Renewal::IfDue)?;
+        }
+        self.process().lock().damage.clone().map_or_else(|| judge(&self.snapshot()), Err)
+    }
+
+    pub(crate) fn note_poll(self: &Arc<Self>, outcome: Result<()>) {
+        let before = self.process().lock().polled.replace(outcome.clone()).and_then(Result::err);
+        let snapshot = self.snapshot();
+        let leaf = snapshot.credential.leaf();
+        match outcome {
+            Ok(()) if before.is_some() => log::info(&format!("{} follows its region again", leaf.identity())),
+            Err(error) if before.is_none_or(|before| before.kind() != error.kind()) => log::warn(&format!(
+                "{} works from its last bundle until its leaf ends at {}: {error}",
+                leaf.identity(),
+                timestamp(leaf.validity().not_after),
+            )),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn note_renewal(self: &Arc<Self>, outcome: Result<()>) {
+        let before = std::mem::replace(&mut self.process().lock().renewal, outcome.clone().err());
+        if let Err(error) = outcome
+            && before.is_none_or(|before| before.kind() != error.kind())
+        {
+            log::warn(&format!("cannot renew {}: {error}", self.snapshot().credential.leaf().identity()));
+        }
+    }
+
+    pub(crate) fn health(self: &Arc<Self>) -> Result<()> {
+        let (damage, polled, renewal) =
+            self.change(|_, state| (state.damage.clone(), state.polled.clone(), state.renewal.clone()));
+        let polled = match polled {
+            _ if self.read_only => Ok(()),
+            Some(outcome) if self.threaded => outcome,
+            _ => Client::new(&self.endpoint()).and_then(|client| self.poll(&client, 0)).map(drop),
+        };
+        match (judge(&self.snapshot()), polled) {
+            (Err(leaf), Err(region)) if leaf.kind() != region.kind() => {
+                Err(leaf.kind().because(format!("{leaf}; {region}")))
+            }
+            (leaf, region) => {
+                let renewal = renewal.filter(|_| self.needs_renewal()).map(|error| error.context("cannot renew"));
+                leaf.and(region).and(damage.or(renewal).map_or(Ok(()), Err))
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Shared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Node({})", self.directory.path().display())
+    }
+}
+
+fn judge(snapshot: &Snapshot) -> Result<()> {
+    snapshot.bundle.verify_leaf(snapshot.credential.leaf().clone(), now()).map(drop)
+}
+
+fn position(bundle: &Bundle) -> Position {
+    Position { since: bundle.cursor(), sequence: own_record(bundle).map_or(0, |record| record.sequence) }
+}
+
+/// The seconds from a leaf's issue to its end.
+pub(crate) fn lifetime(leaf: &Leaf) -> u64 {
+    leaf.validity().not_after.saturating_sub(leaf.validity().not_before + BACKDATE)
+}
+
+/// Between 50 and 60 percent of the lifetime, in milliseconds. The jitter comes from the leaf, so sharers agree.
+fn renewal_time(leaf: &Leaf) -> u64 {
+    let permille = 500 + u64::from(Fingerprint::of(leaf.der()).0[0]) * 100 / 255;
+    (leaf.validity().not_before + BACKDATE) * 1000 + lifetime(leaf) * permille
+}

@@ -1,0 +1,140 @@
+//! Join tokens and invitations: a service's URL, its key's fingerprint, a secret and a checksum in one string.
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+
+use tenantry_core::{Error, ErrorKind, Fingerprint, Result, keys, text};
+use zeroize::Zeroizing;
+
+use crate::client::Endpoint;
+use crate::files;
+
+const FAMILY: &str = "tenantry";
+const PREFIX: &str = "tenantry1_";
+const MAX_TOKEN: usize = 1024;
+const CHECKSUM: usize = 4;
+const BEHIND_PROXY: u8 = 0x80;
+
+/// Whom a token admits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admits {
+    /// A node, to a region.
+    Node = 1,
+    /// A region, to a global.
+    Region = 2,
+    /// A global, to another global.
+    Global = 3,
+}
+
+impl Admits {
+    fn command(self) -> &'static str {
+        match self {
+            Self::Node => "enroll",
+            Self::Region => "region join",
+            Self::Global => "global join",
+        }
+    }
+}
+
+/// A token. Its `Debug` leaves the secret out.
+pub struct Token {
+    /// Whom it admits.
+    pub admits: Admits,
+    /// The service that made it.
+    pub endpoint: Endpoint,
+    secret: Zeroizing<[u8; 32]>,
+}
+
+impl Token {
+    /// A token with a new random secret.
+    pub fn generate(admits: Admits, endpoint: Endpoint) -> Result<Self> {
+        Ok(Self { admits, endpoint, secret: Zeroizing::new(keys::random()?) })
+    }
+
+    /// Parses a token, refusing one that admits something else.
+    pub fn parse_for(text: &str, admits: Admits) -> Result<Self> {
+        let token: Self = text.parse()?;
+        if token.admits != admits {
+            let message =
+                format!("this token is for `tenantry {}`, not `{}`", token.admits.command(), admits.command());
+            return Err(ErrorKind::WrongPurpose.because(message));
+        }
+        Ok(token)
+    }
+
+    /// The secret as it is sent. The service keeps only the digest of this text.
+    pub fn secret(&self) -> Zeroizing<String> {
+        Zeroizing::new(text::encode(self.secret.as_slice()))
+    }
+
+    /// The whole token, secret included.
+    pub fn reveal(&self) -> Zeroizing<String> {
+        let Endpoint { url, key, behind_proxy } = &self.endpoint;
+        let flags = self.admits as u8 | if *behind_proxy { BEHIND_PROXY } else { 0 };
+        let body = Zeroizing::new([&[flags][..], &key.0, self.secret.as_slice(), url.to_string().as_bytes()].concat());
+        let bytes = Zeroizing::new([&body, &Fingerprint::of(&body).0[..CHECKSUM]].concat());
+        Zeroizing::new([PREFIX, &Zeroizing::new(text::encode(&bytes))].concat())
+    }
+
+    fn decode(encoded: &str) -> Option<Self> {
+        let bytes = Zeroizing::new(text::decode("the token", encoded).ok()?);
+        let (body, checksum) = bytes.split_last_chunk::<CHECKSUM>()?;
+        if !Fingerprint::of(body).0.starts_with(checksum) {
+            return None;
+        }
+        let (flags, rest) = body.split_first()?;
+        let (key, rest) = rest.split_first_chunk()?;
+        let (secret, url) = rest.split_first_chunk()?;
+        let admits =
+            [Admits::Node, Admits::Region, Admits::Global].into_iter().find(|it| *it as u8 == flags & !BEHIND_PROXY)?;
+        let url = str::from_utf8(url).ok()?.parse().ok()?;
+        let endpoint = Endpoint { url, key: Fingerprint(*key), behind_proxy: flags & BEHIND_PROXY != 0 };
+        Some(Self { admits, endpoint, secret: Zeroizing::new(*secret) })
+    }
+}
+
+impl FromStr for Token {
+    type Err = Error;
+
+    /// Reads the one token in `text`, whatever surrounds it.
+    fn from_str(text: &str) -> Result<Self> {
+        let word = find(text)?;
+        let Some(encoded) = word.strip_prefix(PREFIX) else {
+            return Err(ErrorKind::UnsupportedVersion.because("the token is of a later format; upgrade Tenantry"));
+        };
+        if word.len() > MAX_TOKEN {
+            return Err(ErrorKind::TooLarge.because(format!("the token is past the limit of {MAX_TOKEN} bytes")));
+        }
+        Self::decode(encoded).ok_or_else(|| {
+            ErrorKind::Malformed.because("the token fails its checksum, so it is cut short or altered; copy it again")
+        })
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Token").field("admits", &self.admits).field("endpoint", &self.endpoint).finish_non_exhaustive()
+    }
+}
+
+fn find(text: &str) -> Result<&str> {
+    let is_token = |word: &&str| {
+        let version = word.strip_prefix(FAMILY).and_then(|rest| rest.split_once('_'));
+        version.is_some_and(|(version, _)| version.parse::<u32>().is_ok())
+    };
+    let mut found = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_').filter(is_token);
+    let none = || format!("no token was found; one starts with {PREFIX} and comes from `tenantry token create`");
+    let first = found.next().ok_or_else(|| ErrorKind::Malformed.because(none()))?;
+    if found.any(|other| other != first) {
+        return Err(ErrorKind::Malformed.because("more than one token was found; give only the one to use"));
+    }
+    Ok(first)
+}
+
+/// The one token in a UTF-8 file, whatever text surrounds it.
+pub fn read_token(path: &Path) -> Result<Zeroizing<String>> {
+    let bytes = Zeroizing::new(files::read(path, files::MAX_TEXT)?);
+    let text = str::from_utf8(&bytes).map_err(|_| ErrorKind::Malformed.because("it is not UTF-8; save it as UTF-8"));
+    text.and_then(find).map(|token| Zeroizing::new(token.to_owned())).map_err(|error| error.context(path.display()))
+}

@@ -1,0 +1,157 @@
+//! What nodes and services say to each other over HTTPS. docs/identity.md describes the routes.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tenantry_core::statement::Claims;
+use tenantry_core::text::Quoted;
+use tenantry_core::{Agent, ErrorKind, Leaf, Region, Result};
+use zeroize::Zeroizing;
+
+/// The most bytes in a request that carries no record.
+pub const MAX_REQUEST: usize = 64 << 10;
+/// The most seconds for which a service holds a long poll.
+pub const MAX_WAIT: u64 = 25;
+
+/// `POST /v1/hello`: asks a service to sign a nonce. The reply is a [`Greeting`].
+#[derive(Serialize, Deserialize)]
+pub struct Hello {
+    /// Any text of the caller's.
+    pub nonce: String,
+}
+
+/// A service's proof that it holds its key.
+#[derive(Serialize, Deserialize)]
+pub struct Greeting {
+    /// The caller's nonce.
+    pub nonce: String,
+}
+
+/// `POST /v1/enroll`. The reply is [`Issued`].
+#[derive(Serialize, Deserialize)]
+pub struct Enrol {
+    /// The token's secret.
+    pub secret: Zeroizing<String>,
+    /// The name to take, unless the token fixes it.
+    pub agent: Option<Agent>,
+    /// A PEM certificate request, of which only the key is used.
+    pub csr: String,
+    /// The node's clock, so that a wrong one is reported before the token is spent.
+    pub iat: Option<u64>,
+}
+
+/// `POST /v1/renew`, signed by the node. The reply is [`Issued`].
+#[derive(Serialize, Deserialize)]
+pub struct Renew {
+    /// The node's clock.
+    pub iat: u64,
+    /// A PEM certificate request for a new key, to rekey.
+    pub csr: Option<String>,
+    /// How much the node knows.
+    #[serde(flatten)]
+    pub position: Position,
+}
+
+/// `POST /v1/bundle`, signed by the node. The reply is a signed update, or empty if nothing changed.
+#[derive(Serialize, Deserialize)]
+pub struct Poll {
+    /// The node's clock.
+    pub iat: u64,
+    /// How many seconds to wait for a change.
+    pub wait: u64,
+    /// How much the node knows.
+    #[serde(flatten)]
+    pub position: Position,
+}
+
+/// How much a node knows.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Position {
+    /// The cursor of its bundle.
+    pub since: u64,
+    /// The sequence of its own region's record. A region that does not know it was restored, and asks for it back.
+    pub sequence: u64,
+}
+
+/// `POST /v1/lookup`, signed by the node. The reply is [`Found`].
+#[derive(Serialize, Deserialize)]
+pub struct Lookup {
+    /// The node's clock.
+    pub iat: u64,
+    /// A name in the node's own tenant and region.
+    pub agent: Agent,
+}
+
+/// The current leaves of a name.
+#[derive(Serialize, Deserialize)]
+pub struct Found {
+    /// One for each replica.
+    pub leaves: Vec<Leaf>,
+}
+
+/// A new leaf.
+#[derive(Serialize, Deserialize)]
+pub struct Issued {
+    /// The region that issued it.
+    pub region: Region,
+    /// The leaf.
+    pub leaf: Leaf,
+    /// The PEM certificates that lead from the leaf to a fabric root, if there is one.
+    pub chain: String,
+    /// A signed update that holds the leaf's CA, unless the node has it all.
+    pub update: Option<String>,
+    /// What the node's operator should know.
+    pub warning: Option<String>,
+}
+
+/// The body of every error reply.
+#[derive(Serialize, Deserialize)]
+pub struct Failure {
+    /// The name of an [`ErrorKind`].
+    pub error: String,
+    /// The cause and the remedy.
+    pub message: String,
+}
+
+macro_rules! statements {
+    ($($type:ty = $typ:literal,)*) => {$(
+        impl Claims for $type {
+            const TYP: &'static str = $typ;
+            const LIMIT: usize = MAX_REQUEST;
+        }
+    )*};
+}
+
+statements! {
+    Greeting = "tenantry-hello",
+    Renew = "tenantry-renew",
+    Poll = "tenantry-poll",
+    Lookup = "tenantry-lookup",
+}
+
+/// Encodes JSON.
+pub fn to_json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(|error| ErrorKind::Internal.because(format!("cannot encode JSON: {error}")))
+}
+
+/// Decodes JSON. `what` names it in the error, which quotes none of it, since it may hold a secret.
+pub fn from_json<T: DeserializeOwned>(what: &str, json: impl AsRef<[u8]>) -> Result<T> {
+    serde_json::from_slice(json.as_ref()).map_err(|error| {
+        let text = error.to_string();
+        let place = format!("line {} column {}", error.line(), error.column());
+        let detail = if text.starts_with("missing field") { Quoted(&text).to_string() } else { place };
+        ErrorKind::Malformed.because(format!("{what} is not the JSON that was expected: {detail}"))
+    })
+}
+
+/// Decodes a stored JSON object whose `version` must be 1.
+pub fn from_stored_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    match from_json::<Versioned>("it", json)?.version {
+        1 => from_json("it", json),
+        other => Err(ErrorKind::UnsupportedVersion
+            .because(format!("it has format version {other}, and this release reads 1; upgrade Tenantry"))),
+    }
+}
