@@ -77,9 +77,3 @@ impl HostCa {
         Ok(String::from_utf8_lossy(&bundle.to_json()?).into_owned())
     }
 }
-
-/// A new private key and a certificate request for it, both as PEM.
-pub fn new_request() -> Result<(Zeroizing<String>, String)> {
-    let key = SigningKey::generate()?;
-    Ok((key.to_pem(), ca::request(&key)?))
-}

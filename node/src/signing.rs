@@ -1,5 +1,225 @@
 //! Signing, verifying and sealing with a node's current identity.
 
-/// What a node remembers between signatures.
+use std::collections::HashMap;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arc_swap::{ArcSwap, ArcSwapOption};
+use tenantry_core::bundle::ServerRegion;
+use tenantry_core::cert::certificates_from_pem;
+use tenantry_core::message::{Freshness, Sender, Signer, Verifier};
+use tenantry_core::policy::{Action, Destination, Settings, TenantPolicy};
+use tenantry_core::seal::{RecipientKey, check_recipients};
+use tenantry_core::text::Quoted;
+use tenantry_core::{Agent, Error, ErrorKind, Fingerprint, Identity, Leaf, Peer, Region, Result};
+
+use crate::{Node, Snapshot, hosted, now};
+
+/// For how long the region's answer about a recipient is used again.
+const LOOKUP_LIFETIME: Duration = Duration::from_secs(30);
+const MAX_LOOKUPS: usize = 1024;
+
+/// Whom a message is sealed to.
+#[derive(Clone, Debug)]
+pub enum Recipient {
+    /// The holder of a certificate, which must be trusted now.
+    Certificate(Leaf),
+    /// The signer of a message that would still verify.
+    Signer(Signer),
+    /// Every replica of an agent in the sender's own tenant and region, which the region looks up.
+    Agent(Region, Agent),
+}
+
+impl FromStr for Recipient {
+    type Err = Error;
+
+    /// Reads `region/agent`, or a certificate in PEM.
+    fn from_str(text: &str) -> Result<Self> {
+        if text.contains("-----BEGIN ") {
+            return Leaf::from_pem(text.as_bytes()).map(Self::Certificate);
+        }
+        let (region, agent) = text.split_once('/').ok_or_else(|| {
+            let message = format!("{} is not a recipient: give region/agent, or a certificate", Quoted(text));
+            ErrorKind::InvalidArgument.because(message)
+        })?;
+        Ok(Self::Agent(region.parse()?, agent.parse()?))
+    }
+}
+
+/// What a node remembers between signatures. Nothing here waits for a lock, so a forked child cannot hang on one.
 #[derive(Default)]
-pub(crate) struct State;
+pub(crate) struct State {
+    settings: Option<Arc<Settings>>,
+    tools: ArcSwapOption<Tools>,
+    lookups: ArcSwap<HashMap<Agent, (Instant, Arc<[Leaf]>)>>,
+}
+
+/// Made anew for each snapshot, so that a revocation empties the verifier's caches.
+struct Tools {
+    snapshot: Arc<Snapshot>,
+    sender: Sender,
+    verifier: Arc<Verifier>,
+}
+
+impl Node {
+    /// This node, judging by a broker's settings instead of the defaults. They say who is a superuser.
+    #[must_use]
+    pub fn with_settings(mut self, settings: Arc<Settings>) -> Self {
+        self.signing = State { settings: Some(settings), ..State::default() };
+        self
+    }
+
+    /// Opens a directory with named options, as the bindings take them: `token_file`, `agent`, `refresh`, and any of a
+    /// broker's [`Settings`].
+    pub fn open_named(dir: impl AsRef<std::path::Path>, named: &[(&str, &str)]) -> Result<Self> {
+        let (mut options, mut settings) = (crate::Options::default(), Vec::new());
+        for &(name, value) in named {
+            match (name, value) {
+                ("token_file", path) => options.token_file = Some(path.into()),
+                ("agent", agent) => options.agent = Some(agent.parse()?),
+                ("refresh", "true" | "false") => options.no_refresh = value == "false",
+                ("refresh", _) => return Err(ErrorKind::InvalidArgument.because("option 'refresh' is true or false")),
+                setting => settings.push(setting),
+            }
+        }
+        let settings = Arc::new(Settings::new(settings)?);
+        Ok(Self::open_with(dir, options)?.with_settings(settings))
+    }
+
+    fn tools(&self) -> Result<Arc<Tools>> {
+        let snapshot = self.snapshot();
+        let current = self.signing.tools.load_full();
+        if let Some(tools) = current.filter(|tools| tools.snapshot.generation >= snapshot.generation) {
+            return Ok(tools);
+        }
+        let settings = self.signing.settings.clone().map_or_else(|| Settings::new([]).map(Arc::new), Ok)?;
+        let verifier = Arc::new(Verifier::new(TenantPolicy::new(settings, snapshot.bundle.clone())));
+        let tools = Arc::new(Tools { sender: Sender::new(snapshot.credential.clone())?, verifier, snapshot });
+        self.signing.tools.store(Some(tools.clone()));
+        Ok(tools)
+    }
+
+    /// Who this node is.
+    pub fn identity(&self) -> Identity {
+        self.snapshot().credential.leaf().identity().clone()
+    }
+
+    /// The verifier and policy under the current bundle. Ask again for each use.
+    pub fn verifier(&self) -> Result<Arc<Verifier>> {
+        Ok(self.tools()?.verifier.clone())
+    }
+
+    /// Judges a PEM chain, leaf first: its issuer, that issuer's scope, revocation and time.
+    pub fn verify_chain(&self, pem: &[u8]) -> Result<Peer> {
+        self.snapshot().bundle.verify(&certificates_from_pem(pem)?, now())
+    }
+
+    /// Judges the DER leaf of a broker that was dialled as `host`, and belongs to `region` or else to this node's.
+    pub fn verify_server(&self, der: &[u8], host: &str, region: Option<&Region>) -> Result<Peer> {
+        self.snapshot().bundle.verify_server(&[der], host, region.map_or(ServerRegion::Own, ServerRegion::Named), now())
+    }
+
+    /// Succeeds if a broker would let `peer` do this now. A refusal by policy is `Denied`, with the broker's log line.
+    pub fn authorize(&self, peer: &Peer, action: Action, destination: &str) -> Result<()> {
+        let tools = self.tools()?;
+        let policy = tools.verifier.policy();
+        let who = policy.admit_peer(peer.clone())?;
+        policy.recheck(&who, now())?;
+        let decision = policy.decide(&who, action, Destination::parse(destination));
+        if !decision.is_allowed() {
+            return Err(ErrorKind::Denied.because(decision.line(&who, action, destination)));
+        }
+        Ok(())
+    }
+
+    /// Signs `body` for `destination`.
+    pub fn sign(&self, body: &[u8], destination: &str) -> Result<String> {
+        self.sign_digest(Fingerprint::of(body), destination)
+    }
+
+    /// Signs the body that has this SHA-256 digest, which need not fit in memory.
+    pub fn sign_digest(&self, digest: Fingerprint, destination: &str) -> Result<String> {
+        self.tools()?.sender.sign(digest, destination, now())
+    }
+
+    /// Signs many bodies with one signature. Each result verifies alone.
+    pub fn sign_batch(&self, bodies: &[impl AsRef<[u8]>], destination: &str) -> Result<Vec<String>> {
+        self.tools()?.sender.sign_batch(bodies, destination, now())
+    }
+
+    /// Verifies a single or batch signature that is at most `max_age` seconds old. It does not detect a replay.
+    pub fn verify(&self, body: &[u8], signature: &str, destination: &str, max_age: Option<u64>) -> Result<Signer> {
+        self.verify_digest(Fingerprint::of(body), signature, destination, max_age)
+    }
+
+    /// Like [`verify`](Self::verify), for the body that has this SHA-256 digest.
+    pub fn verify_digest(
+        &self,
+        digest: Fingerprint,
+        signature: &str,
+        destination: &str,
+        max_age: Option<u64>,
+    ) -> Result<Signer> {
+        self.tools()?.verifier.verify(digest, signature, destination, Freshness { now: now(), max_age })
+    }
+
+    /// Encrypts `body` to each recipient, and signs the result. A recipient given by name may cost a request.
+    pub fn seal(&self, body: &[u8], destination: &str, recipients: &[Recipient]) -> Result<Vec<u8>> {
+        check_recipients(recipients.len())?;
+        let mut keys = Vec::with_capacity(recipients.len());
+        for recipient in recipients {
+            match recipient {
+                Recipient::Certificate(leaf) => keys.push(self.verifier()?.recipient(leaf.clone(), now())?),
+                Recipient::Signer(signer) => keys.push(self.verifier()?.recipient_of(signer, now())?),
+                Recipient::Agent(region, agent) => keys.extend(self.keys_of(region, agent)?),
+            }
+        }
+        self.tools()?.sender.seal(body, destination, &keys, now())
+    }
+
+    /// Verifies a sealed message, and opens it with this node's current key or a retired one.
+    pub fn unseal(&self, sealed: &[u8], destination: &str, max_age: Option<u64>) -> Result<(Vec<u8>, Signer)> {
+        let tools = self.tools()?;
+        let Snapshot { credential, retired_keys, .. } = &*tools.snapshot;
+        let keys = std::iter::once(credential.key()).chain(retired_keys).map(Arc::as_ref);
+        tools.verifier.unseal(sealed, destination, keys, Freshness { now: now(), max_age })
+    }
+
+    /// A login for the one broker that calls itself `audience`. Make a new one for each use.
+    pub fn login(&self, audience: &str) -> Result<String> {
+        self.tools()?.sender.login(audience, now())
+    }
+
+    /// The keys of an agent's replicas. While the region is unreachable, its last answer serves for as long as it holds.
+    fn keys_of(&self, region: &Region, agent: &Agent) -> Result<Vec<RecipientKey>> {
+        if *region != self.identity().region || hosted::is_hosted(self.dir()) {
+            return Err(ErrorKind::InvalidArgument.because(format!(
+                "only this node's own region service looks up recipients; give the certificate of {region}/{agent}"
+            )));
+        }
+        let keys = |leaves: &[Leaf]| -> Result<Vec<_>> {
+            let verifier = self.verifier()?;
+            leaves.iter().map(|leaf| verifier.recipient(leaf.clone(), now())).collect()
+        };
+        let known = self.signing.lookups.load().get(agent).cloned();
+        if let Some((at, leaves)) = &known
+            && at.elapsed() < LOOKUP_LIFETIME
+            && let Ok(keys) = keys(leaves)
+        {
+            return Ok(keys);
+        }
+        let leaves = match (self.lookup(agent), known) {
+            (Err(error), Some((_, leaves))) if error.kind() == ErrorKind::Unavailable && keys(&leaves).is_ok() => {
+                leaves
+            }
+            (found, _) => found?.into(),
+        };
+        self.signing.lookups.rcu(|old| {
+            let mut new = if old.len() < MAX_LOOKUPS { HashMap::clone(old) } else { HashMap::new() };
+            new.insert(agent.clone(), (Instant::now(), leaves.clone()));
+            new
+        });
+        keys(&leaves)
+    }
+}

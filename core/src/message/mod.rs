@@ -71,6 +71,35 @@ pub(crate) fn unique_id() -> Result<String> {
     Ok(text::encode(keys::random::<16>()?))
 }
 
+/// The SHA-256 digest of a body that arrives in pieces. Write them to it.
+pub struct BodyDigest(ring::digest::Context);
+
+impl BodyDigest {
+    /// The digest of all that was written.
+    pub fn finish(self) -> Fingerprint {
+        let mut digest = [0; 32];
+        digest.copy_from_slice(self.0.finish().as_ref());
+        Fingerprint(digest)
+    }
+}
+
+impl Default for BodyDigest {
+    fn default() -> Self {
+        Self(ring::digest::Context::new(&ring::digest::SHA256))
+    }
+}
+
+impl std::io::Write for BodyDigest {
+    fn write(&mut self, piece: &[u8]) -> std::io::Result<usize> {
+        self.0.update(piece);
+        Ok(piece.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 /// A credential that is ready to sign messages.
 #[derive(Debug)]
 pub struct Sender {

@@ -49,6 +49,11 @@ impl Signer {
         self.peer.leaf()
     }
 
+    /// The signer as a peer, for a policy decision, which judges its leaf again as of now.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
     /// When it says that it signed: the claim `iat`.
     pub fn issued_at(&self) -> u64 {
         self.issued_at
@@ -94,7 +99,8 @@ impl Verifier {
     /// Verifies a single or batch signature of the body with this SHA-256 digest. It does not detect a replay.
     pub fn verify(&self, digest: Fingerprint, signature: &str, destination: &str, when: Freshness) -> Result<Signer> {
         check_size("the signature", signature.len(), MAX_SIGNATURE)?;
-        let signature = signature.trim_ascii();
+        // A signature that was saved in a file may have gained a byte-order mark and line ends.
+        let signature = signature.trim_start_matches('\u{feff}').trim_ascii();
         match signature.split_once(PROOF_SEPARATOR) {
             Some((statement, place)) => self.verify_in_batch(digest, statement, place, destination, when),
             None => self.verify_single::<Message>(digest, signature, destination, when),
