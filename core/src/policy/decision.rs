@@ -27,6 +27,19 @@ impl fmt::Display for Action {
     }
 }
 
+/// What a client may want from a broker, apart from a destination.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    /// Announce itself as a broker.
+    ActAsBroker,
+    /// Name a connection, consumer, producer, message or transaction by another connection's id.
+    UseForeignId,
+    /// Use distributed transactions, whose table the whole broker shares.
+    Xa,
+    /// Schedule a message that repeats, and so would go on after a revocation.
+    ScheduleRepeats,
+}
+
 macro_rules! reasons {
     (allow { $($allow:ident: $allow_text:literal,)* } deny { $($deny:ident: $deny_text:literal,)* }) => {
         /// The rule that settled a decision. Its text names no other tenant, so a client may be told.
@@ -66,6 +79,7 @@ reasons! {
         Advisory: "advisories, filtered by tenant",
         Carried: "a tenant that the bridge carries",
         Filtered: "a wildcard, which reaches only the tenants that the bridge carries",
+        Relay: "a bridge relays for other clients",
     }
     deny {
         OutsideSubtree: "outside the tenant's subtree; use a name that starts with `T.<tenant>.`",
@@ -78,6 +92,10 @@ reasons! {
         ForeignTemporary: "a temporary destination is read by its creator and written by its creator's tenant",
         TemporaryAcrossBridge: "temporary destinations do not cross bridges; use the requester's inbox as reply-to",
         NotCarried: "the bridge does not carry this destination; see bridge_tenants",
+        NotABroker: "only a broker's certificate makes a bridge; enrol with a --broker token",
+        ForeignId: "the id belongs to another connection",
+        Xa: "XA transactions are shared by the whole broker; use a local transaction",
+        Repeats: "a repeating schedule would outlive a revocation; schedule one delivery at a time",
         StampMismatch: "the message's tenant stamp disagrees with its destination",
     }
 }

@@ -14,14 +14,14 @@ mod settings;
 use std::sync::Arc;
 
 pub use advisory::AdvisorySubject;
-pub use decision::{Action, Decision, Reason};
+pub use decision::{Action, Decision, Operation, Reason};
 use destination::first_segment;
 pub use destination::{Destination, Kind, MAX_DESTINATION};
 use principal::Standing;
 pub use principal::{Principal, Role};
 pub use settings::{Limits, Mode, Settings};
 
-use crate::{Bundle, Identity, Tenant, TenantSet, names};
+use crate::{Bundle, ErrorKind, Fingerprint, Identity, Result, Tenant, TenantSet, names};
 
 /// The message property that names the tenant of a message's destination.
 pub const TENANT_PROPERTY: &str = "cresco_tenant";
@@ -29,6 +29,8 @@ pub const TENANT_PROPERTY: &str = "cresco_tenant";
 pub const QUARANTINE: &str = "ActiveMQ.Quarantine";
 /// What replaces a `reply-to` that cannot cross a bridge, so that the reply is refused with that reason.
 pub const NO_REPLY_ACROSS_BRIDGE: &str = "ActiveMQ.NoReplyAcrossBridge";
+/// The most tenants that a bridge's wildcard is spelt out for.
+const MAX_NARROWED: usize = 256;
 
 /// The rules of one broker, under one bundle. Making one is cheap: make another when the bundle changes.
 #[derive(Clone, Debug)]
@@ -70,6 +72,18 @@ impl TenantPolicy {
     /// The policy of a broker with these settings, in the bundle's own region.
     pub fn new(settings: Arc<Settings>, bundle: Arc<Bundle>) -> Self {
         Self { settings, bundle }
+    }
+
+    /// The policy of a broker that has no identity directory: it trusts no region's CA, and learns the names of
+    /// regions from `broker_regions`.
+    pub fn without_bundle(settings: Arc<Settings>) -> Result<Self> {
+        let own = settings.regions.first().filter(|_| !settings.regional_ca).ok_or_else(|| {
+            ErrorKind::InvalidArgument.because(
+                "give an identity directory; or, to keep an existing PKI, set security_regional_ca=false and list \
+                 the regions in broker_regions, the broker's own first",
+            )
+        })?;
+        Ok(Self { bundle: Bundle::new(own.clone(), Fingerprint([0; 32])).into(), settings })
     }
 
     /// The settings.
@@ -128,6 +142,34 @@ impl TenantPolicy {
         })
     }
 
+    /// Decides an operation that names no destination.
+    pub fn decide_operation(&self, who: &Principal, operation: Operation) -> Decision {
+        Decision(match (who.role(), operation) {
+            (Role::Local, _) => Reason::Local,
+            (Role::Bridge, Operation::ActAsBroker | Operation::UseForeignId) => Reason::Relay,
+            (_, Operation::ActAsBroker) => Reason::NotABroker,
+            (_, Operation::UseForeignId) => Reason::ForeignId,
+            (Role::Superuser, Operation::Xa | Operation::ScheduleRepeats) => Reason::Superuser,
+            (Role::Tenant | Role::Bridge, Operation::Xa) => Reason::Xa,
+            (Role::Tenant | Role::Bridge, Operation::ScheduleRepeats) => Reason::Repeats,
+        })
+    }
+
+    /// The names under which a bridge may pass on demand for a single name: none, the name itself, or `T.*.x` spelt
+    /// out for each tenant that it carries, so that no other tenant's messages are drawn towards it.
+    pub fn narrow_demand(&self, bridge: &Principal, demand: Destination<'_>) -> Vec<String> {
+        if !self.decide(bridge, Action::Read, demand).is_allowed() {
+            return Vec::new();
+        }
+        let below = if demand.name == "T.>" { Some(">") } else { demand.name.strip_prefix("T.*.") };
+        match (below, bridge.carries()) {
+            (Some(below), Some(TenantSet::Only(tenants))) if tenants.len() <= MAX_NARROWED => {
+                tenants.iter().map(|tenant| format!("T.{tenant}.{below}")).collect()
+            }
+            _ => vec![demand.name.to_owned()],
+        }
+    }
+
     /// Decides a message that a bridge brings for a single destination: stamp, destination and the bridge's tenants
     /// must agree. A message with no stamp comes from a broker that does not stamp yet, and takes its destination's.
     pub fn decide_import(&self, bridge: &Principal, destination: Destination<'_>, stamp: Option<&str>) -> Decision {
@@ -157,10 +199,11 @@ impl TenantPolicy {
         self.owner(name).unwrap_or_else(|| own.unwrap_or(&self.settings.tenant_id).as_str())
     }
 
-    /// The queue for the dead letters of a single name, if it is a tenant's or an inbox.
+    /// The queue for the dead letters of a single name, if it is a tenant's or an inbox. Such a queue is its own.
     pub fn dead_letter_queue(&self, name: &str) -> Option<String> {
         match self.place(name) {
             Place::Shared | Place::Nowhere => None,
+            _ if name.ends_with(".DLQ") => Some(name.to_owned()),
             _ => Some(format!("{name}.DLQ")),
         }
     }
@@ -213,7 +256,8 @@ impl TenantPolicy {
     }
 
     fn is_known(&self, region: &str, me: &Identity) -> bool {
-        self.bundle.get(region).is_some() || region == self.bundle.region().as_str() || region == me.region.as_str()
+        let mut named = [self.bundle.region(), &me.region].into_iter().chain(&self.settings.regions);
+        self.bundle.get(region).is_some() || named.any(|known| known.as_str() == region)
     }
 
     fn for_bridge(&self, tenants: &TenantSet, member: Destination<'_>) -> Reason {

@@ -161,6 +161,8 @@ impl TenantPolicy {
     }
 
     /// Judges a live connection again. An error means that the broker must close it.
+    ///
+    /// A connection ends as its leaf's last second begins, so that a broker that looks often has closed it in time.
     pub fn recheck(&self, who: &Principal, now: u64) -> Result<()> {
         match (&who.proof, who.identity()) {
             (Proof::Leaf(peer), _) => self.bundle.recheck(peer, now)?,
@@ -168,6 +170,10 @@ impl TenantPolicy {
             _ => return Ok(()),
         }
         match &who.standing {
+            _ if who.not_after() == Some(now) => {
+                Err(ErrorKind::Expired
+                    .because(format!("the certificate of {who} has expired; reconnect with a new one")))
+            }
             Standing::Bridge(identity, tenants) if *tenants != self.carried_for(identity) => Err(ErrorKind::OutOfScope
                 .because(format!("the tenants that {identity} may carry have changed; the bridge must reconnect"))),
             _ => Ok(()),

@@ -53,6 +53,8 @@ pub struct Settings {
     pub(super) superuser_tenants: HashSet<Tenant>,
     /// `None` is the broker's own region.
     pub(super) superuser_regions: Option<HashSet<Region>>,
+    /// Regions that no bundle names.
+    pub(super) regions: Vec<Region>,
     /// By `region/broker` or `region`.
     pub(super) bridge_tenants: HashMap<String, TenantSet>,
     pub(super) legacy: Legacy,
@@ -70,6 +72,7 @@ impl Settings {
         "broker_shared_destinations",
         "broker_superuser_tenants",
         "broker_superuser_regions",
+        "broker_regions",
         "bridge_tenants",
         "legacy_destinations",
         "tenant_id",
@@ -94,6 +97,7 @@ impl Settings {
             shared_destinations: ["agent.event", "region.event", "global.event"].map(String::from).into(),
             superuser_tenants: ["cresco-system".parse()?].into(),
             superuser_regions: None,
+            regions: Vec::new(),
             bridge_tenants: HashMap::new(),
             legacy: Legacy::default(),
             tenant_id: "default".parse()?,
@@ -133,6 +137,7 @@ impl Settings {
             "broker_superuser_regions" => {
                 self.superuser_regions = Some(list(value, ',').map(str::parse).collect::<Result<_>>()?);
             }
+            "broker_regions" => self.regions = list(value, ',').map(str::parse).collect::<Result<_>>()?,
             "bridge_tenants" => self.bridge_tenants = bridge_tenants(value)?,
             "legacy_destinations" => self.legacy = value.parse()?,
             "tenant_id" => self.tenant_id = Tenant::ordinary(value)?,
