@@ -47,13 +47,7 @@ impl RegionCa {
     /// A new CA that ends `lifetime` seconds from `now`.
     pub fn generate(region: &Region, now: u64, lifetime: u64) -> Result<Self> {
         let key = SigningKey::generate()?;
-        let mut params = fresh_params(now, now.saturating_add(lifetime))?;
-        // The fingerprint keeps the subjects of successive CAs apart, for clients that look issuers up by name.
-        let name = format!("Tenantry CA {}", &key.public().fingerprint().to_string()[..16]);
-        params.distinguished_name.push(DnType::OrganizationalUnitName, region.as_str());
-        params.distinguished_name.push(DnType::CommonName, name);
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let params = ca_params(region, key.public(), now, now.saturating_add(lifetime))?;
         let certificate = params.self_signed(&key.for_x509()?).map_err(cannot_sign)?;
         Self::new(region.clone(), CaCertificate::from_der(certificate.der())?, key)
     }
@@ -65,6 +59,10 @@ impl RegionCa {
         }
         let issuer = Issuer::from_ca_cert_der(&certificate.der().into(), key.for_x509()?).map_err(cannot_sign)?;
         Ok(Self { region, certificate, key, issuer })
+    }
+
+    pub(crate) fn region(&self) -> &Region {
+        &self.region
     }
 
     /// The CA's certificate.
@@ -127,6 +125,18 @@ pub fn check_hosts(hosts: &[String]) -> Result<()> {
         Some(host) => Err(ErrorKind::InvalidArgument
             .because(format!("{} is not a host: give a DNS name or IP address, with no port", Quoted(host)))),
     }
+}
+
+/// The parameters of a region's CA, whether it signs itself or is cross-signed.
+pub(crate) fn ca_params(region: &Region, key: &PublicKey, now: u64, not_after: u64) -> Result<CertificateParams> {
+    let mut params = fresh_params(now, not_after)?;
+    // The fingerprint keeps the subjects of successive CAs apart, for clients that look issuers up by name.
+    let name = format!("Tenantry CA {}", &key.fingerprint().to_string()[..16]);
+    params.distinguished_name.push(DnType::OrganizationalUnitName, region.as_str());
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    Ok(params)
 }
 
 /// Parameters that owe nothing to rcgen's defaults: an empty subject, a random serial and a stated validity.

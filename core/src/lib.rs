@@ -18,6 +18,7 @@ pub mod message;
 pub mod names;
 pub mod policy;
 pub mod record;
+pub mod root;
 pub mod seal;
 pub mod statement;
 pub mod text;

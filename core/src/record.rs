@@ -102,6 +102,13 @@ impl Record {
         Ok(record)
     }
 
+    /// Reads a record that the key in its own header signed. The caller must still judge that key.
+    pub(crate) fn read(compact: &str) -> Result<(Fingerprint, Self)> {
+        let (key, record) = statement::read_key_signed::<Self>(compact)?;
+        record.check_limits()?;
+        Ok((key, record))
+    }
+
     fn check_limits(&self) -> Result<()> {
         if self.cas.len() > MAX_CAS {
             let message = format!("the record lists {} CAs; the limit is {MAX_CAS}", self.cas.len());

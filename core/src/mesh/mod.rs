@@ -1,1 +1,239 @@
 //! Grants, peerings and gossip: how a service comes to trust other regions.
+//!
+//! A [`Mesh`] holds the newest signed record of every region and global that a service has been introduced to. Scope
+//! is never sent or accumulated: it is recomputed from those records, so a withdrawal spreads as surely as a grant.
+
+mod gossip;
+mod scope;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use gossip::{Batch, Merged};
+use serde::{Deserialize, Serialize};
+
+use crate::bundle::{RegionUpdate, Update};
+use crate::record::{Record, next_sequence};
+use crate::statement::{self, Claims};
+use crate::{Fingerprint, Region, Result, SigningKey, Tenant, TenantSet};
+
+/// One end's word on a grant or a peering.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Edge {
+    /// The fingerprint of the other end's key.
+    pub key: Fingerprint,
+    /// The tenants that the edge carries, both ways.
+    pub tenants: TenantSet,
+    /// A fabric root's statement about the region at the other end.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub certificate: Option<String>,
+}
+
+/// A global's own statement of its direct grants and peerings.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GlobalRecord {
+    /// The global's name. Only its key identifies it.
+    pub global: Region,
+    /// Rises with every change.
+    pub sequence: u64,
+    /// The regions that joined it.
+    pub regions: BTreeMap<Region, Edge>,
+    /// Its peers. A peering counts only while both ends list it.
+    pub peers: BTreeMap<Region, Edge>,
+}
+
+impl Claims for GlobalRecord {
+    const TYP: &'static str = "tenantry-global";
+    const LIMIT: usize = Record::LIMIT;
+}
+
+/// Where a service stands in the mesh.
+#[derive(Clone, Debug)]
+pub struct Viewpoint {
+    /// The service's name.
+    pub name: Region,
+    /// The fingerprint of its key.
+    pub key: Fingerprint,
+    /// For a region, the globals that it joined. `None` for a global.
+    pub joined: Option<Vec<Edge>>,
+    /// The fabric root that must have certified every other region.
+    pub root: Option<Fingerprint>,
+}
+
+/// A record as it was signed, after its signature was checked.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Held {
+    /// The statement.
+    pub signed: Arc<str>,
+    /// Its sequence number.
+    pub sequence: u64,
+    /// The neighbour that sent it, which need not be told.
+    source: Option<Fingerprint>,
+    changed: u64,
+}
+
+/// What a service knows of one region.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Member {
+    /// The key to which its name is pinned.
+    pub key: Fingerprint,
+    /// The tenants that it may speak for, or `None` if no path leads to it.
+    pub scope: Option<TenantSet>,
+    /// Its newest record.
+    pub record: Option<Held>,
+    /// Another key that some global grants this name, and that is refused.
+    pub conflict: Option<Fingerprint>,
+    /// Whether an operator dropped `key`, so that the next key takes its place.
+    pub dropped: bool,
+    /// Every tenant that was ever in its scope, whose agents must hear of a narrowing.
+    ever: TenantSet,
+    /// The digest of a root and certificate that were checked together, and the tenants that those allow.
+    certified: Option<(Fingerprint, TenantSet)>,
+    changed: u64,
+}
+
+impl Member {
+    fn new(key: Fingerprint) -> Self {
+        let ever = TenantSet::NONE;
+        Self { key, scope: None, record: None, conflict: None, dropped: false, ever, certified: None, changed: 0 }
+    }
+
+    fn update(&self, region: &Region, scope: Option<TenantSet>) -> RegionUpdate {
+        let record = self.record.as_ref().filter(|_| scope.is_some()).map(|held| held.signed.to_string());
+        RegionUpdate { region: region.clone(), key: self.key, scope, record }
+    }
+}
+
+/// What a service knows of one global.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Introducer {
+    /// Its newest record.
+    pub record: GlobalRecord,
+    /// The same, as it was signed.
+    pub held: Held,
+}
+
+/// One piece of a [`Mesh`], for storing it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Entry {
+    /// A region, by name.
+    Region(Region, Arc<Member>),
+    /// A global, by key.
+    Global(Fingerprint, Arc<Introducer>),
+}
+
+impl Entry {
+    /// A text that only later versions of this entry share.
+    pub fn id(&self) -> String {
+        match self {
+            Self::Region(name, _) => format!("region/{name}"),
+            Self::Global(key, _) => format!("global/{key}"),
+        }
+    }
+
+    /// The cursor of its last change.
+    pub fn changed(&self) -> u64 {
+        match self {
+            Self::Region(_, member) => member.changed,
+            Self::Global(_, introducer) => introducer.held.changed,
+        }
+    }
+}
+
+/// A service's knowledge of the mesh. A clone shares the records. Times here are in milliseconds.
+#[derive(Clone, Debug, Default)]
+pub struct Mesh {
+    cursor: u64,
+    regions: BTreeMap<Region, Arc<Member>>,
+    globals: BTreeMap<Fingerprint, Arc<Introducer>>,
+}
+
+impl Mesh {
+    /// Rises with every change.
+    pub fn cursor(&self) -> u64 {
+        self.cursor
+    }
+
+    /// Every region that was ever introduced.
+    pub fn regions(&self) -> &BTreeMap<Region, Arc<Member>> {
+        &self.regions
+    }
+
+    /// Every global whose record is held.
+    pub fn globals(&self) -> &BTreeMap<Fingerprint, Arc<Introducer>> {
+        &self.globals
+    }
+
+    /// The entries that changed after the cursor `since`.
+    pub fn entries(&self, since: u64) -> impl Iterator<Item = Entry> {
+        let regions = self.regions.iter().filter(move |(_, member)| member.changed > since);
+        let globals = self.globals.iter().filter(move |(_, introducer)| introducer.held.changed > since);
+        let regions = regions.map(|(name, member)| Entry::Region(name.clone(), member.clone()));
+        regions.chain(globals.map(|(key, introducer)| Entry::Global(*key, introducer.clone())))
+    }
+
+    /// Takes back an entry from the service's own store, which is trusted as the key in it is.
+    pub fn load(&mut self, entry: Entry) {
+        self.cursor = self.cursor.max(entry.changed());
+        match entry {
+            Entry::Region(name, member) => drop(self.regions.insert(name, member)),
+            Entry::Global(key, introducer) => drop(self.globals.insert(key, introducer)),
+        }
+    }
+
+    /// Signs and holds a region's own record.
+    pub fn publish_region(&mut self, record: &Record, key: &SigningKey, now_millis: u64) -> Result<()> {
+        let held = self.hold(record.sign(key)?.into(), record.sequence, None, now_millis);
+        let own =
+            Member { scope: Some(TenantSet::All), ever: TenantSet::All, ..Member::new(key.public().fingerprint()) };
+        self.put(&record.region, Member { record: Some(held), ..own }, now_millis);
+        Ok(())
+    }
+
+    /// Signs and holds a global's own record. [`recompute`](Self::recompute) makes it count.
+    pub fn publish_global(&mut self, record: GlobalRecord, key: &SigningKey, now_millis: u64) -> Result<()> {
+        let held = self.hold(statement::sign_with_key(&record, key)?.into(), record.sequence, None, now_millis);
+        self.globals.insert(key.public().fingerprint(), Arc::new(Introducer { record, held }));
+        Ok(())
+    }
+
+    /// Drops the key to which `region` is pinned, so that another may take its place. The dropped key stays refused.
+    pub fn drop_pin(&mut self, region: &Region, now_millis: u64) -> Option<Fingerprint> {
+        let old = self.regions.get(region).filter(|member| !member.dropped)?;
+        let (key, ever) = (old.key, old.ever.clone());
+        self.put(region, Member { dropped: true, ever, ..Member::new(key) }, now_millis);
+        Some(key)
+    }
+
+    /// What a node at the cursor `since` lacks. With a `tenant`, only the regions that can matter to its agents.
+    pub fn update(&self, since: u64, tenant: Option<&Tenant>) -> Update {
+        let matters = |tenants: &TenantSet| tenant.is_none_or(|tenant| tenants.contains(tenant.as_str()));
+        let changed = self.regions.iter().filter(|(_, member)| member.changed > since && matters(&member.ever));
+        let regions = changed.map(|(region, member)| member.update(region, member.scope.clone().filter(matters)));
+        Update { since, cursor: self.cursor, regions: regions.collect() }
+    }
+
+    /// A complete update that trusts `region` and no other.
+    pub fn update_of(&self, region: &Region) -> Update {
+        let regions = self.regions.get(region).map(|member| member.update(region, member.scope.clone()));
+        Update { since: 0, cursor: self.cursor, regions: regions.into_iter().collect() }
+    }
+
+    fn advance(&mut self, now_millis: u64) -> u64 {
+        self.cursor = next_sequence(self.cursor, now_millis);
+        self.cursor
+    }
+
+    fn hold(&mut self, signed: Arc<str>, sequence: u64, source: Option<Fingerprint>, now_millis: u64) -> Held {
+        Held { signed, sequence, source, changed: self.advance(now_millis) }
+    }
+
+    fn put(&mut self, region: &Region, member: Member, now_millis: u64) {
+        let changed = self.advance(now_millis);
+        self.regions.insert(region.clone(), Arc::new(Member { changed, ..member }));
+    }
+}

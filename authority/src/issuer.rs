@@ -1,0 +1,199 @@
+//! A region's CAs from publication to retirement, and the record that lists them.
+
+use serde::{Deserialize, Serialize};
+use tenantry_core::ca::RegionCa;
+use tenantry_core::cert::CaCertificate;
+use tenantry_core::record::{MAX_CAS, Record, Revocations, next_sequence};
+use tenantry_core::text::timestamp;
+use tenantry_core::{ErrorKind, Result, SigningKey, Uid};
+use zeroize::Zeroizing;
+
+use crate::view::{Change, Signer, State, View};
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct StoredCa {
+    pub(crate) certificate: CaCertificate,
+    pub(crate) stage: Stage,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Stage {
+    /// It signs from this time until its successor does.
+    Keyed { key: Zeroizing<String>, from: u64 },
+    /// Its key is gone, and none of its leaves outlasts this time.
+    Retired { last_leaf: u64 },
+}
+
+/// A restored region's wait for its newest record, during which it issues nothing.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Recovery {
+    /// The first node that reported its record. It may itself be revoked, so a second must report too.
+    pub(crate) witness: Option<Uid>,
+}
+
+impl State {
+    /// The CAs that have keys, with the time from which each signs: the current one, then any successor.
+    pub(crate) fn keyed_cas(&self) -> impl Iterator<Item = (&CaCertificate, &str, u64)> {
+        self.cas.iter().filter_map(|ca| match &ca.stage {
+            Stage::Keyed { key, from } => Some((&ca.certificate, key.as_str(), *from)),
+            Stage::Retired { .. } => None,
+        })
+    }
+
+    fn lapsed(&self, ca: &StoredCa, settled: u64) -> bool {
+        matches!(ca.stage, Stage::Retired { last_leaf } if last_leaf + self.settings.max_message_age < settled)
+    }
+}
+
+pub(crate) fn signer(state: &State, region_key: &SigningKey) -> Result<Option<Signer>> {
+    let Some((certificate, key, _)) = state.keyed_cas().next() else { return Ok(None) };
+    let ca = RegionCa::new(state.name.clone(), certificate.clone(), SigningKey::from_pem(key.as_bytes())?)?;
+    let chain = state.endorsement.as_ref().map(|it| it.chain(region_key, &ca)).transpose()?;
+    Ok(Some(Signer { ca, chain: chain.unwrap_or_default() }))
+}
+
+/// The next step of a rollover.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Step {
+    /// Publish a successor that signs after this many seconds.
+    Publish(u64),
+    Switch,
+    /// No CA holds at this time: the region was down past the end, or its clock was stepped.
+    Replace,
+    Retire,
+}
+
+impl View {
+    /// What is due. Nothing is forgotten by the wall clock `now`, only by the `settled` time, which cannot jump.
+    pub(crate) fn due(&self, now: u64, settled: u64) -> Option<Step> {
+        let holds = |ca: &CaCertificate| ca.validity().contains(now) && ca.validity().contains(now + 1);
+        let mut keyed = self.state.keyed_cas();
+        let ((current, ..), next) = (keyed.next()?, keyed.next());
+        let left = current.validity().not_after.saturating_sub(now);
+        match next {
+            Some((next, _, from)) if holds(next) && (from <= now || !holds(current)) => Some(Step::Switch),
+            _ if !holds(current) => Some(Step::Replace),
+            None if left <= self.state.settings.overlap() => Some(Step::Publish(left / 2)),
+            _ => self.state.cas.iter().any(|ca| self.state.lapsed(ca, settled)).then_some(Step::Retire),
+        }
+    }
+}
+
+impl Change<'_> {
+    /// Takes the step that is due, if any.
+    pub(crate) fn roll(&mut self, settled: u64) -> Result<()> {
+        match self.view.due(self.now, settled) {
+            None => return Ok(()),
+            Some(Step::Publish(delay)) => self.add_ca(delay)?,
+            Some(Step::Switch) => self.switch()?,
+            Some(Step::Replace) => self.add_ca(0).and_then(|()| self.switch())?,
+            Some(Step::Retire) => self.edit(|state, _| {
+                state.cas = state.cas.iter().filter(|ca| !state.lapsed(ca, settled)).cloned().collect();
+                Ok(())
+            })?,
+        }
+        self.publish(&Revocations::default())
+    }
+
+    /// Starts a rollover, unless one is under way, and returns the time from which the next CA signs.
+    pub(crate) fn rotate(&mut self) -> Result<u64> {
+        let left = self.view.signer()?.ca.certificate().validity().not_after.saturating_sub(self.now);
+        if let Some((_, _, from)) = self.view.state.keyed_cas().nth(1) {
+            return Ok(from);
+        }
+        // Within one leaf lifetime every live node has fetched the bundle.
+        let settings = &self.view.state.settings;
+        let delay = settings.leaf_ttl.min(settings.overlap() / 2).min(left / 2);
+        self.add_ca(delay)?;
+        self.publish(&Revocations::default())?;
+        Ok(self.now + delay)
+    }
+
+    /// Switches to a new CA at once, and distrusts every earlier one.
+    pub(crate) fn replace_cas(&mut self) -> Result<()> {
+        self.view.record()?;
+        let age = self.view.state.settings.max_message_age;
+        let old = self.edit(|state, _| Ok(std::mem::take(&mut state.cas)))?;
+        let cas = old.iter().map(|ca| (ca.certificate.key(), ca.certificate.validity().not_after + age)).collect();
+        old.iter().for_each(|ca| self.note("distrust CA", ca.certificate.key()));
+        self.add_ca(0)?;
+        self.publish(&Revocations { cas, ..Revocations::default() })
+    }
+
+    pub(crate) fn add_ca(&mut self, delay: u64) -> Result<()> {
+        let (now, from) = (self.now, self.now + delay);
+        let ca = RegionCa::generate(&self.view.state.name, now, self.view.state.settings.ca_ttl)?;
+        self.note("publish CA", format!("{}, which signs from {}", ca.certificate().key(), timestamp(from)));
+        if self.view.state.cas.len() >= MAX_CAS {
+            let idle = |ca: &StoredCa| matches!(ca.stage, Stage::Retired { last_leaf } if last_leaf < now);
+            let oldest = self.view.state.cas.iter().position(idle).ok_or_else(|| {
+                let message =
+                    format!("{MAX_CAS} CAs have live leaves, which is the limit; wait for the oldest to lapse");
+                ErrorKind::TooLarge.because(message)
+            })?;
+            let gone = self.edit(|state, _| Ok(state.cas.remove(oldest)))?.certificate.key();
+            self.note("retire CA early", format!("{gone}; messages that its leaves signed no longer verify"));
+        }
+        let stage = Stage::Keyed { key: ca.key().to_pem(), from };
+        self.edit(|state, _| {
+            state.cas.push(StoredCa { certificate: ca.certificate().clone(), stage });
+            Ok(())
+        })
+    }
+
+    /// Destroys the key of every CA but the newest that has one.
+    fn switch(&mut self) -> Result<()> {
+        let last_leaf = self.last_leaf()?;
+        let next = self.edit(|state, _| {
+            let mut keyed = state.cas.iter_mut().rev().filter(|ca| matches!(ca.stage, Stage::Keyed { .. }));
+            let next = keyed.next().map(|ca| ca.certificate.key());
+            keyed.for_each(|ca| {
+                ca.stage = Stage::Retired { last_leaf: last_leaf.min(ca.certificate.validity().not_after) }
+            });
+            Ok(next)
+        })?;
+        next.inspect(|next| self.note("switch CA", next));
+        Ok(())
+    }
+
+    /// A time that no leaf issued so far outlasts, counting those that a restore made the region forget.
+    pub(crate) fn last_leaf(&self) -> Result<u64> {
+        let stored = self.store.value("SELECT max(not_after) FROM nodes", [])?.unwrap_or(0);
+        Ok(stored.max(self.now + self.view.state.settings.leaf_ttl))
+    }
+
+    /// Signs the next record, with `added` among its revocations.
+    pub(crate) fn publish(&mut self, added: &Revocations) -> Result<()> {
+        self.publish_after(0, added)
+    }
+
+    /// Like [`publish`](Self::publish), with a sequence above `seen` too.
+    pub(crate) fn publish_after(&mut self, seen: u64, added: &Revocations) -> Result<()> {
+        let (view, millis) = (self.view.clone(), self.millis);
+        let (previous, mut revoked) = view.record().map(|it| (it.sequence, it.revoked.clone())).unwrap_or_default();
+        revoked.merge(added, self.store.get("settled")?);
+        let record = Record {
+            region: view.state.name.clone(),
+            sequence: next_sequence(previous.max(seen), millis),
+            cas: view.state.cas.iter().map(|ca| ca.certificate.clone()).collect(),
+            revoked,
+            max_message_age: view.state.settings.max_message_age,
+        };
+        self.remember(record.sequence)?;
+        self.edit(|state, mesh| {
+            if *added != Revocations::default() {
+                state.last_revocation = record.sequence;
+            }
+            mesh.publish_region(&record, &view.key, millis).map_err(|error| match error.kind() {
+                ErrorKind::TooLarge => error.kind().because(format!("{error}; revoke a whole tenant with --all")),
+                _ => error,
+            })
+        })
+    }
+
+    /// Notes that the current record holds all that the one with `sequence` did.
+    pub(crate) fn remember(&self, sequence: u64) -> Result<()> {
+        self.store.run("REPLACE INTO sequences VALUES (?)", [sequence]).map(drop)
+    }
+}

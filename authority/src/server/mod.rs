@@ -1,0 +1,191 @@
+//! A running service: HTTPS in front, one thread that writes the store behind.
+
+mod http;
+mod metrics;
+mod region;
+mod signals;
+mod writer;
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+pub use signals::Signals;
+use tenantry_core::{Error, ErrorKind, Result};
+use tenantry_node::audit::Audit;
+use tenantry_node::files::Lock;
+use tokio::runtime::Runtime;
+use tokio::sync::watch;
+
+use crate::Authority;
+use crate::store::Store;
+use crate::view::View;
+
+/// Where a service listens.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Listen {
+    /// In place of the address in its settings.
+    pub address: Option<SocketAddr>,
+    /// A socket that is already bound, in place of any address.
+    pub socket: Option<TcpListener>,
+    /// Where to serve `/metrics` and `/healthz` over plain HTTP.
+    pub metrics: Option<SocketAddr>,
+}
+
+impl From<TcpListener> for Listen {
+    fn from(socket: TcpListener) -> Self {
+        Self { socket: Some(socket), ..Self::default() }
+    }
+}
+
+/// A service that runs on its own threads. Dropping this stops it, and frees its port and its directory.
+pub struct Server {
+    address: SocketAddr,
+    metrics: Option<SocketAddr>,
+    service: Arc<Service>,
+    runtime: Option<Runtime>,
+    threads: Vec<JoinHandle<()>>,
+    _lock: Lock,
+}
+
+struct Service {
+    /// The newest committed revision.
+    current: watch::Sender<Arc<Current>>,
+    jobs: mpsc::Sender<writer::Job>,
+    reader: Mutex<Store>,
+    audit: Audit,
+    counters: metrics::Counters,
+    failures: http::Failures,
+    /// Why the last write failed, until one succeeds.
+    trouble: Mutex<Option<Error>>,
+    stopped: AtomicBool,
+}
+
+/// A revision, with what is derived from it on demand.
+struct Current {
+    view: Arc<View>,
+    updates: region::Updates,
+}
+
+impl Current {
+    fn new(view: Arc<View>) -> Arc<Self> {
+        Arc::new(Self { view, updates: region::Updates::default() })
+    }
+}
+
+impl Service {
+    fn current(&self) -> Arc<Current> {
+        self.current.borrow().clone()
+    }
+
+    fn view(&self) -> Arc<View> {
+        self.current.borrow().view.clone()
+    }
+
+    /// Reads what is committed. In WAL mode that waits for no writer.
+    fn read<T>(&self, work: impl FnOnce(&Store) -> Result<T>) -> Result<T> {
+        work(&lock(&self.reader))
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.stopped.load(SeqCst)
+    }
+}
+
+impl Authority {
+    /// Starts the service, and returns once it listens. Only one at a time can serve a directory.
+    pub fn serve(&self, listen: Listen) -> Result<Server> {
+        let lock = self.lock_serving(Duration::from_millis(500))?;
+        let store = self.store()?;
+        store.check().map_err(|error| error.context(self.dir().display()))?;
+        let view = View::load(&store, None)?;
+        let settings = view.state.settings.clone();
+        // Each waiting node holds a socket.
+        let _ = rlimit::increase_nofile_limit(u64::from(http::MAX_CONNECTIONS) + 1024);
+
+        let (jobs, queue) = mpsc::channel();
+        let service = Arc::new(Service {
+            current: watch::Sender::new(Current::new(view)),
+            jobs,
+            reader: self.store()?.into(),
+            audit: self.audit()?,
+            counters: metrics::Counters::default(),
+            failures: http::Failures::default(),
+            trouble: None.into(),
+            stopped: false.into(),
+        });
+        let mut writer = writer::Writer::new(service.clone(), store)?;
+        writer.maintain();
+
+        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(cannot_start)?;
+        let entered = runtime.enter();
+        let listener = http::bind(listen.socket, listen.address.unwrap_or_else(|| settings.address()))?;
+        let plain = listen.metrics.map(|address| http::bind(None, address)).transpose()?;
+        let address = listener.local_addr().map_err(cannot_start)?;
+        let metrics = plain.as_ref().map(|plain| plain.local_addr()).transpose().map_err(cannot_start)?;
+        runtime.spawn(http::accept(service.clone(), listener, Some(http::acceptor(&service)?)));
+        plain.map(|plain| runtime.spawn(http::accept(service.clone(), plain, None)));
+        drop(entered);
+
+        let host = settings.url.host();
+        let local = host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+        if address.ip().is_loopback() && !local && !settings.behind_proxy {
+            let port = address.port();
+            tracing::warn!(
+                "only this machine can reach {}; to serve others, add --listen 0.0.0.0:{port}",
+                settings.url
+            );
+        }
+        let mut server = Server { address, metrics, service, runtime: Some(runtime), threads: Vec::new(), _lock: lock };
+        server.threads.push(spawn("tenantry-store", move || writer.run(&queue))?);
+        Ok(server)
+    }
+
+    pub(crate) fn lock_serving(&self, patience: Duration) -> Result<Lock> {
+        Lock::acquire(&self.dir().join(".serve.lock"), patience).map_err(|error| match error.kind() {
+            ErrorKind::Unavailable => {
+                error.kind().because(format!("another process already serves {}; stop it first", self.dir().display()))
+            }
+            _ => error,
+        })
+    }
+}
+
+impl Server {
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Where it serves metrics, if it does.
+    pub fn metrics_address(&self) -> Option<SocketAddr> {
+        self.metrics
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.service.stopped.store(true, SeqCst);
+        // On a thread of its own, since a runtime cannot be dropped from within another.
+        let runtime = self.runtime.take();
+        self.threads.extend(spawn("tenantry-stop", move || drop(runtime)));
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        self.service.audit.flush();
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    thread::Builder::new().name(name.into()).spawn(work).map_err(cannot_start)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn cannot_start(error: std::io::Error) -> Error {
+    ErrorKind::Internal.because(format!("cannot start the service: {error}"))
+}

@@ -1,0 +1,176 @@
+//! The one thread that writes a running service's store.
+//!
+//! It commits all waiting changes with one sync and only then answers them. Between commits it takes up what other
+//! processes wrote, and does what the clock asks for.
+
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use tenantry_core::{Error, ErrorKind, Result};
+use tenantry_node::audit::Event;
+use tenantry_node::now;
+use tokio::sync::oneshot;
+
+use super::{Current, Service, lock};
+use crate::admin;
+use crate::store::Store;
+use crate::view::{Change, View};
+
+/// How soon a change by another process is noticed.
+const TICK: Duration = Duration::from_millis(20);
+const MAINTAIN: Duration = Duration::from_millis(200);
+const PRUNE: Duration = Duration::from_secs(60);
+const FLUSH: Duration = Duration::from_secs(5);
+const BATCH: usize = 256;
+
+/// Does its work, and returns what tells its caller once the commit is settled.
+pub(super) type Job = Box<dyn FnOnce(Result<Turn<'_>>) -> Answer + Send>;
+type Answer = Box<dyn FnOnce(Result<()>)>;
+
+pub(super) struct Turn<'a> {
+    store: &'a Store,
+    view: &'a Arc<View>,
+    events: &'a RefCell<Vec<Event>>,
+}
+
+impl Service {
+    /// Makes a change, and returns when it is on disk and in the current view.
+    pub(super) async fn write<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Change<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (job, outcome) = job(work);
+        self.jobs.send(job).map_err(|_| stopping())?;
+        outcome.await.map_err(|_| stopping())?
+    }
+
+    /// Makes a change whose loss would do no harm.
+    pub(super) fn write_later(&self, work: impl FnOnce(&mut Change<'_>) -> Result<()> + Send + 'static) {
+        let _ = self.jobs.send(job(work).0);
+    }
+}
+
+fn job<T: Send + 'static>(
+    work: impl FnOnce(&mut Change<'_>) -> Result<T> + Send + 'static,
+) -> (Job, oneshot::Receiver<Result<T>>) {
+    let (sender, receiver) = oneshot::channel();
+    let guarded = move |change: &mut Change<'_>| {
+        let panicked = |_| Err(ErrorKind::Internal.because("the request failed on a fault in the service"));
+        catch_unwind(AssertUnwindSafe(|| work(change))).unwrap_or_else(panicked)
+    };
+    let job: Job = Box::new(move |turn| {
+        let outcome = turn.and_then(|turn| Change::run(turn.store, Some(turn.view), turn.events, guarded));
+        Box::new(move |committed| drop(sender.send(outcome.and_then(|value| committed.map(|()| value)))))
+    });
+    (job, receiver)
+}
+
+fn stopping() -> Error {
+    ErrorKind::Unavailable.because("the service is stopping; try again")
+}
+
+pub(super) struct Writer {
+    service: Arc<Service>,
+    store: Store,
+    /// The settled time at `started`.
+    settled: u64,
+    started: Instant,
+    pruned: Option<Instant>,
+}
+
+impl Writer {
+    pub(super) fn new(service: Arc<Service>, store: Store) -> Result<Self> {
+        Ok(Self { service, settled: store.get("settled")?, store, started: Instant::now(), pruned: None })
+    }
+
+    pub(super) fn run(mut self, queue: &mpsc::Receiver<Job>) {
+        let (mut maintained, mut flushed) = (Instant::now(), Instant::now());
+        while !self.service.is_stopped() {
+            match queue.recv_timeout(TICK) {
+                Ok(first) => self.commit(std::iter::once(first).chain(queue.try_iter().take(BATCH)).collect()),
+                Err(_) => self.follow(),
+            }
+            if maintained.elapsed() >= MAINTAIN {
+                self.maintain();
+                maintained = Instant::now();
+            }
+            if flushed.elapsed() >= FLUSH {
+                self.service.audit.flush();
+                flushed = Instant::now();
+            }
+        }
+    }
+
+    /// The wall clock, but rising at most twice as fast as time passes. Only this time makes the service forget
+    /// anything, so a clock that is stepped ahead and back loses no node and no revocation.
+    fn settled(&self) -> u64 {
+        now().min(self.settled + (self.started.elapsed() * 2).as_secs())
+    }
+
+    pub(super) fn maintain(&mut self) {
+        let settled = self.settled();
+        // After a failure, pruning also shows whether the store can be written again.
+        let period = if lock(&self.service.trouble).is_some() { Duration::from_secs(1) } else { PRUNE };
+        let prune = self.pruned.is_none_or(|pruned| pruned.elapsed() >= period);
+        if !prune && self.service.view().due(now(), settled).is_none() {
+            return;
+        }
+        let (job, mut outcome) = job(move |change| {
+            change.roll(settled)?;
+            if prune { change.prune(settled) } else { Ok(()) }
+        });
+        self.commit(vec![job]);
+        if prune {
+            self.pruned = Some(Instant::now());
+        }
+        if let Ok(outcome) = outcome.try_recv() {
+            self.note(outcome.err());
+        }
+    }
+
+    fn commit(&self, jobs: Vec<Job>) {
+        let (store, events) = (&self.store, RefCell::default());
+        let (mut jobs, mut answers) = (jobs.into_iter(), Vec::new());
+        let committed = store.write(|| {
+            let view = View::load(store, Some(&self.service.view()))?;
+            jobs.try_for_each(|job| {
+                answers.push(job(Ok(Turn { store, view: &view, events: &events })));
+                let ended = || ErrorKind::Io.because("the store failed; check its free space and permissions");
+                store.in_transaction().then_some(()).ok_or_else(ended)
+            })
+        });
+        match &committed {
+            Ok(()) => events.take().into_iter().for_each(|event| {
+                self.service.counters.count(&event);
+                admin::record(&self.service.audit, event);
+            }),
+            Err(error) => {
+                answers.extend(jobs.map(|job| job(Err(error.clone()))));
+                self.note(Some(error.clone()));
+            }
+        }
+        self.follow();
+        answers.into_iter().for_each(|answer| answer(committed.clone()));
+    }
+
+    /// Publishes the store's revision, if it is new.
+    fn follow(&self) {
+        let known = self.service.view();
+        match View::load(&self.store, Some(&known)) {
+            Ok(view) if Arc::ptr_eq(&view, &known) => {}
+            Ok(view) => drop(self.service.current.send_replace(Current::new(view))),
+            Err(error) => self.note(Some(error)),
+        }
+    }
+
+    fn note(&self, trouble: Option<Error>) {
+        let before = std::mem::replace(&mut *lock(&self.service.trouble), trouble.clone());
+        match (before, trouble) {
+            (None, Some(error)) => tracing::error!("{error}"),
+            (Some(_), None) => tracing::info!("the store works again"),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! The optional fabric root: an offline key that certifies each region's name, key and widest tenant set.
+
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyUsagePurpose};
+use serde::{Deserialize, Serialize};
+
+use crate::ca::{cannot_sign, fresh_params};
+use crate::cert::CaCertificate;
+use crate::statement::{self, Claims};
+use crate::{ErrorKind, Fingerprint, PublicKey, Region, Result, SigningKey, TenantSet};
+
+/// A root's statement about one region.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Certified {
+    /// The region's name.
+    pub region: Region,
+    /// The fingerprint of its region key.
+    pub key: Fingerprint,
+    /// The most that any global can grant it.
+    pub tenants: TenantSet,
+}
+
+impl Claims for Certified {
+    const TYP: &'static str = "tenantry-certified";
+    const LIMIT: usize = 16 << 10;
+}
+
+impl Certified {
+    /// Reads a statement that `root` signed about this name and key.
+    pub fn verify(signed: &str, root: Fingerprint, region: &Region, key: Fingerprint) -> Result<Self> {
+        let certified: Self = statement::verify_pinned(signed, root)?;
+        if certified.region != *region || certified.key != key {
+            return Err(ErrorKind::Untrusted.because(format!(
+                "the root certified region '{}' with key {}, not '{region}' with key {key}; certify this one",
+                certified.region, certified.key
+            )));
+        }
+        Ok(certified)
+    }
+}
+
+/// What a root hands to a region.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endorsement {
+    /// The format version, 1.
+    pub version: u32,
+    /// The signed [`Certified`], for services that pin the root.
+    pub statement: String,
+    /// The region key's X.509 certificate, for stock clients that trust the root.
+    pub certificate: CaCertificate,
+}
+
+impl Endorsement {
+    /// Refuses an endorsement of anything but this name and key, and returns the root that signed it.
+    pub fn check(&self, region: &Region, key: Fingerprint) -> Result<Fingerprint> {
+        let (root, _) = statement::read_key_signed::<Certified>(&self.statement)?;
+        Certified::verify(&self.statement, root, region, key)?;
+        if self.certificate.key() != key {
+            return Err(ErrorKind::Untrusted.because("the X.509 certificate is for another key; certify again"));
+        }
+        Ok(root)
+    }
+
+    /// The PEM certificates that lead from a leaf of `ca` to the root.
+    pub fn chain(&self, region_key: &SigningKey, ca: &crate::ca::RegionCa) -> Result<String> {
+        let validity = ca.certificate().validity();
+        let issued = validity.not_before + crate::ca::BACKDATE;
+        let params = crate::ca::ca_params(ca.region(), ca.key().public(), issued, validity.not_after)?;
+        Ok(sign(params, ca.key().public(), &self.certificate, region_key)?.to_pem() + &self.certificate.to_pem())
+    }
+}
+
+/// A root's key and its self-signed certificate.
+pub struct Root {
+    /// The private key.
+    pub key: SigningKey,
+    /// The certificate.
+    pub certificate: CaCertificate,
+}
+
+impl Root {
+    /// A new root whose certificate ends `lifetime` seconds from `now`.
+    pub fn generate(now: u64, lifetime: u64) -> Result<Self> {
+        let key = SigningKey::generate()?;
+        let params = params("Tenantry root", key.public(), 2, now, now.saturating_add(lifetime))?;
+        let certificate = CaCertificate::from_der(params.self_signed(&key.for_x509()?).map_err(cannot_sign)?.der())?;
+        Ok(Self { key, certificate })
+    }
+
+    /// Certifies a region, and cross-signs its key until the root's own end.
+    pub fn certify(&self, region: &Region, key: &PublicKey, tenants: TenantSet, now: u64) -> Result<Endorsement> {
+        if self.certificate.key() != self.key.public().fingerprint() {
+            return Err(ErrorKind::InvalidArgument.because("the root's key does not belong to its certificate"));
+        }
+        let mut params = params("Tenantry region", key, 1, now, self.certificate.validity().not_after)?;
+        params.distinguished_name.push(DnType::OrganizationalUnitName, region.as_str());
+        let certified = Certified { region: region.clone(), key: key.fingerprint(), tenants };
+        Ok(Endorsement {
+            version: 1,
+            statement: statement::sign_with_key(&certified, &self.key)?,
+            certificate: sign(params, key, &self.certificate, &self.key)?,
+        })
+    }
+}
+
+fn params(title: &str, key: &PublicKey, depth: u8, now: u64, not_after: u64) -> Result<CertificateParams> {
+    let mut params = fresh_params(now, not_after)?;
+    params.distinguished_name.push(DnType::CommonName, format!("{title} {}", &key.fingerprint().to_string()[..16]));
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(depth));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    Ok(params)
+}
+
+fn sign(
+    mut params: CertificateParams,
+    key: &PublicKey,
+    by: &CaCertificate,
+    with: &SigningKey,
+) -> Result<CaCertificate> {
+    params.use_authority_key_identifier_extension = true;
+    let issuer = Issuer::from_ca_cert_der(&by.der().into(), with.for_x509()?).map_err(cannot_sign)?;
+    CaCertificate::from_der(params.signed_by(key, &issuer).map_err(cannot_sign)?.der())
+}
