@@ -1,0 +1,81 @@
+//! Enrolment over a host program's own handshake.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use tenantry_core::host_ca::{HostCa, LEAF_LIFETIME};
+use tenantry_node::{hosted, now};
+
+use crate::call::{self, document};
+use crate::identity::Identity;
+
+/// A region's CA inside this program. The program decides who gets which name.
+#[pyclass(module = "tenantry", frozen)]
+pub(crate) struct CertificateAuthority(HostCa);
+
+#[pymethods]
+impl CertificateAuthority {
+    /// A new CA, which holds for a year.
+    #[staticmethod]
+    fn generate(py: Python<'_>, region: &str) -> PyResult<Self> {
+        call::quick(py, || HostCa::generate(region, now()).map(Self))
+    }
+
+    /// The CA that `to_pem` stored.
+    #[staticmethod]
+    fn from_pem(py: Python<'_>, region: &str, pem: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let pem = document(pem)?;
+        call::quick(py, || HostCa::from_pem(region, &pem).map(Self))
+    }
+
+    /// The certificate and the private key. Keep it secret.
+    fn to_pem(&self) -> String {
+        self.0.to_pem().to_string()
+    }
+
+    /// The certificate alone, as PEM.
+    #[getter]
+    fn certificate(&self) -> String {
+        self.0.certificate()
+    }
+
+    /// Certifies the key of a PEM request as `tenant|region|agent`. Nothing else is taken from the request.
+    #[pyo3(signature = (request, identity, *, hosts = None, lifetime = None))]
+    fn issue(
+        &self,
+        py: Python<'_>,
+        request: &Bound<'_, PyAny>,
+        identity: &str,
+        hosts: Option<Vec<String>>,
+        lifetime: Option<u64>,
+    ) -> PyResult<String> {
+        let (request, hosts, lifetime) =
+            (document(request)?, hosts.unwrap_or_default(), lifetime.unwrap_or(LEAF_LIFETIME));
+        call::quick(py, || Ok(self.0.issue(&request, identity, &hosts, lifetime, now())?.to_pem()))
+    }
+
+    /// What `install` needs to trust this CA, less the enrolments whose UIDs are `revoked`.
+    #[pyo3(signature = (*, revoked = None))]
+    fn bundle(&self, py: Python<'_>, revoked: Option<Vec<String>>) -> PyResult<String> {
+        call::slow(py, || self.0.bundle(&revoked.unwrap_or_default(), now()))
+    }
+}
+
+/// Makes a key in `directory`, and returns a PEM request for `CertificateAuthority.issue`.
+#[pyfunction]
+pub(crate) fn certificate_request(py: Python<'_>, directory: PathBuf) -> PyResult<String> {
+    call::slow(py, || hosted::request(&directory))
+}
+
+/// Installs a CA's bundle in `directory`, with the certificate that answers `certificate_request` if one is given.
+#[pyfunction]
+#[pyo3(signature = (directory, *, bundle, certificate = None))]
+pub(crate) fn install(
+    py: Python<'_>,
+    directory: PathBuf,
+    bundle: &Bound<'_, PyAny>,
+    certificate: Option<&Bound<'_, PyAny>>,
+) -> PyResult<Identity> {
+    let (bundle, certificate) = (document(bundle)?, certificate.map(document).transpose()?);
+    call::slow(py, || hosted::install(&directory, certificate.as_deref(), &bundle).map(Identity))
+}
