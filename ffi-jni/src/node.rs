@@ -1,0 +1,87 @@
+//! Identity directories, names and chain validation.
+
+use tenantry_core::bundle::ServerRegion;
+use tenantry_core::{Agent, Identity, Region, cert};
+use tenantry_node::{Node, now};
+
+use crate::convert::Bytes;
+use crate::handles::Held;
+use crate::policy::action;
+
+natives! {
+    "enroll" fn enroll(dir: String, token: String, name: Option<String>) -> String {
+        let agent: Option<Agent> = name.map(|name| name.parse()).transpose()?;
+        Ok(tenantry_node::enroll(dir.as_ref(), &token, agent.as_ref())?.to_string())
+    }
+
+    "nodeOpen" fn open(dir: String, names: Vec<String>, values: Vec<String>) -> Held<Node> {
+        let options: Vec<_> = names.iter().map(String::as_str).zip(values.iter().map(String::as_str)).collect();
+        Node::open_named(dir, &options).map(Held::new)
+    }
+
+    "nodeIdentity" fn identity(node: Held<Node>) -> String {
+        Ok(node.snapshot().credential.leaf().identity().to_string())
+    }
+
+    "nodeGeneration" fn generation(node: Held<Node>) -> i64 {
+        Ok(node.snapshot().generation.cast_signed())
+    }
+
+    "nodeNotAfter" fn not_after(node: Held<Node>) -> i64 {
+        Ok(node.snapshot().credential.leaf().validity().not_after.cast_signed())
+    }
+
+    "nodeCredential" fn credential(node: Held<Node>) -> Vec<Bytes> {
+        let credential = &node.snapshot().credential;
+        Ok(vec![Bytes(credential.leaf().der().into()), Bytes(credential.key().pkcs8().into())])
+    }
+
+    "nodeHealth" fn health(node: Held<Node>) -> () {
+        node.health()
+    }
+
+    "nodeRefresh" fn refresh(node: Held<Node>) -> () {
+        node.refresh()
+    }
+
+    "nodeRenew" fn renew(node: Held<Node>, rekey: bool) -> () {
+        if rekey { node.rekey() } else { node.renew() }
+    }
+
+    "verifyChain" fn verify_chain(node: Held<Node>, chain: Vec<Bytes>) -> String {
+        Ok(node.snapshot().bundle.verify(&chain, now())?.identity().to_string())
+    }
+
+    "verifyServer" fn verify_server(node: Held<Node>, chain: Vec<Bytes>, host: String, region: Option<String>) -> () {
+        let named: Region;
+        let from = match region.as_deref() {
+            None => ServerRegion::Own,
+            Some("*") => ServerRegion::Any,
+            Some(name) => {
+                named = name.parse()?;
+                ServerRegion::Named(&named)
+            }
+        };
+        node.snapshot().bundle.verify_server(&chain, &host, from, now()).map(drop)
+    }
+
+    "authorize" fn authorize(node: Held<Node>, chain: Vec<Bytes>, wanted: i32, destination: String) -> () {
+        node.authorize(&node.snapshot().bundle.verify(&chain, now())?, action(wanted)?, &destination)
+    }
+
+    "describe" fn describe(certificate: Bytes) -> String {
+        Ok(cert::describe(&certificate.0))
+    }
+
+    "checkRegion" fn check_region(name: String) -> () {
+        name.parse::<Region>().map(drop)
+    }
+
+    "qualify" fn qualify(identity: String, name: String) -> String {
+        Ok(identity.parse::<Identity>()?.qualify(&name))
+    }
+
+    "inbox" fn inbox(identity: String) -> String {
+        Ok(identity.parse::<Identity>()?.inbox())
+    }
+}

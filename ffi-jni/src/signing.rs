@@ -1,0 +1,65 @@
+//! Signatures, sealed messages and logins. Signatures cross as bytes, which costs far less than a Java string.
+
+use std::sync::{Mutex, PoisonError};
+
+use tenantry_core::message::Signer;
+use tenantry_core::{ErrorKind, Fingerprint};
+use tenantry_node::Node;
+use tenantry_node::signing::Recipient;
+
+use crate::convert::Bytes;
+use crate::handles::{Held, Maybe};
+
+type Recipients = Mutex<Vec<Recipient>>;
+
+fn describe(signer: &Signer) -> String {
+    format!("{} {} {}", signer.identity(), signer.issued_at(), signer.id())
+}
+
+natives! {
+    "sign" fn sign(node: Held<Node>, body: Bytes, destination: String) -> Bytes {
+        Ok(Bytes(node.sign(&body.0, &destination)?.into()))
+    }
+
+    "signBatch" fn sign_batch(node: Held<Node>, bodies: Vec<Bytes>, destination: String) -> Vec<Bytes> {
+        Ok(node.sign_batch(&bodies, &destination)?.into_iter().map(|signature| Bytes(signature.into())).collect())
+    }
+
+    "verify" fn verify(node: Held<Node>, body: Bytes, signature: Bytes, destination: String, max_age: i64) -> Bytes {
+        let digest = Fingerprint::of(&body.0);
+        let signer = node.verify_digest(digest, signature.text()?, &destination, max_age.try_into().ok())?;
+        Ok(Bytes([&digest.0, describe(&signer).as_bytes()].concat()))
+    }
+
+    "signerOf" fn signer_of(node: Held<Node>, digest: Bytes, signature: Bytes, destination: String) -> Held<Signer> {
+        let digest = digest.0.try_into().map_err(|_| ErrorKind::Internal.because("a digest has 32 bytes"))?;
+        node.verify_digest(Fingerprint(digest), signature.text()?, &destination, None).map(Held::new)
+    }
+
+    "signerRead" fn signer_read(signer: Held<Signer>) -> String {
+        Ok(describe(&signer))
+    }
+
+    "recipientsNew" fn recipients_new() -> Held<Recipients> {
+        Ok(Held::new(Recipients::default()))
+    }
+
+    "recipientsAdd" fn recipients_add(recipients: Held<Recipients>, text: String, signer: Maybe<Signer>) -> () {
+        let recipient = signer.0.map_or_else(|| text.parse(), |signer| Ok(Recipient::Signer(Signer::clone(&signer))))?;
+        recipients.lock().unwrap_or_else(PoisonError::into_inner).push(recipient);
+        Ok(())
+    }
+
+    "seal" fn seal(node: Held<Node>, body: Bytes, destination: String, recipients: Held<Recipients>) -> Bytes {
+        node.seal(&body.0, &destination, &recipients.lock().unwrap_or_else(PoisonError::into_inner)).map(Bytes)
+    }
+
+    "unseal" fn unseal(node: Held<Node>, sealed: Bytes, destination: String, max_age: i64) -> Vec<Bytes> {
+        let (body, signer) = node.unseal(&sealed.0, &destination, max_age.try_into().ok())?;
+        Ok(vec![Bytes(body), Bytes(Held::new(signer).into_number().to_be_bytes().into())])
+    }
+
+    "login" fn login(node: Held<Node>, audience: String) -> String {
+        node.login(&audience)
+    }
+}

@@ -1,0 +1,24 @@
+package io.tenantry;
+
+import io.tenantry.internal.Native;
+import java.util.function.LongConsumer;
+
+/** Whom a message is sealed to. */
+public final class Recipient {
+  final LongConsumer addTo;
+
+  private Recipient(LongConsumer addTo) {
+    this.addTo = addTo;
+  }
+
+  /** {@code region/agent} in the sender's own tenant and region, or a certificate in PEM. */
+  public static Recipient of(String nameOrCertificate) {
+    return new Recipient(recipients -> Native.recipientsAdd(recipients, nameOrCertificate, 0));
+  }
+
+  /** The signer of a message that would still verify. */
+  public static Recipient of(Signer signer) {
+    return new Recipient(
+        recipients -> signer.proof().run(proof -> Native.recipientsAdd(recipients, "", proof)));
+  }
+}

@@ -1,0 +1,86 @@
+package io.tenantry.activemq;
+
+import io.tenantry.Action;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.ConcurrentHashMap;
+import org.apache.activemq.broker.Broker;
+import org.apache.activemq.broker.ConnectionContext;
+import org.apache.activemq.broker.region.DurableTopicSubscription;
+import org.apache.activemq.broker.region.RegionBroker;
+import org.apache.activemq.broker.region.TopicRegion;
+import org.apache.activemq.command.ActiveMQDestination;
+import org.apache.activemq.command.ConnectionInfo;
+import org.apache.activemq.util.SubscriptionKey;
+
+/** Keeps client ids, and the durable subscriptions that they name, apart by tenant. */
+final class ClientIds {
+  private final TopicRegion topics;
+
+  /**
+   * Tenants' clients that go by an unscoped id, for the sake of a subscription from before the
+   * plugin.
+   */
+  private final Map<String, Client> heirs = new ConcurrentHashMap<>();
+
+  ClientIds(Broker next) {
+    topics = (TopicRegion) ((RegionBroker) next.getAdaptor(RegionBroker.class)).getTopicRegion();
+  }
+
+  static boolean isBridges(SubscriptionKey durable) {
+    return !durable.getClientId().contains("|")
+        && durable.getSubscriptionName().startsWith("NC-DS_");
+  }
+
+  Map<SubscriptionKey, DurableTopicSubscription> durables() {
+    return topics.getDurableSubscriptions();
+  }
+
+  /** What a durable subscription reads, or null if there is none. */
+  ActiveMQDestination topicOf(String clientId, String name) {
+    DurableTopicSubscription durable = durables().get(new SubscriptionKey(clientId, name));
+    return durable == null ? null : durable.getConsumerInfo().getDestination();
+  }
+
+  void scope(Client client, ConnectionContext context, ConnectionInfo info) throws Exception {
+    String id = info.getClientId();
+    if (id == null) {
+      return;
+    }
+    Client heir = client.isLocal() ? heirs.get(id) : null;
+    if (heir != null) {
+      heir.connection.stop();
+    }
+    String scoped = client.who.scopeClientId(id);
+    if (scoped.equals(id)) {
+      return;
+    }
+    if (inherits(client, id)) {
+      heirs.putIfAbsent(id, client);
+      return;
+    }
+    info.setClientId(scoped);
+    context.setClientId(scoped);
+    Internals.setMqttClientId(client.connection.getTransport(), scoped);
+  }
+
+  void release(Client client, String clientId) {
+    if (clientId != null) {
+      heirs.remove(clientId, client);
+    }
+  }
+
+  private boolean inherits(Client client, String id) {
+    if (id.contains("|")) {
+      return false;
+    }
+    List<DurableTopicSubscription> durables = topics.lookupSubscriptions(id);
+    return !durables.isEmpty()
+        && durables.stream()
+            .allMatch(
+                durable ->
+                    !isBridges(durable.getSubscriptionKey())
+                        && client.decide(Action.READ, durable.getConsumerInfo().getDestination())
+                            .allowed);
+  }
+}

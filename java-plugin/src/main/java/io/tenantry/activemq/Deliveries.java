@@ -1,0 +1,112 @@
+package io.tenantry.activemq;
+
+import io.tenantry.Action;
+import io.tenantry.internal.Rules;
+import org.apache.activemq.advisory.AdvisorySupport;
+import org.apache.activemq.broker.ConnectionContext;
+import org.apache.activemq.broker.region.Destination;
+import org.apache.activemq.command.ActiveMQDestination;
+import org.apache.activemq.command.ConnectionId;
+import org.apache.activemq.command.ConnectionInfo;
+import org.apache.activemq.command.ConsumerInfo;
+import org.apache.activemq.command.DataStructure;
+import org.apache.activemq.command.DestinationInfo;
+import org.apache.activemq.command.Message;
+import org.apache.activemq.command.ProducerInfo;
+import org.apache.activemq.command.RemoveInfo;
+import org.apache.activemq.security.MessageAuthorizationPolicy;
+
+/**
+ * Judges each message on its way to one client, so that no wildcard or advisory reaches past its
+ * rights.
+ */
+final class Deliveries implements MessageAuthorizationPolicy {
+  /** What stands for a comma in the name of an advisory topic. */
+  private static final String COMMA = "&sbquo;";
+
+  private final Guard guard;
+  private final Rules rules;
+  private final Client client;
+
+  /** The operator's own policy, or null. */
+  private final MessageAuthorizationPolicy next;
+
+  Deliveries(Guard guard, Client client, MessageAuthorizationPolicy next) {
+    this.guard = guard;
+    this.rules = guard.rules;
+    this.client = client;
+    this.next = next;
+  }
+
+  /** Where a message lies, which after a forward may differ from where it was sent. */
+  static ActiveMQDestination placeOf(Message message) {
+    Object place = message.getRegionDestination();
+    return place instanceof Destination
+        ? ((Destination) place).getActiveMQDestination()
+        : message.getDestination();
+  }
+
+  /**
+   * The destination that a topic such as {@code ActiveMQ.Advisory.Consumer.Queue.x} is about, or
+   * null.
+   */
+  static ActiveMQDestination subjectOf(ActiveMQDestination topic) {
+    String[] parts = topic.getPhysicalName().split("\\.", 5);
+    if (parts.length < 5 || parts[4].isBlank() || !parts[3].matches("Queue|Topic")) {
+      return null;
+    }
+    String type = parts[3].equals("Queue") ? "queue://" : "topic://";
+    return ActiveMQDestination.createDestination(
+        type + parts[4].replace(COMMA, ","), ActiveMQDestination.QUEUE_TYPE);
+  }
+
+  @Override
+  public boolean isAllowedToConsume(ConnectionContext context, Message message) {
+    try {
+      ActiveMQDestination place = placeOf(message);
+      boolean allowed =
+          AdvisorySupport.isAdvisoryTopic(place)
+              ? maySee(place, message.getDataStructure())
+              : client.decide(Action.READ, place).allowed;
+      return allowed && (next == null || next.isAllowedToConsume(context, message));
+    } catch (RuntimeException fault) {
+      Report.LOG.debug("Tenantry withheld a message from {}", client.identity(), fault);
+      return false;
+    }
+  }
+
+  private boolean maySee(ActiveMQDestination topic, DataStructure about) {
+    DataStructure subject =
+        about instanceof RemoveInfo ? ((RemoveInfo) about).getObjectId() : about;
+    if (subject instanceof ConnectionInfo) {
+      subject = ((ConnectionInfo) subject).getConnectionId();
+    }
+    if (subject instanceof ConnectionId) {
+      return maySee(guard.client(((ConnectionId) subject).getValue()));
+    }
+    if (subject instanceof ConsumerInfo) {
+      return maySee(((ConsumerInfo) subject).getDestination(), false);
+    }
+    if (subject instanceof ProducerInfo) {
+      return maySee(((ProducerInfo) subject).getDestination(), false);
+    }
+    if (subject instanceof DestinationInfo) {
+      return maySee(((DestinationInfo) subject).getDestination(), false);
+    }
+    // A NoConsumer advisory, which has no subject, is the message itself.
+    return maySee(subjectOf(topic), subject == null || subject instanceof Message);
+  }
+
+  private boolean maySee(ActiveMQDestination subject, boolean message) {
+    if (subject == null) {
+      return false;
+    }
+    return subject.isTemporary()
+        ? !message && !subject.isComposite() && maySee(guard.creatorOf(subject))
+        : rules.maySee(client.who, subject.isTopic(), subject.getPhysicalName(), message);
+  }
+
+  private boolean maySee(Client other) {
+    return other != null && rules.maySee(client.who, other.who);
+  }
+}

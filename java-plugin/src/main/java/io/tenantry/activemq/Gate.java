@@ -1,0 +1,102 @@
+package io.tenantry.activemq;
+
+import io.tenantry.internal.Rules.Operation;
+import io.tenantry.internal.Verdict;
+import java.io.IOException;
+import java.security.cert.X509Certificate;
+import java.util.UUID;
+import org.apache.activemq.broker.BrokerService;
+import org.apache.activemq.broker.BrokerServiceAware;
+import org.apache.activemq.broker.Connection;
+import org.apache.activemq.command.BrokerInfo;
+import org.apache.activemq.command.ConnectionId;
+import org.apache.activemq.command.ConnectionInfo;
+import org.apache.activemq.transport.Transport;
+import org.apache.activemq.transport.TransportFilter;
+
+/**
+ * Sees a socket's commands first, and checks the two that ActiveMQ acts on before any plugin runs.
+ */
+final class Gate extends TransportFilter implements BrokerServiceAware {
+  private final Guard guard;
+  private volatile boolean tookForeignId;
+  private volatile boolean shut;
+
+  Gate(Transport next, Guard guard) {
+    super(next);
+    this.guard = guard;
+  }
+
+  /** Throws unless the connection came through a gate that had nothing against it. */
+  static void checkPassed(Connection connection) {
+    Gate gate = Origin.transport(connection).narrow(Gate.class);
+    if (gate == null) {
+      throw new SecurityException(
+          "this transport connector was added after the broker started; add it before");
+    }
+    if (gate.tookForeignId) {
+      throw new SecurityException("the connection id is in use");
+    }
+  }
+
+  @Override
+  public void onCommand(Object command) {
+    if (command instanceof ConnectionInfo) {
+      checkId((ConnectionInfo) command);
+    } else if (command instanceof BrokerInfo) {
+      checkBroker();
+    }
+    if (!shut) {
+      super.onCommand(command);
+    }
+  }
+
+  /** A connection id changes hands only within one identity, as when a client fails over. */
+  private void checkId(ConnectionInfo info) {
+    Client holder =
+        info.getConnectionId() == null ? null : guard.client(info.getConnectionId().getValue());
+    if (holder == null || Origin.isTranslated(this)) {
+      return;
+    }
+    try {
+      String newcomer =
+          guard.identify(Guard.chainOf(info), info.getUserName(), info.getPassword()).identity;
+      tookForeignId =
+          Origin.transport(holder.connection) == this || !newcomer.equals(holder.identity());
+    } catch (RuntimeException unidentified) {
+      tookForeignId = true;
+    }
+    if (tookForeignId && guard.enforcing) {
+      // Under an id that nobody holds, the command goes on to be refused in the usual way.
+      info.setConnectionId(new ConnectionId(UUID.randomUUID().toString()));
+    }
+  }
+
+  private void checkBroker() {
+    X509Certificate[] chain = getPeerCertificates();
+    String reason;
+    try {
+      Verdict verdict =
+          guard.rules.decide(
+              guard.identify(chain, null, null), Operation.ACT_AS_BROKER, "a bridge");
+      if (verdict.allowed) {
+        return;
+      }
+      reason = verdict.reason;
+    } catch (RuntimeException unidentified) {
+      reason = "a bridge needs a broker's certificate: " + unidentified.getMessage();
+    }
+    guard.report.refused(chain, getRemoteAddress(), reason);
+    if (guard.enforcing) {
+      shut = true;
+      onException(new IOException(reason));
+    }
+  }
+
+  @Override
+  public void setBrokerService(BrokerService service) {
+    if (next instanceof BrokerServiceAware) {
+      ((BrokerServiceAware) next).setBrokerService(service);
+    }
+  }
+}

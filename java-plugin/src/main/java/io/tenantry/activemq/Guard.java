@@ -1,0 +1,200 @@
+package io.tenantry.activemq;
+
+import io.tenantry.TenantryException;
+import io.tenantry.internal.Handle;
+import io.tenantry.internal.Native;
+import io.tenantry.internal.Principal;
+import io.tenantry.internal.Rules;
+import io.tenantry.internal.Settings;
+import io.tenantry.internal.Settings.Mode;
+import java.security.cert.X509Certificate;
+import java.util.Map;
+import java.util.Objects;
+import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.Executors;
+import java.util.concurrent.ScheduledExecutorService;
+import java.util.concurrent.TimeUnit;
+import org.apache.activemq.broker.ConnectionContext;
+import org.apache.activemq.command.ActiveMQDestination;
+import org.apache.activemq.command.ConnectionId;
+import org.apache.activemq.command.ConnectionInfo;
+
+/** Admits connections, knows the live ones, and closes those whose certificate no longer holds. */
+final class Guard {
+  private static final long WATCH_MILLIS = 50;
+  private static final long FLUSH_SECONDS = 5;
+
+  final Settings settings;
+  final boolean enforcing;
+
+  /** Null if the broker keeps an existing PKI and has no identity directory. */
+  final Handle node;
+
+  final Rules rules;
+  final Report report;
+
+  /** What a local client's messages carry as their sender. */
+  final String ownIdentity;
+
+  private final Principal local = Principal.local();
+  private final Map<String, Client> clients = new ConcurrentHashMap<>();
+  private final ScheduledExecutorService watcher =
+      Executors.newSingleThreadScheduledExecutor(
+          task -> {
+            Thread thread = new Thread(task, "Tenantry watcher");
+            thread.setDaemon(true);
+            return thread;
+          });
+  private volatile long generation;
+  private long watchedSecond;
+
+  Guard(Settings settings, Handle node, Report report) {
+    this.settings = settings;
+    this.enforcing = settings.mode == Mode.ENFORCE;
+    this.node = node;
+    this.rules = new Rules(settings, node);
+    this.report = report;
+    this.ownIdentity = node == null ? local.identity : node.call(Native::nodeIdentity);
+  }
+
+  void start() {
+    watcher.scheduleWithFixedDelay(this::watch, 0, WATCH_MILLIS, TimeUnit.MILLISECONDS);
+    watcher.scheduleWithFixedDelay(report::flush, FLUSH_SECONDS, FLUSH_SECONDS, TimeUnit.SECONDS);
+  }
+
+  void stop() throws InterruptedException {
+    watcher.shutdown();
+    watcher.awaitTermination(1, TimeUnit.SECONDS);
+    report.flush();
+    rules.close();
+    if (node != null) {
+      node.close();
+    }
+  }
+
+  /** Changes whenever a remembered decision may no longer hold. */
+  long generation() {
+    return generation;
+  }
+
+  /** Judges a chain during a handshake. Audit mode reports it once the client has connected. */
+  void checkHandshake(X509Certificate[] chain) {
+    try {
+      if (enforcing) {
+        rules.admit(chain);
+      }
+    } catch (TenantryException refusal) {
+      report.refused(chain, null, refusal.getMessage());
+      throw refusal;
+    }
+  }
+
+  static X509Certificate[] chainOf(ConnectionInfo info) {
+    return info.getTransportContext() instanceof X509Certificate[]
+        ? (X509Certificate[]) info.getTransportContext()
+        : null;
+  }
+
+  /** Who the client at the other end of a socket is. A certificate always wins. */
+  Principal identify(X509Certificate[] chain, String user, String password) {
+    return chain != null && chain.length > 0
+        ? rules.admit(chain)
+        : rules.admitAsserted(Objects.toString(user, ""), Objects.toString(password, ""));
+  }
+
+  /**
+   * Throws if the connection is refused. In audit mode it is admitted anyway, perhaps with no
+   * principal.
+   */
+  Client admit(ConnectionContext context, ConnectionInfo info) {
+    X509Certificate[] chain = chainOf(info);
+    Principal who = null;
+    try {
+      Origin origin = Origin.of(context.getConnection());
+      if (origin == Origin.RELAY && chain == null) {
+        throw new SecurityException(
+            "a network or proxy connector must have the peer's certificate; use"
+                + " static:(ssl://host:port), with no failover:");
+      }
+      who =
+          origin == Origin.LOCAL ? local : identify(chain, info.getUserName(), info.getPassword());
+      if (origin == Origin.SOCKET) {
+        Gate.checkPassed(context.getConnection());
+      }
+    } catch (RuntimeException refusal) {
+      refuse(context, info, refusal);
+    }
+    return new Client(this, context, who);
+  }
+
+  /** Reports the refusal, and throws it unless in audit mode. */
+  void refuse(ConnectionContext context, ConnectionInfo info, RuntimeException refusal) {
+    report.refused(chainOf(info), context.getConnection().getRemoteAddress(), refusal.getMessage());
+    if (enforcing) {
+      throw new SecurityException("Tenantry refused the connection: " + refusal.getMessage());
+    }
+  }
+
+  void register(Client client) {
+    clients.put(client.id, client);
+    // The watcher may have passed between the admission and now.
+    recheck(client);
+  }
+
+  void unregister(Client client) {
+    clients.remove(client.id, client);
+  }
+
+  /** The client with this connection id, or null. */
+  Client client(String connectionId) {
+    return connectionId == null ? null : clients.get(connectionId);
+  }
+
+  /** The client that a command came from, or null if it is none that is connected. */
+  Client client(ConnectionContext context) {
+    ConnectionId id = context.getConnectionId();
+    Client client = id == null ? null : client(id.getValue());
+    return client != null && client.connection == context.getConnection() ? client : null;
+  }
+
+  /**
+   * Who made a temporary destination, which ActiveMQ names {@code <connection id>:<number>}, or
+   * null.
+   */
+  Client creatorOf(ActiveMQDestination temporary) {
+    String name = temporary.getPhysicalName();
+    int colon = name.lastIndexOf(':');
+    return colon < 0 || name.contains("*") || name.contains(">")
+        ? null
+        : client(name.substring(0, colon));
+  }
+
+  int connections() {
+    return clients.size();
+  }
+
+  private void watch() {
+    long second = System.currentTimeMillis() / 1000;
+    long current = node == null ? 0 : node.call(Native::nodeGeneration);
+    boolean changed = current != generation;
+    if (changed || second != watchedSecond) {
+      generation = current;
+      watchedSecond = second;
+      for (Client client : clients.values()) {
+        if (client.who != null && (changed || client.who.notAfter <= second)) {
+          recheck(client);
+        }
+      }
+    }
+  }
+
+  private void recheck(Client client) {
+    try {
+      if (client.who != null && !client.isLocal()) {
+        rules.recheck(client.who);
+      }
+    } catch (RuntimeException lapse) {
+      client.close(lapse.getMessage());
+    }
+  }
+}

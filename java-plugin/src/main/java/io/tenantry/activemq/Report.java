@@ -1,0 +1,125 @@
+package io.tenantry.activemq;
+
+import io.tenantry.Action;
+import io.tenantry.internal.Handle;
+import io.tenantry.internal.Native;
+import io.tenantry.internal.Settings;
+import io.tenantry.internal.Settings.Mode;
+import io.tenantry.internal.Tls;
+import io.tenantry.internal.Verdict;
+import java.security.cert.X509Certificate;
+import java.util.concurrent.atomic.LongAdder;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
+
+/**
+ * Tells the operator: the broker's log, the audit log and the counters. The audit log's flood limit
+ * governs both logs.
+ */
+final class Report {
+  static final Logger LOG = LoggerFactory.getLogger(TenantryPlugin.class);
+
+  final LongAdder refusals = new LongAdder();
+  final LongAdder closures = new LongAdder();
+  final LongAdder denials = new LongAdder();
+  final LongAdder quarantines = new LongAdder();
+
+  private final boolean auditOnly;
+  private final boolean logAllow;
+  private final Handle audit;
+
+  Report(Settings settings, String auditFile) {
+    auditOnly = settings.mode == Mode.AUDIT;
+    logAllow = settings.logAllow;
+    audit = new Handle(Native.auditOpen(auditFile));
+  }
+
+  static void fromNode(boolean warning, String line) {
+    if (warning) {
+      LOG.warn("Tenantry: {}", line);
+    } else {
+      LOG.info("Tenantry: {}", line);
+    }
+  }
+
+  /** The chain and the address are null where they are not known. */
+  void refused(X509Certificate[] chain, String remote, String reason) {
+    refusals.increment();
+    byte[] leaf = chain == null || chain.length == 0 ? null : Tls.encode(chain)[0];
+    String who = leaf == null ? "a client without a certificate" : Native.describe(leaf);
+    String recorded = leaf == null ? Client.UNIDENTIFIED : who;
+    if (record(
+        auditOnly ? "would_refuse" : "refused", leaf, recorded, remote, null, null, reason)) {
+      LOG.warn(
+          "{}REFUSE {}{} : {}", prefix(), who, remote == null ? "" : " from " + remote, reason);
+    }
+  }
+
+  void connected(Client client) {
+    if (client.who != null && !client.isLocal()) {
+      record("connected", null, client.identity(), client.remote, null, null, null);
+    }
+  }
+
+  void disconnected(Client client, String reason) {
+    if (client.who != null && !client.isLocal()) {
+      record("disconnected", null, client.identity(), client.remote, null, null, reason);
+    }
+  }
+
+  /** The connection no longer has a right to be open. */
+  void closing(Client client, String reason) {
+    closures.increment();
+    if (auditOnly) {
+      record("would_refuse", null, client.identity(), client.remote, null, null, reason);
+    }
+    LOG.warn("{}CLOSE {} from {} : {}", prefix(), client.identity(), client.remote, reason);
+  }
+
+  void decided(Client client, Verdict verdict, Action action, String what) {
+    if (!verdict.allowed) {
+      denied(client, action, what, verdict.reason, verdict.line);
+    } else if (logAllow
+        && record(
+            "allowed",
+            null,
+            client.identity(),
+            client.remote,
+            verb(action),
+            what,
+            verdict.reason)) {
+      LOG.info("{}", verdict.line);
+    }
+  }
+
+  /** The line must hold no text of the client's that the core has not quoted. */
+  void denied(Client client, Action action, String what, String reason, String line) {
+    denials.increment();
+    if (record(
+        auditOnly ? "would_deny" : "denied",
+        null,
+        client.identity(),
+        client.remote,
+        verb(action),
+        what,
+        reason)) {
+      LOG.warn("{}{}", prefix(), line);
+    }
+  }
+
+  void flush() {
+    audit.run(Native::auditFlush);
+  }
+
+  private static String verb(Action action) {
+    return action == Action.READ || action == Action.DELETE ? "READ" : "WRITE";
+  }
+
+  private String prefix() {
+    return auditOnly ? "(audit mode) " : "";
+  }
+
+  private boolean record(String kind, byte[] leaf, String... fields) {
+    return audit.call(log -> Native.auditRecord(log, kind, leaf, fields));
+  }
+}

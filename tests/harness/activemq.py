@@ -1,0 +1,120 @@
+"""A stock ActiveMQ, set up through its XML file alone."""
+
+import os
+import shutil
+import subprocess
+from xml.sax.saxutils import quoteattr
+
+from harness.jms import JAR, QUICK, Jms, Jvm, java
+from harness.processes import free_port
+
+DEBIAN = "debian"
+DEBIAN_HOME = "/usr/share/activemq"
+XML = """<beans xmlns="http://www.springframework.org/schema/beans"
+    xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"
+    xsi:schemaLocation="http://www.springframework.org/schema/beans
+      http://www.springframework.org/schema/beans/spring-beans.xsd
+      http://activemq.apache.org/schema/core http://activemq.apache.org/schema/core/activemq-core.xsd">
+  <broker xmlns="http://activemq.apache.org/schema/core" brokerName="{name}" dataDirectory={data} {attributes}>
+    <destinationPolicy><policyMap><policyEntries>
+      <policyEntry queue="&gt;" prioritizedMessages="true"
+        advisoryForConsumed="{advisories}" expireMessagesPeriod="500"/>
+    </policyEntries></policyMap></destinationPolicy>
+    <managementContext><managementContext createConnector="false"/></managementContext>
+    <networkConnectors>{bridges}</networkConnectors>
+    <persistenceAdapter><kahaDB directory={store} journalMaxFileLength="{journal}"/></persistenceAdapter>
+    {plugins}
+    {extra}
+    <transportConnectors>{listeners}</transportConnectors>
+  </broker>
+</beans>
+"""
+LOG4J = """log4j.rootLogger=INFO,out
+log4j.appender.out=org.apache.log4j.ConsoleAppender
+log4j.appender.out.layout=org.apache.log4j.SimpleLayout
+"""
+BEAN = '<bean xmlns="http://www.springframework.org/schema/beans" class="io.tenantry.activemq.TenantryPlugin">{}</bean>'
+
+
+class ActiveMQ(Jvm):
+    """Change the attributes between starts to change the set-up. The ports and the store stay."""
+
+    def __init__(self, directory, identity, settings=None, version="6.2.7", listeners=("ssl", "stomp+ssl")):
+        super().__init__(directory)
+        self.name = self.dir.name
+        self.identity = identity
+        self.version = version
+        self.settings = dict(settings or {})
+        self.ports = {scheme: free_port() for scheme in listeners}
+        self.plugin = True
+        self.properties = {}
+        self.flags = QUICK
+        self.attributes = {"useJmx": "true"}
+        self.advisories = False
+        self.journal = "1mb"
+        self.other_plugins = ""
+        self.extra = ""
+        self.bridges = []
+
+    @property
+    def stomp_port(self):
+        return self.ports["stomp+ssl"]
+
+    def url(self, scheme="ssl"):
+        return f"{scheme}://127.0.0.1:{self.ports[scheme]}"
+
+    def bridge_to(self, peer, scheme="ssl", **attributes):
+        uri = f"static:({peer.url(scheme)})?initialReconnectDelay=100&useExponentialBackOff=false"
+        self.bridges.append({"name": f"to-{peer.name}", "uri": uri, "networkTTL": "3", **attributes})
+
+    def _xml(self):
+        def attributes(pairs):
+            return " ".join(f"{name}={quoteattr(str(value))}" for name, value in pairs.items())
+
+        settings = {"identityDir": self.identity.dir, **self.settings} if self.identity else self.settings
+        bean = BEAN.format("".join(f"<property {attributes({'name': n, 'value': v})}/>" for n, v in settings.items()))
+        plugins = (bean if self.plugin else "") + self.other_plugins
+        return XML.format(
+            name=self.name,
+            data=quoteattr(str(self.dir / "data")),
+            store=quoteattr(str(self.dir / "data" / "kahadb")),
+            journal=self.journal,
+            attributes=attributes(self.attributes),
+            advisories=str(self.advisories).lower(),
+            bridges="".join(f"<networkConnector {attributes(bridge)}/>" for bridge in self.bridges),
+            plugins=plugins and f"<plugins>{plugins}</plugins>",
+            extra=self.extra,
+            listeners="".join(f'<transportConnector name="{it}" uri="{self.url(it)}"/>' for it in self.ports),
+        )
+
+    def launch(self):
+        xml = self.dir / "activemq.xml"
+        xml.write_text(self._xml())
+        flags = [*self.flags, *(f"-D{name}={value}" for name, value in self.properties.items())]
+        ready = "For help or more information"
+        if self.version != DEBIAN:
+            command = [*java(self.version, flags), "Driver", xml]
+            return self.spawn(command, ready, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=self.dir)
+        assert os.path.isdir(DEBIAN_HOME), "install Debian's activemq package"
+        for folder in ("lib", "conf"):
+            (self.dir / folder).mkdir(exist_ok=True)
+        shutil.copy(JAR, self.dir / "lib")
+        (self.dir / "conf" / "log4j.properties").write_text(LOG4J)
+        homes = [f"-Dactivemq.home={DEBIAN_HOME}", f"-Dactivemq.base={self.dir}"]
+        command = ["java", *flags, *homes, "-jar", f"{DEBIAN_HOME}/bin/activemq.jar", "start", f"xbean:file:{xml}"]
+        return self.spawn(command, ready, cwd=self.dir)
+
+    def local(self, **options):
+        """A client inside the broker's process."""
+        return Jms(self, f"vm://{self.name}?create=false", **options)
+
+    def status(self, attribute):
+        return self.call("attribute", bean=f'io.tenantry:type=Plugin,broker="{self.name}"', name=attribute)
+
+    def queue(self, name, attribute):
+        bean = f"org.apache.activemq:type=Broker,brokerName={self.name},destinationType=Queue,destinationName={name}"
+        return self.call("attribute", bean=bean, name=attribute)
+
+    @property
+    def audit_log(self):
+        return self.dir / "data" / "tenantry-audit.jsonl"

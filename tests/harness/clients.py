@@ -1,0 +1,41 @@
+"""What the clients of every protocol have in common. Destinations are written as in STOMP."""
+
+from dataclasses import dataclass
+
+from harness.processes import PATIENCE
+
+
+class Refused(Exception):
+    """The broker refused a connection or an operation."""
+
+
+@dataclass
+class Message:
+    data: bytes
+    headers: dict
+
+    @property
+    def text(self):
+        return self.data.decode()
+
+    @property
+    def stamps(self):
+        return self.headers.get("JMSXUserID"), self.headers.get("cresco_tenant")
+
+
+class Client:
+    def poll(self, timeout):
+        """The next message of any subscription, or None."""
+        raise NotImplementedError
+
+    def receive(self):
+        message = self.poll(PATIENCE)
+        assert message, "no message arrived"
+        return message
+
+    def receive_through(self, text):
+        """The messages up to and including the first that holds `text`."""
+        messages = [self.receive()]
+        while text not in messages[-1].text + str(messages[-1].headers):
+            messages.append(self.receive())
+        return messages

@@ -1,0 +1,80 @@
+import com.fasterxml.jackson.databind.JsonNode;
+import com.fasterxml.jackson.databind.ObjectMapper;
+import java.io.BufferedReader;
+import java.io.InputStreamReader;
+import java.io.PrintStream;
+import java.lang.management.ManagementFactory;
+import java.nio.charset.StandardCharsets;
+import java.util.Collections;
+import java.util.HashMap;
+import java.util.Map;
+import javax.management.ObjectName;
+import org.apache.activemq.broker.BrokerFactory;
+import org.apache.activemq.broker.BrokerService;
+
+/**
+ * Runs Java clients for the tests: one JSON request a line, one JSON reply a line. Given an XML
+ * file, it is that broker too.
+ */
+public final class Driver {
+  private static final Map<String, JmsClient> CLIENTS = new HashMap<>();
+  private static BrokerService broker;
+
+  private Driver() {}
+
+  public static void main(String[] arguments) throws Exception {
+    PrintStream replies = new PrintStream(System.out, true, StandardCharsets.UTF_8);
+    System.setOut(System.err);
+    if (arguments.length > 0) {
+      try {
+        broker = BrokerFactory.createBroker("xbean:file:" + arguments[0], true);
+      } catch (Exception | LinkageError failure) {
+        failure.printStackTrace();
+        Runtime.getRuntime().halt(1);
+      }
+    }
+    ObjectMapper json = new ObjectMapper();
+    BufferedReader requests =
+        new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+    for (String line = requests.readLine(); line != null; line = requests.readLine()) {
+      Map<String, Object> reply;
+      try {
+        reply = Collections.singletonMap("result", answer(json.readTree(line)));
+      } catch (Exception error) {
+        StringBuilder causes = new StringBuilder();
+        for (Throwable cause = error; cause != null; cause = cause.getCause()) {
+          causes.append(cause).append('\n');
+        }
+        reply = Map.of("error", causes.toString());
+      }
+      replies.println(json.writeValueAsString(reply));
+    }
+    System.exit(0);
+  }
+
+  private static Object answer(JsonNode request) throws Exception {
+    String client = request.path("client").asText();
+    switch (request.path("op").asText()) {
+      case "connect":
+        CLIENTS.put(client, new JmsClient(request));
+        return CLIENTS.get(client).connection.getConnectionInfo().getConnectionId().getValue();
+      case "amqp":
+        return AmqpClient.run(request);
+      case "probe":
+        return Probes.run(CLIENTS.get(client).connection, request);
+      case "attribute":
+        return ManagementFactory.getPlatformMBeanServer()
+            .getAttribute(
+                new ObjectName(request.path("bean").asText()), request.path("name").asText());
+      case "add_bridge":
+        broker.startNetworkConnector(
+            broker.addNetworkConnector(request.path("uri").asText()), null);
+        return null;
+      case "add_listener":
+        broker.startTransportConnector(broker.addConnector(request.path("uri").asText()));
+        return null;
+      default:
+        return CLIENTS.get(client).run(request);
+    }
+  }
+}

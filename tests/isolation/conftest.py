@@ -1,0 +1,83 @@
+"""The isolation suite runs each test on every broker, over every protocol that both speak.
+
+To add a broker, give it a row in `BROKERS`: a function that makes it for a region, and its protocols.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import pytest
+
+from harness.activemq import DEBIAN
+from harness.world import World
+
+
+def activemq(version):
+    def make(world, region):
+        extra = () if version == DEBIAN else ("amqp+ssl", "mqtt+ssl")
+        listeners = ("ssl", "stomp+ssl", "nio+ssl", "stomp+nio+ssl", "auto+ssl", "auto+nio+ssl", "tcp", *extra)
+        broker = world.activemq(region, version=version, listeners=listeners)
+        broker.attributes |= {"schedulerSupport": "true", "populateJMSXUserID": "true"}
+        broker.other_plugins = "<statisticsBrokerPlugin/>"
+        broker.advisories = True
+        return broker
+
+    return make
+
+
+BROKERS = {
+    "activemq-6.2.7": (activemq("6.2.7"), ("jms", "stomp")),
+    "activemq-6.3.3": (activemq("6.3.3"), ("jms", "stomp")),
+    "activemq-debian": (activemq(DEBIAN), ("jms", "stomp")),
+}
+
+
+@dataclass
+class Site:
+    region: object
+    broker: object
+
+    def __post_init__(self):
+        self.identity = functools.cache(self.region.enroll)
+
+
+def pytest_generate_tests(metafunc):
+    """`@pytest.mark.only("jms", "activemq-6")` keeps the cases whose id holds every one of the words."""
+    words = [word for mark in metafunc.definition.iter_markers("only") for word in mark.args]
+    cases = [
+        pytest.param(kind, protocol, id=f"{kind}-{protocol}", marks=pytest.mark.xdist_group(kind))
+        for kind, (_, protocols) in BROKERS.items()
+        for protocol in protocols
+        if all(word in f"{kind}-{protocol}" for word in words)
+    ]
+    metafunc.parametrize(("kind", "protocol"), cases)
+
+
+@pytest.fixture(scope="session")
+def sites(tmp_path_factory, jvm):
+    with World(None) as everything:
+
+        @functools.cache
+        def site(kind, *region_flags):
+            world = everything.enter_context(World(tmp_path_factory.mktemp(kind), jvm))
+            region = world.region("east", *region_flags)
+            return Site(region, BROKERS[kind][0](world, region).start())
+
+        yield site
+
+
+@pytest.fixture
+def site(sites, kind, protocol):
+    return sites(kind)
+
+
+@pytest.fixture
+def dial(world, protocol):
+    """Connects to a broker with an identity, over the protocol under test."""
+    return getattr(world, protocol)
+
+
+@pytest.fixture
+def connect(site, dial):
+    """Connects an agent of a tenant to the site's broker."""
+    return lambda tenant, agent="a1", **options: dial(site.broker, site.identity(tenant, agent), **options)

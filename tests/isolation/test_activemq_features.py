@@ -1,0 +1,129 @@
+"""What only ActiveMQ offers: advisories, management names, other listeners and other protocols."""
+
+import queue
+
+import paho.mqtt.client as mqtt
+import pytest
+
+from harness.clients import Refused
+from harness.trust import tls_context
+
+pytestmark = pytest.mark.only("activemq")
+
+
+def test_advisories_show_only_the_own_tenant(connect, name):
+    watcher = connect("acme", "a2")
+    watcher.subscribe("/topic/ActiveMQ.Advisory.>")
+    for tenant in ("globex", "acme"):
+        client = connect(tenant, client_id=f"{name}-{tenant}")
+        client.subscribe(f"/queue/T.{tenant}.{name}")
+        client.send(f"/queue/T.{tenant}.{name}", "body", headers={"header": tenant})
+        assert client.receive().text == "body"
+        client.close()
+    seen = watcher.receive_through(f"MessageConsumed.Queue.T.acme.{name}")
+    assert any(f"{name}-acme" in message.text for message in seen)
+    assert [message for message in seen if "globex" in message.text + str(message.headers)] == []
+    with pytest.raises(Refused, match="DENY READ"):
+        watcher.subscribe(f"/topic/ActiveMQ.Advisory.Consumer.Queue.T.globex.{name}")
+    with pytest.raises(Refused, match="only the broker writes advisories"):
+        watcher.send(f"/topic/ActiveMQ.Advisory.Consumer.Queue.T.acme.{name}", "forged")
+
+
+def test_statistics_and_scheduler_names_are_for_superusers(connect, name):
+    acme, root = connect("acme"), connect("cresco-system")
+    replies = f"/queue/T.acme.{name}"
+    acme.subscribe(replies)
+    for management in ["/queue/ActiveMQ.Statistics.Broker", "/topic/activemq.scheduler.MANAGEMENT"]:
+        with pytest.raises(Refused, match="DENY WRITE"):
+            acme.send(management, "", reply_to=replies, headers={"AMQ_SCHEDULER_ACTION": "BROWSE"})
+    acme.send(replies, "marker")
+    assert acme.receive().text == "marker"
+    root.send("/queue/ActiveMQ.Statistics.Broker", "", reply_to=replies)
+    assert acme.receive().headers["destination"] == replies
+
+
+def test_a_schedule_may_delay_but_not_repeat(connect, name):
+    acme = connect("acme")
+    acme.subscribe(f"/queue/T.acme.{name}")
+    for repeating in [{"AMQ_SCHEDULED_PERIOD": "10", "AMQ_SCHEDULED_REPEAT": "5"}, {"AMQ_SCHEDULED_CRON": "* * * * *"}]:
+        with pytest.raises(Refused, match="would outlive a revocation"):
+            acme.send(f"/queue/T.acme.{name}", "again", headers=repeating)
+    acme.send(f"/queue/T.acme.{name}", "later", headers={"AMQ_SCHEDULED_DELAY": "200"})
+    later = acme.receive()
+    assert (later.text, later.stamps) == ("later", ("acme|east|a1", "acme"))
+
+
+def test_every_listener_takes_the_identity_from_the_certificate(site, dial, connect, protocol, name):
+    for scheme in ["nio+ssl" if protocol == "jms" else "stomp+nio+ssl", "auto+ssl", "auto+nio+ssl"]:
+        client = connect("acme", scheme=scheme)
+        destination = f"/queue/T.acme.{name}.{scheme}"
+        client.subscribe(destination)
+        client.send(destination, scheme)
+        assert client.receive().stamps == ("acme|east|a1", "acme")
+        with pytest.raises(Refused):
+            dial(site.broker, None, scheme=scheme)
+
+
+@pytest.mark.only("jms")
+def test_a_plain_listener_admits_nobody(site, dial):
+    with pytest.raises(Refused, match="no certificate was presented"):
+        dial(site.broker, None, scheme="tcp", user="acme|east|a1")
+
+
+@pytest.mark.only("activemq-6", "jms")
+def test_amqp(site, jvm, name):
+    def amqp(tenant, **message):
+        port, identity = site.broker.ports["amqp+ssl"], site.identity(tenant, "a1").dir
+        return jvm().call("amqp", port=port, identity=identity, address=f"T.acme.{name}", **message)
+
+    with pytest.raises(Refused, match="DENY WRITE"):
+        amqp("globex", text="intruder")
+    amqp("acme", text="own")
+    with pytest.raises(Refused, match="DENY READ"):
+        amqp("globex")
+    assert amqp("acme") == {"text": "own", "tenant": "acme"}
+
+
+class Mqtt:
+    def __init__(self, site, tenant, client_id):
+        self.messages, self.granted = queue.Queue(), queue.Queue()
+        identity = site.identity(tenant, "a1")
+        self.client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, client_id, clean_session=False)
+        self.client.tls_set_context(tls_context(identity, identity.dir / "ca.pem"))
+        self.client.on_message = lambda _, __, message: self.messages.put(message.payload)
+        self.client.on_subscribe = lambda _, __, ___, codes, ____: self.granted.put(not codes[0].is_failure)
+        self.client.connect("127.0.0.1", site.broker.ports["mqtt+ssl"])
+        self.client.loop_start()
+
+    def subscribe(self, topic):
+        self.client.subscribe(topic, qos=1)
+        return self.granted.get(timeout=30)
+
+    def publish(self, topic, payload):
+        self.client.publish(topic, payload, qos=1).wait_for_publish(30)
+
+    def close(self):
+        self.client.disconnect()
+        self.client.loop_stop()
+
+
+@pytest.mark.only("activemq-6", "stomp")
+def test_mqtt(world, site, connect, name):
+    acme, globex = (world.closing(Mqtt(site, tenant, name)) for tenant in ("acme", "globex"))
+    assert acme.subscribe(f"T/acme/{name}/#")
+    assert not globex.subscribe(f"T/acme/{name}/x")
+    assert not globex.subscribe("#")
+    assert globex.subscribe(f"T/globex/{name}")
+    globex.publish(f"T/acme/{name}/x", "intruder")
+    site.broker.wait_for_log(f"DENY WRITE 'T.acme.{name}.x' for globex")
+    acme.publish(f"T/acme/{name}/x", "own")
+    assert acme.messages.get(timeout=30) == b"own"
+
+    acme.close()
+    connect("acme").send(f"/topic/T.acme.{name}.y", "while away", persistent=True)
+    restored = world.closing(Mqtt(site, "acme", name)).messages
+    while (payload := restored.get(timeout=30)) == b"own":
+        pass
+    assert payload == b"while away"
+    globex.publish(f"T/globex/{name}", "marker")
+    assert globex.messages.get(timeout=30) == b"marker"

@@ -1,0 +1,146 @@
+"""OpenWire lets a client name ids and send commands that the JMS API hides."""
+
+import random
+
+import pytest
+
+from harness.clients import Refused
+
+pytestmark = pytest.mark.only("jms")
+
+
+def assert_undisturbed(victim, destination):
+    victim.send(destination, "marker")
+    assert victim.receive().text == "marker"
+
+
+@pytest.mark.parametrize("command", ["session", "consumer", "producer", "message", "transaction"])
+def test_ids_must_be_the_connections_own(connect, name, command):
+    victim, globex = connect("acme"), connect("globex")
+    victim.subscribe(f"/queue/T.acme.{name}")
+    own = f"/queue/T.globex.{name}"
+    with pytest.raises(Refused, match="belongs to another connection"):
+        globex.probe(command, destination=own, **{"as": victim.connection_id})
+    globex.probe(command, destination=own)
+    assert_undisturbed(victim, f"/queue/T.acme.{name}")
+
+
+def test_another_clients_consumer_cannot_be_steered(connect, name):
+    victim, globex = connect("acme"), connect("globex")
+    destination = f"/queue/T.acme.{name}"
+    victim.subscribe(destination)
+    aim = {"destination": destination, "as": victim.connection_id}
+    globex.probe("stall", **aim)
+    for command in ("pull", "notification"):
+        with pytest.raises(Refused, match="SecurityException"):
+            globex.probe(command, **aim)
+    assert_undisturbed(victim, destination)
+
+
+def test_a_connection_id_passes_only_within_one_identity(connect, name):
+    victim = connect("acme")
+    victim.subscribe(f"/queue/T.acme.{name}")
+    with pytest.raises(Refused, match="connection id is in use"):
+        connect("globex", connection_id=victim.connection_id)
+    assert_undisturbed(victim, f"/queue/T.acme.{name}")
+    successor = connect("acme", connection_id=victim.connection_id)
+    assert victim.wait_closed(30)
+    successor.subscribe(f"/queue/T.acme.{name}.next")
+    assert_undisturbed(successor, f"/queue/T.acme.{name}.next")
+
+
+def test_creating_and_deleting_follow_the_policy(site, connect, name):
+    acme, peer, globex = connect("acme", name), connect("acme"), connect("globex")
+    inbox = site.identity("acme", name).inbox
+    peer.probe("create", destination=inbox)
+    peer.send(inbox, "kept")
+    with pytest.raises(Refused, match="DENY WRITE"):
+        globex.probe("create", destination=f"/queue/T.acme.{name}")
+    for stranger in (globex, peer):
+        with pytest.raises(Refused, match="DENY READ"):
+            stranger.probe("delete", destination=inbox)
+        with pytest.raises(Refused, match="DENY READ"):
+            stranger.call("browse", destination=inbox)
+    assert acme.call("browse", destination=inbox) == 1
+    acme.probe("delete", destination=inbox)
+    assert acme.call("browse", destination=inbox) == 0
+
+
+def test_a_temporary_queue_is_guarded_from_raw_commands(connect):
+    acme, globex = connect("acme"), connect("globex")
+    temporary = acme.temporary_queue()
+    disguised = "/remote-temp-queue/queue://T.acme.x,queue://T.acme.y"
+    for command, destination in [
+        ("message", temporary),
+        ("consumer", temporary),
+        ("delete", temporary),
+        ("create", temporary + "0"),
+        ("consumer", "/remote-temp-queue/>"),
+        ("message", disguised),
+    ]:
+        with pytest.raises(Refused, match="DENY"):
+            globex.probe(command, destination=destination)
+    assert_undisturbed(acme, temporary)
+
+
+def test_another_tenants_durable_subscription_cannot_be_removed(connect, name):
+    acme = connect("acme", client_id=name)
+    topic = f"/topic/T.acme.{name}"
+    acme.subscribe(topic, durable="d")
+    acme.call("cancel", destination=topic)
+    acme.send(topic, "kept", persistent=True)
+    with pytest.raises(Refused, match="No durable subscription"):
+        connect("globex").probe("unsubscribe", client_id=f"acme|{name}", name="d")
+    acme.subscribe(topic, durable="d")
+    assert acme.receive().text == "kept"
+    acme.call("cancel", destination=topic)
+    acme.call("unsubscribe", name="d")
+
+
+def test_xa_is_for_superusers_and_local_transactions_for_all(connect, name):
+    acme, root = connect("acme", transacted=True), connect("cresco-system")
+    for command in ("xa", "recover"):
+        with pytest.raises(Refused, match="use a local transaction"):
+            acme.probe(command)
+        root.probe(command)
+    acme.subscribe(f"/queue/T.acme.{name}")
+    acme.send(f"/queue/T.acme.{name}", "committed", persistent=True)
+    acme.call("commit")
+    assert acme.receive().text == "committed"
+
+
+def test_a_client_that_claims_to_be_a_broker_is_closed(site, connect, name):
+    liar, honest = connect("acme", name), connect("acme")
+    liar.probe("broker")
+    assert liar.wait_closed(30)
+    site.broker.wait_for_log("only a broker's certificate makes a bridge")
+    honest.subscribe(f"/queue/T.acme.{name}")
+    assert_undisturbed(honest, f"/queue/T.acme.{name}")
+
+
+def test_no_name_carries_a_message_between_tenants(connect, name):
+    """Seeded. ActiveMQ itself parses and matches the names, with consumers attached both before and after."""
+    pieces = ["T.acme.", "T.globex.", "T.*.", "T.", ",", ",topic://", " ", "?a=", "*", ">", ".>", ".", name, name]
+    choose = random.Random(2).choices
+    names = [
+        f"/{type_}/{start}{''.join(choose(pieces, k=length))}"
+        for type_ in ("queue", "topic")
+        for start in ("", f"T.acme.{name}", f"T.globex.{name}")
+        for length in (1, 2, 3, 4) * 4
+    ]
+    clients = {tenant: connect(tenant) for tenant in ("acme", "globex")}
+    allowed = {}
+    for step in ("subscribe", "send", "subscribe", "send"):
+        for tenant, client in clients.items():
+            for destination in names:
+                try:
+                    client.send(destination, tenant) if step == "send" else client.subscribe(destination)
+                except Refused:
+                    continue
+                assert allowed.setdefault(destination, tenant) == tenant
+    for tenant, client in clients.items():
+        client.subscribe(f"/queue/T.{tenant}.{name}-end")
+        client.send(f"/queue/T.{tenant}.{name}-end", "marker")
+        received = client.receive_through("marker")
+        assert len(received) > 5
+        assert {message.stamps for message in received} == {(f"{tenant}|east|a1", tenant)}
