@@ -1,0 +1,211 @@
+//! Single destinations and wildcard patterns, and an index of the patterns.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use tenantry_core::policy::{self, Destination};
+
+/// The type of a destination. The numbers are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    Queue = 0,
+    Topic = 1,
+    TempQueue = 2,
+    TempTopic = 3,
+}
+
+impl Kind {
+    pub(crate) const ALL: [Self; 4] = [Self::Queue, Self::Topic, Self::TempQueue, Self::TempTopic];
+
+    pub(crate) fn is_queue(self) -> bool {
+        matches!(self, Self::Queue | Self::TempQueue)
+    }
+
+    pub(crate) fn is_temporary(self) -> bool {
+        matches!(self, Self::TempQueue | Self::TempTopic)
+    }
+}
+
+/// One destination or pattern, never a composite.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Address {
+    pub(crate) kind: Kind,
+    pub(crate) name: Arc<str>,
+}
+
+impl Address {
+    pub(crate) fn new(kind: Kind, name: &str) -> Self {
+        Self { kind, name: name.into() }
+    }
+
+    pub(crate) fn queue(name: &str) -> Self {
+        Self::new(Kind::Queue, name)
+    }
+
+    /// The same destination, as policy is asked about it.
+    pub(crate) fn for_policy(&self) -> Destination<'_> {
+        let kind = match self.kind {
+            Kind::Queue => policy::Kind::Queue,
+            Kind::Topic => policy::Kind::Topic,
+            Kind::TempQueue | Kind::TempTopic => policy::Kind::Temporary,
+        };
+        Destination { kind, name: &self.name }
+    }
+
+    pub(crate) fn is_wildcard(&self) -> bool {
+        self.for_policy().is_wildcard()
+    }
+
+    /// Whether no segment is empty, wildcards are whole segments, and `>` comes only last.
+    pub(crate) fn is_well_formed(&self) -> bool {
+        let stem = self.name.strip_suffix(".>").unwrap_or(&self.name);
+        stem.split('.').all(|segment| segment == "*" || !segment.is_empty() && !segment.contains(['*', '>']))
+    }
+
+    /// Whether this pattern takes in `other`: `*` is one segment, and `>` is any number, none included.
+    pub(crate) fn matches(&self, other: &Self) -> bool {
+        self.kind == other.kind && matches(&self.name, &other.name)
+    }
+
+    /// Whether some name matches both patterns.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let (mut ours, mut theirs) = (self.name.split('.'), other.name.split('.'));
+        while self.kind == other.kind {
+            match (ours.next(), theirs.next()) {
+                (Some(">"), _) | (_, Some(">")) | (None, None) => return true,
+                (Some(a), Some(b)) if a == b || a == "*" || b == "*" => {}
+                _ => break,
+            }
+        }
+        false
+    }
+
+    /// The segments before the first wildcard, with no final dot.
+    pub(crate) fn stem(&self) -> &str {
+        match self.name.find(['*', '>']) {
+            Some(at) => self.name[..at].rsplit_once('.').map_or("", |(stem, _)| stem),
+            None => &self.name,
+        }
+    }
+
+    /// The pattern of the queues that this topic feeds, if it is `T.<tenant>.VirtualTopic.…`.
+    pub(crate) fn virtual_consumers(&self) -> Option<Self> {
+        let (tenant, rest) = self.name.strip_prefix("T.")?.split_once('.')?;
+        let feeds = self.kind == Kind::Topic && rest.starts_with("VirtualTopic.");
+        feeds.then(|| Self::queue(&format!("T.{tenant}.Consumer.*.{rest}")))
+    }
+
+    /// Whether this is a queue that a virtual topic feeds.
+    pub(crate) fn is_virtual_consumer(&self) -> bool {
+        self.kind == Kind::Queue && matches("T.*.Consumer.*.VirtualTopic.*.>", &self.name)
+    }
+}
+
+fn matches(pattern: &str, name: &str) -> bool {
+    let mut segments = name.split('.');
+    for wanted in pattern.split('.') {
+        if wanted == ">" {
+            return true;
+        }
+        if !segments.next().is_some_and(|segment| wanted == "*" || wanted == segment) {
+            return false;
+        }
+    }
+    segments.next().is_none()
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let scheme = ["queue", "topic", "temp-queue", "temp-topic"][self.kind as usize];
+        write!(f, "{scheme}://{}", self.name)
+    }
+}
+
+/// Values by pattern. Patterns are filed under their stem, so a look-up never walks another tenant's.
+pub(crate) struct Patterns<T> {
+    exact: Shelf<T>,
+    wild: Shelf<T>,
+}
+
+type Shelf<T> = HashMap<Box<str>, Vec<(Address, T)>>;
+
+impl<T> Default for Patterns<T> {
+    fn default() -> Self {
+        Self { exact: Shelf::new(), wild: Shelf::new() }
+    }
+}
+
+impl<T: PartialEq> Patterns<T> {
+    fn shelf(&mut self, pattern: &Address) -> &mut Shelf<T> {
+        if pattern.is_wildcard() { &mut self.wild } else { &mut self.exact }
+    }
+
+    pub(crate) fn insert(&mut self, pattern: &Address, value: T) {
+        self.shelf(pattern).entry(pattern.stem().into()).or_default().push((pattern.clone(), value));
+    }
+
+    pub(crate) fn remove(&mut self, pattern: &Address, value: &T) {
+        let shelf = self.shelf(pattern);
+        if let Some(filed) = shelf.get_mut(pattern.stem()) {
+            filed.retain(|(other, held)| held != value || other != pattern);
+            if filed.is_empty() {
+                shelf.remove(pattern.stem());
+            }
+        }
+    }
+
+    /// Each pattern that takes in `address`, with its value.
+    pub(crate) fn matching<'a>(&'a self, address: &'a Address) -> impl Iterator<Item = &'a (Address, T)> {
+        let name = &*address.name;
+        let stems = name.match_indices('.').map(|(dot, _)| &name[..dot]).chain(["", name]);
+        let wild = stems.filter_map(|stem| self.wild.get(stem)).flatten().filter(|(it, _)| it.matches(address));
+        self.exact.get(name).into_iter().flatten().filter(|(it, _)| it.kind == address.kind).chain(wild)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn random(rng: &mut fastrand::Rng, segments: &[&str], last: &[&str]) -> Address {
+        let mut name: Vec<_> = (0..rng.usize(..3)).map(|_| segments[rng.usize(..segments.len())]).collect();
+        name.push(last[rng.usize(..last.len())]);
+        Address::new(Kind::ALL[rng.usize(..2)], &name.join("."))
+    }
+
+    #[test]
+    fn wildcards_match_as_in_activemq() {
+        for (pattern, name, expected) in [
+            ("A.>", "A", true),
+            ("A.>", "A.b.c", true),
+            ("A.>", "AB", false),
+            ("A.*", "A", false),
+            ("A.*", "A.b", true),
+            ("A.*", "A.b.c", false),
+            ("A.*.c", "A.b.c", true),
+            ("A*", "Ax", false),
+            (">", "x.y", true),
+        ] {
+            assert_eq!(Address::queue(pattern).matches(&Address::queue(name)), expected, "{pattern} {name}");
+        }
+    }
+
+    #[test]
+    fn the_index_and_overlaps_agree_with_a_plain_scan() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let patterns: Vec<_> = (0..120).map(|_| random(&mut rng, &["a", "ab", "*"], &["a", "ab", "*", ">"])).collect();
+        let names: Vec<_> = (0..400).map(|_| random(&mut rng, &["a", "ab"], &["a", "ab"])).collect();
+        let mut index = Patterns::default();
+        patterns.iter().enumerate().for_each(|(number, pattern)| index.insert(pattern, number));
+        (0..40).for_each(|number| index.remove(&patterns[number], &number));
+        for name in &names {
+            let mut found: Vec<_> = index.matching(name).map(|(_, number)| *number).collect();
+            found.sort_unstable();
+            assert_eq!(found, (40..120).filter(|number| patterns[*number].matches(name)).collect::<Vec<_>>());
+        }
+        for (a, b) in patterns.iter().zip(&patterns[1..]) {
+            assert_eq!(a.overlaps(b), names.iter().any(|name| a.matches(name) && b.matches(name)), "{a} {b}");
+        }
+    }
+}

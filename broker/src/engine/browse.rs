@@ -1,0 +1,80 @@
+//! Browsing: a walk over what a queue held at the start, a page at a time, in memory and on disk.
+
+use std::sync::Arc;
+
+use super::client::Item;
+use super::journal::Load;
+use super::queue::{LANES, key, lane_of};
+use super::{Engine, QueueId, Subscriber};
+use crate::message::Message;
+
+const PAGE: usize = 128 << 10;
+/// The most selector steps for one page.
+const MAX_STEPS: usize = 1 << 20;
+
+pub(super) struct Browse {
+    /// The queues still to show, the current one last, each with the place at which it ended.
+    queues: Vec<(QueueId, u64)>,
+    /// The next key to show.
+    cursor: u64,
+}
+
+impl Engine {
+    pub(super) fn begin_browse(&self, queues: impl DoubleEndedIterator<Item = QueueId>) -> Browse {
+        let queues = queues.rev().filter_map(|id| Some((id, self.queues.get(&id)?.backlog.next_place)));
+        Browse { queues: queues.collect(), cursor: 0 }
+    }
+
+    /// Shows a browser its next page, asks the store for it, or tells it of the end.
+    pub(super) fn browse(&mut self, browser: Subscriber) {
+        let Some(client) = self.clients.get_mut(&browser.client) else { return };
+        let Some(browse) = client.subscriptions.get_mut(&browser.id).and_then(|it| it.browse.as_mut()) else { return };
+        while let Some((id, end)) = browse.queues.last().copied() {
+            let lane = lane_of(browse.cursor);
+            let Some(queue) = self.queues.get(&id).filter(|_| lane < LANES) else {
+                browse.queues.pop();
+                browse.cursor = 0;
+                continue;
+            };
+            let (end, mut bytes) = (key(lane, end), 0);
+            let page = queue.ready.range(browse.cursor..end).take_while(|(_, entry)| {
+                let more = bytes < PAGE;
+                bytes += entry.message.size();
+                more
+            });
+            let page: Vec<_> = page.map(|(key, entry)| (*key, entry.message.clone())).collect();
+            if !page.is_empty() {
+                return self.show(browser, page);
+            }
+            let tail = queue.backlog.lanes[lane];
+            let keys = browse.cursor.max(tail.spilled_from)..end;
+            if tail.spilled > 0 && !keys.is_empty() {
+                return self.journal.open.loads.push(Load { queue: id, keys, budget: PAGE, browser: Some(browser) });
+            }
+            browse.cursor = key(lane + 1, 0);
+        }
+        client.outbox.push(Item::EndOfBrowse(browser.id), &mut self.wakes);
+    }
+
+    /// An empty page ends the lane.
+    pub(super) fn show(&mut self, browser: Subscriber, page: Vec<(u64, Arc<Message>)>) {
+        let Some(client) = self.clients.get_mut(&browser.client) else { return };
+        let Some(subscription) = client.subscriptions.get_mut(&browser.id) else { return };
+        let Some(browse) = &mut subscription.browse else { return };
+        browse.cursor = key(lane_of(browse.cursor) + 1, 0);
+        let mut steps = 0;
+        for (key, message) in page {
+            browse.cursor = key + 1;
+            if subscription.selector.as_ref().is_none_or(|selector| selector.matches(&message, &mut steps))
+                && !message.has_expired(self.now)
+            {
+                let account = &mut self.accounts[client.account];
+                client.outbox.push_untracked((browser.id, message), account, &mut self.wakes);
+            }
+            if steps > MAX_STEPS {
+                break;
+            }
+        }
+        client.outbox.push(Item::NextPage(browser.id), &mut self.wakes);
+    }
+}

@@ -1,0 +1,188 @@
+//! Group commit. Changes collect in the open batch while the store writes the one before.
+//!
+//! A batch lands whole or not at all. Its messages reach consumers only once it has landed, and if it fails, the
+//! messages that it would have removed go back to their queues.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tenantry_core::{Error, ErrorKind, Result};
+
+use super::queue::{Definition, Entry, lane_of};
+use super::{AccountId, ClientId, Engine, QueueId, Subscriber};
+use crate::message::Message;
+
+#[derive(Debug)]
+pub(crate) enum Op {
+    Define(QueueId, Definition),
+    /// Removes a queue's definition and messages.
+    Drop(QueueId),
+    Put {
+        queue: QueueId,
+        key: u64,
+        message: Arc<Message>,
+        payer: AccountId,
+    },
+    Delete {
+        queue: QueueId,
+        key: u64,
+        entry: Entry,
+    },
+}
+
+/// A read of the first `budget` bytes among `keys`, and of at least one message. It follows the batch's writes.
+#[derive(Debug)]
+pub(crate) struct Load {
+    pub(crate) queue: QueueId,
+    pub(crate) keys: Range<u64>,
+    pub(crate) budget: usize,
+    pub(super) browser: Option<Subscriber>,
+}
+
+pub(crate) type Page = Vec<(u64, Arc<Message>)>;
+
+#[derive(Debug, Default)]
+pub(crate) struct Batch {
+    pub(crate) ops: Vec<Op>,
+    pub(crate) loads: Vec<Load>,
+    clients: Vec<ClientId>,
+}
+
+#[derive(Default)]
+pub(super) struct Journal {
+    pub(super) open: Batch,
+    /// The number of the latest batch that the store has taken.
+    taken: u64,
+    /// The number of the latest batch whose outcome is known.
+    pub(super) finished: u64,
+    full: bool,
+    /// Expired messages that wait for room on the disk.
+    pub(super) unburied: Vec<(QueueId, u64, Entry)>,
+}
+
+fn disk_full() -> Error {
+    ErrorKind::Io
+        .because("the broker's disk is full, so this was not stored; try again when the operator has made room")
+}
+
+impl Journal {
+    pub(super) fn check_space(&self) -> Result<()> {
+        if self.full { Err(disk_full()) } else { Ok(()) }
+    }
+}
+
+impl Engine {
+    /// Holds back the client's next replies until the open batch has landed.
+    pub(super) fn await_commit(&mut self, id: ClientId) {
+        let open = self.journal.taken + 1;
+        if let Some(client) = self.clients.get_mut(&id).filter(|client| client.batch != open) {
+            client.batch = open;
+            self.journal.open.clients.push(id);
+        }
+    }
+
+    pub(crate) fn has_batch(&self) -> bool {
+        let Batch { ops, loads, clients } = &self.journal.open;
+        !(ops.is_empty() && loads.is_empty() && clients.is_empty())
+    }
+
+    /// The caller must report the outcome before it takes another.
+    pub(crate) fn take_batch(&mut self) -> Option<Batch> {
+        self.has_batch().then(|| {
+            self.journal.taken += 1;
+            std::mem::take(&mut self.journal.open)
+        })
+    }
+
+    /// Fails while sends that need the disk are refused.
+    pub(crate) fn check_space(&self) -> Result<()> {
+        self.journal.check_space()
+    }
+
+    pub(crate) fn space_found(&mut self) {
+        self.journal.full = false;
+        self.expired.append(&mut self.journal.unburied);
+        self.bury_expired();
+    }
+
+    /// The batch is on disk, and `pages` answer its loads.
+    pub(crate) fn batch_landed(&mut self, batch: &Batch, pages: Vec<Page>) {
+        for op in &batch.ops {
+            match op {
+                Op::Put { queue: id, key, message, payer } => {
+                    self.written(*id, message, *payer);
+                    let Some(queue) = self.queues.get_mut(id) else { continue };
+                    let account = &mut self.accounts[queue.account];
+                    if queue.has_room(lane_of(*key), account) {
+                        queue.insert(
+                            *key,
+                            Entry { message: message.clone(), stored: true, redelivered: false },
+                            account,
+                        );
+                    } else {
+                        queue.backlog.spill(*key, message);
+                    }
+                    queue.mark(*id, &mut self.dirty);
+                }
+                Op::Delete { queue, entry, .. } => self.release(*queue, &entry.message),
+                Op::Define(..) | Op::Drop(_) => {}
+            }
+        }
+        for (load, page) in batch.loads.iter().zip(pages) {
+            match load.browser {
+                Some(browser) => self.show(browser, page),
+                None => self.refilled(load.queue, page),
+            }
+        }
+        self.journal.finished = self.journal.taken;
+        batch.clients.iter().for_each(|client| self.wake(*client));
+    }
+
+    fn written(&mut self, queue: QueueId, message: &Message, payer: AccountId) {
+        self.accounts[payer].writing -= message.size();
+        self.ease(payer);
+        if let Some(queue) = self.queues.get_mut(&queue) {
+            queue.writing -= 1;
+        }
+    }
+
+    fn refilled(&mut self, id: QueueId, page: Page) {
+        let Some(queue) = self.queues.get_mut(&id) else { return };
+        queue.loading = false;
+        queue.mark(id, &mut self.dirty);
+        for (key, message) in page {
+            let lane = &mut queue.backlog.lanes[lane_of(key)];
+            lane.spilled -= 1;
+            lane.spilled_from = key + 1;
+            queue.insert(key, Entry { message, stored: true, redelivered: false }, &mut self.accounts[queue.account]);
+        }
+    }
+
+    /// The batch did not fit on the disk. The open one fails with it, so that no later send overtakes a refused one.
+    pub(crate) fn batch_failed(&mut self, failed: Batch) {
+        let (open, finished) = (std::mem::take(&mut self.journal.open), self.journal.finished);
+        self.journal.full = true;
+        self.journal.taken += 1;
+        self.journal.finished = self.journal.taken;
+        for op in failed.ops.into_iter().chain(open.ops) {
+            match op {
+                Op::Put { queue, message, payer, .. } => {
+                    self.written(queue, &message, payer);
+                    self.release(queue, &message);
+                }
+                Op::Delete { queue, key, entry } => self.put_back(queue, key, Entry { redelivered: true, ..entry }),
+                Op::Define(..) | Op::Drop(_) => self.journal.open.ops.push(op),
+            }
+        }
+        self.journal.open.loads.extend(failed.loads.into_iter().chain(open.loads));
+        let mut clients = [failed.clients, open.clients].concat();
+        clients.sort_unstable();
+        clients.dedup();
+        for id in clients {
+            if self.clients.get_mut(&id).is_some_and(|client| !client.outbox.fail_replies(finished, &disk_full())) {
+                self.reply(id, None, Err(disk_full()));
+            }
+            self.wake(id);
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! What happens as time passes: revocation, expiry, and the removal of unused queues.
+
+use tenantry_core::Error;
+use tenantry_core::policy::{Mode, TenantPolicy};
+
+use super::Engine;
+use super::queue::{Purpose, Queue};
+use crate::address::Kind;
+
+impl Queue {
+    fn is_unused(&self) -> bool {
+        matches!(&self.purpose, Purpose::Named(it) if it.kind == Kind::Queue && !it.is_virtual_consumer())
+            && self.backlog.messages == 0
+            && !self.consumers.iter().any(|consumer| consumer.by_name)
+    }
+}
+
+impl Engine {
+    /// Takes up `policy`, and closes the clients that it no longer admits: of `everyone`, or of the newcomers.
+    pub(crate) fn review(&mut self, policy: TenantPolicy, everyone: bool) {
+        let newcomers = std::mem::take(&mut self.newcomers);
+        self.policy = policy;
+        if everyone {
+            self.route = None;
+        }
+        if self.policy.settings().mode() != Mode::Enforce {
+            return;
+        }
+        for id in if everyone { self.clients.keys().copied().collect() } else { newcomers } {
+            let who = self.clients.get(&id).and_then(|client| client.principal.as_deref());
+            if let Some(Err(why)) = who.map(|who| self.policy.recheck(who, self.now / 1000)) {
+                self.close(id, Some(why));
+            }
+        }
+    }
+
+    pub(crate) fn close_all(&mut self, why: &Error) {
+        for id in self.clients.keys().copied().collect::<Vec<_>>() {
+            self.close(id, Some(why.clone()));
+        }
+    }
+
+    /// Retries what was put off. Call it several times a second.
+    pub(crate) fn tick(&mut self) {
+        for id in self.stalled.drain() {
+            if let Some(queue) = self.queues.get_mut(&id) {
+                queue.mark(id, &mut self.dirty);
+            }
+        }
+        (0..self.accounts.len()).for_each(|account| self.ease(account));
+    }
+
+    /// Expires messages that no consumer has asked for, and removes unused queues. Call it once a second.
+    pub(crate) fn sweep(&mut self) {
+        let mut unused = Vec::new();
+        for (id, queue) in &mut self.queues {
+            let account = &mut self.accounts[queue.account];
+            if queue.next_expiry <= self.now {
+                let expiring = queue.ready.iter().map(|(key, it)| (*key, it.message.expires)).filter(|it| it.1 != 0);
+                let (due, later): (Vec<_>, Vec<_>) = expiring.partition(|(_, expires)| *expires <= self.now);
+                queue.next_expiry = later.iter().map(|(_, expires)| *expires).min().unwrap_or(u64::MAX);
+                self.expired.extend(due.iter().filter_map(|(key, _)| Some((*id, *key, queue.remove(*key, account)?))));
+            }
+            if queue.backlog.spilled_expiring || !queue.consumers.is_empty() {
+                self.journal.open.loads.extend(queue.refill(*id, account));
+            }
+            if queue.is_unused() {
+                unused.push(*id);
+            }
+        }
+        unused.into_iter().for_each(|id| self.remove_queue(id));
+        self.bury_expired();
+    }
+}

@@ -1,0 +1,83 @@
+//! The engine's lock. Whoever releases it wakes the connections, and the store, that were given work.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use tenantry_node::now_millis;
+
+use crate::engine::{Engine, Share};
+
+const LONG_HOLD: Duration = Duration::from_millis(2);
+
+pub(crate) struct Hub {
+    engine: Mutex<Engine>,
+    /// The thread that takes the engine's batches.
+    pub(crate) writer: OnceLock<Thread>,
+}
+
+pub(crate) struct Locked<'a> {
+    /// `None` only while this is dropped.
+    engine: Option<MutexGuard<'a, Engine>>,
+    hub: &'a Hub,
+    /// Who is to rest if the lock is held for long, and since when it has been.
+    payer: Option<(Arc<Share>, Instant)>,
+}
+
+impl Hub {
+    pub(crate) fn new(engine: Engine) -> Self {
+        Self { engine: Mutex::new(engine), writer: OnceLock::new() }
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.engine.is_poisoned()
+    }
+
+    /// # Panics
+    ///
+    /// If an earlier holder did. The engine's state is then unknown, so the broker stops.
+    pub(crate) fn lock(&self) -> Locked<'_> {
+        let now = now_millis();
+        let mut engine = self.engine.lock().expect("the routing engine has failed");
+        engine.set_clock(now);
+        Locked { engine: Some(engine), hub: self, payer: None }
+    }
+
+    /// The lock, for a tenant that must then rest for as long as it has kept other tenants waiting.
+    pub(crate) fn lock_for(&self, share: &Arc<Share>) -> Locked<'_> {
+        let mut locked = self.lock();
+        locked.payer = locked.is_crowded().then(|| (share.clone(), Instant::now()));
+        locked
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Engine;
+
+    fn deref(&self) -> &Engine {
+        self.engine.as_ref().expect("held until dropped")
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Engine {
+        self.engine.as_mut().expect("held until dropped")
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        let Some(mut engine) = self.engine.take().filter(|_| !std::thread::panicking()) else { return };
+        engine.flush();
+        let (wakes, has_batch) = (engine.take_wakes(), engine.has_batch());
+        drop(engine);
+        if let Some((share, since)) = self.payer.as_ref().filter(|(_, since)| since.elapsed() > LONG_HOLD) {
+            share.rest(Instant::now(), since.elapsed());
+        }
+        wakes.iter().for_each(|wake| wake.notify_one());
+        if let Some(writer) = self.hub.writer.get().filter(|_| has_batch) {
+            writer.unpark();
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! JMS message selectors. A property is text, and becomes a number or a boolean where it is compared with one.
+
+mod eval;
+mod parse;
+#[cfg(test)]
+mod tests;
+
+use tenantry_core::text::Quoted;
+use tenantry_core::{ErrorKind, Result};
+
+use crate::message::Message;
+
+/// The most bytes in a selector.
+const MAX_SELECTOR: usize = 8 << 10;
+/// The most steps in one evaluation. A selector that needs more does not match.
+const MAX_STEPS: usize = 1 << 20;
+
+#[derive(Debug)]
+pub(crate) struct Selector {
+    text: Box<str>,
+    root: Expr,
+}
+
+#[derive(Debug)]
+enum Expr {
+    Null,
+    Bool(bool),
+    Integer(i64),
+    Float(f64),
+    Text(Box<str>),
+    Property(Box<str>),
+    Not(Box<Self>),
+    Negate(Box<Self>),
+    /// Chains are flat, so that only brackets make the tree deep.
+    And(Vec<Self>),
+    Or(Vec<Self>),
+    Arithmetic(Box<Self>, Vec<(u8, Self)>),
+    Compare(Comparison, Box<[Self; 2]>),
+    Between(Box<[Self; 3]>),
+    In(Box<Self>, Vec<Self>),
+    Like(Box<Self>, Vec<Piece>),
+    IsNull(Box<Self>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Comparison {
+    Equal,
+    NotEqual,
+    Less,
+    LessOrEqual,
+    Greater,
+    GreaterOrEqual,
+}
+
+/// One position of a `LIKE` pattern.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Piece {
+    Exactly(char),
+    One,
+    Many,
+}
+
+impl Selector {
+    /// Parses a selector. A blank one selects everything, and is `None`.
+    pub(crate) fn parse(text: &str) -> Result<Option<Self>> {
+        if text.len() > MAX_SELECTOR {
+            let message = format!("the selector has {} bytes; the limit is {MAX_SELECTOR}", text.len());
+            return Err(ErrorKind::TooLarge.because(message));
+        }
+        if text.trim().is_empty() {
+            return Ok(None);
+        }
+        let invalid = |why| ErrorKind::InvalidArgument.because(format!("invalid selector {}: {why}", Quoted(text)));
+        Ok(Some(Self { text: text.into(), root: parse::parse(text).map_err(invalid)? }))
+    }
+
+    pub(crate) fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Whether the message is selected. The work is added to `steps`, so that a caller can bound its own.
+    pub(crate) fn matches(&self, message: &Message, steps: &mut usize) -> bool {
+        let mut context = eval::Context { message, steps: 0 };
+        let selected = context.truth(&self.root) == Some(true);
+        *steps += context.steps;
+        selected && context.steps <= MAX_STEPS
+    }
+}

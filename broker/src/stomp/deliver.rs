@@ -1,0 +1,91 @@
+//! The frames that a client receives.
+
+use std::sync::Arc;
+
+use tenantry_core::Error;
+use tenantry_core::policy::TENANT_PROPERTY;
+
+use super::frame::{Version, Writer};
+use super::names::Aliases;
+use crate::engine::SubscriptionId;
+use crate::message::{Envelope, Message};
+
+/// A subscription as its client knows it.
+pub(super) struct Label {
+    pub(super) id: Box<str>,
+    destination: Box<str>,
+    acknowledges: bool,
+    /// The start of the latest MESSAGE, which the next one nearly always shares, and what it was made from.
+    head: Vec<u8>,
+    made_from: Option<(Arc<Envelope>, [u64; 3])>,
+}
+
+impl Label {
+    pub(super) fn new(id: &str, destination: &str, acknowledges: bool) -> Self {
+        Self { id: id.into(), destination: destination.into(), acknowledges, head: Vec::new(), made_from: None }
+    }
+
+    pub(super) fn is_for(&self, destination: &str) -> bool {
+        *self.destination == *destination
+    }
+
+    pub(super) fn write_message(
+        &mut self,
+        out: &mut Writer<'_>,
+        (subscription, message, redelivered): (SubscriptionId, &Message, bool),
+        aliases: &Aliases,
+    ) {
+        let (envelope, numbers) = (&message.envelope, [message.timestamp, message.expires, message.priority.into()]);
+        if !self.made_from.as_ref().is_some_and(|(from, same)| Arc::ptr_eq(from, envelope) && *same == numbers) {
+            self.head.clear();
+            let mut head = Writer { out: &mut self.head, version: out.version };
+            head.raw("MESSAGE\n").header("destination", &aliases.spell(&envelope.destination));
+            head.header("subscription", &self.id);
+            for (name, value) in [("JMSXUserID", &envelope.sender), (TENANT_PROPERTY, &envelope.stamp)] {
+                value.as_ref().map(|value| head.header(name, value));
+            }
+            head.number("timestamp:", numbers[0]).number("expires:", numbers[1]).number("priority:", numbers[2]);
+            head.raw(&format!("message-id:{:016x}-", envelope.producer));
+            self.made_from = Some((envelope.clone(), numbers));
+        }
+        out.out.extend_from_slice(&self.head);
+        out.number("", message.sequence);
+        if self.acknowledges && out.version == Version::V1_2 {
+            out.raw(&format!("ack:{subscription}/{}\n", message.id()));
+        }
+        if redelivered {
+            out.raw("redelivered:true\n");
+        }
+        if let Some(reply_to) = &message.reply_to {
+            out.header("reply-to", &aliases.spell(reply_to));
+        }
+        write_content(out, message);
+    }
+
+    pub(super) fn write_end_of_browse(&self, out: &mut Writer<'_>) {
+        let headers = [("destination", &*self.destination), ("subscription", &self.id), ("message-id", "0")];
+        out.frame("MESSAGE", &[&headers[..], &[("browser", "end")]].concat());
+    }
+}
+
+/// Ends a SEND or MESSAGE frame with what the two have in common.
+#[inline]
+pub(crate) fn write_content(out: &mut Writer<'_>, message: &Message) {
+    if message.persistent {
+        out.raw("persistent:true\n");
+    }
+    if !message.text {
+        out.number("content-length:", message.body.len() as u64);
+    }
+    if !message.properties.packed().is_empty() {
+        message.properties.iter().for_each(|(name, value)| _ = out.header(name, value));
+    }
+    out.body(&message.body);
+}
+
+pub(super) fn write_error(out: &mut Writer<'_>, error: &Error, receipt: Option<&str>) {
+    let text = error.to_string().replace('\0', "");
+    out.raw("ERROR\n").header("message", &text).header("tenantry_error", error.kind().name());
+    receipt.map(|receipt| out.header("receipt-id", receipt));
+    out.raw("content-type:text/plain\n").body(text.as_bytes());
+}

@@ -1,0 +1,160 @@
+//! The thread that commits the engine's batches, and sees the store through a full disk.
+
+use std::fs::File;
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use redb::CompactionMode;
+use tenantry_core::{ErrorKind, Result};
+
+use super::{Outcome, RESERVE, Store, is_full};
+use crate::engine::{Batch, Op};
+use crate::hub::Hub;
+
+const RESERVE_BYTES: usize = 4 << 20;
+/// How often a full disk is looked at again.
+const RETRY: Duration = Duration::from_secs(1);
+
+pub(crate) struct Writer {
+    thread: JoinHandle<Result<()>>,
+    stopping: Arc<AtomicBool>,
+}
+
+impl Writer {
+    pub(crate) fn start(store: Store, hub: Arc<Hub>) -> Result<Self> {
+        let stopping = Arc::new(AtomicBool::new(false));
+        let mut worker = Worker { store, hub: hub.clone(), full_since: None, freed: false };
+        if !worker.make_reserve(1) {
+            worker.report_full(Batch::default());
+        }
+        let stop = stopping.clone();
+        let run = move || worker.run(&stop).map_err(|error| worker.store.explain(&error));
+        let thread = thread::Builder::new().name("store".into()).spawn(run);
+        let thread =
+            thread.map_err(|error| ErrorKind::Io.because(format!("cannot start the store's thread: {error}")))?;
+        hub.writer.get_or_init(|| thread.thread().clone()).unpark();
+        Ok(Self { thread, stopping })
+    }
+
+    /// It stops by itself only when the store has failed.
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.thread.is_finished()
+    }
+
+    /// Commits what is left, and closes the store.
+    pub(crate) fn stop(self) -> Result<()> {
+        self.stopping.store(true, SeqCst);
+        self.thread.thread().unpark();
+        self.thread.join().unwrap_or_else(|_| Err(ErrorKind::Internal.because("the store's thread has failed")))
+    }
+}
+
+struct Worker {
+    store: Store,
+    hub: Arc<Hub>,
+    /// When the disk was last found full, if it still is.
+    full_since: Option<Instant>,
+    /// Whether messages have been removed since then.
+    freed: bool,
+}
+
+impl Worker {
+    fn run(&mut self, stopping: &AtomicBool) -> Outcome<()> {
+        loop {
+            let is_last = stopping.load(SeqCst);
+            let batch = self.hub.lock().take_batch();
+            let is_idle = batch.is_none();
+            if let Some(batch) = batch {
+                self.apply(batch)?;
+            }
+            if is_last {
+                return Ok(());
+            }
+            if self.full_since.is_some_and(|since| since.elapsed() >= RETRY) {
+                self.look_for_space(is_idle)?;
+            }
+            if is_idle {
+                thread::park_timeout(RETRY);
+            }
+        }
+    }
+
+    fn apply(&mut self, batch: Batch) -> Outcome<()> {
+        if !batch.ops.is_empty() && !self.commit(&batch.ops)? {
+            self.report_full(batch);
+            // Its removals come round again at once, and may fail again.
+            thread::sleep(RETRY / 10);
+            return Ok(());
+        }
+        self.freed |= batch.ops.iter().any(|op| matches!(op, Op::Delete { .. } | Op::Drop(_)));
+        let pages = batch.loads.iter().map(|load| self.store.load(load)).collect::<Outcome<_>>()?;
+        self.hub.lock().batch_landed(&batch, pages);
+        Ok(())
+    }
+
+    /// Says whether the changes landed. Any error but a full disk leaves the file in doubt, and stops the broker.
+    fn commit(&mut self, ops: &[Op]) -> Outcome<bool> {
+        match self.store.commit(ops) {
+            Ok(()) => Ok(true),
+            Err(error) if is_full(&error) => {
+                let before = self.store.commits;
+                self.reopen()?;
+                Ok(self.store.commits > before)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// redb refuses all work after an error, until it has been opened again.
+    fn reopen(&mut self) -> Outcome<()> {
+        self.store.database = None;
+        self.store.give_up_reserve();
+        self.full_since = Some(Instant::now());
+        self.store.commits = self.store.meta("commits")?;
+        Ok(())
+    }
+
+    fn report_full(&mut self, failed: Batch) {
+        (self.full_since, self.freed) = (Some(Instant::now()), false);
+        let mut engine = self.hub.lock();
+        let is_news = engine.check_space().is_ok();
+        engine.batch_failed(failed);
+        drop(engine);
+        if is_news {
+            tracing::error!("the disk of {} is full: sends that need it are refused", self.store.dir.display());
+        }
+    }
+
+    fn look_for_space(&mut self, is_idle: bool) -> Outcome<()> {
+        self.full_since = Some(Instant::now());
+        // Twice the reserve must fit, or the very next send would fill the disk again.
+        if self.make_reserve(2) {
+            self.full_since = None;
+            self.hub.lock().space_found();
+            tracing::info!("the disk of {} has room again", self.store.dir.display());
+        } else if is_idle && std::mem::take(&mut self.freed) {
+            match self.store.database()?.compact(CompactionMode::Balanced).map_err(redb::Error::from) {
+                Err(error) if is_full(&error) => self.reopen()?,
+                other => _ = other?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the reserve, if the disk has room for `times` its size.
+    fn make_reserve(&self, times: usize) -> bool {
+        // Random bytes, since a file system that compresses would store zeros in no space.
+        let mut bytes = vec![0; RESERVE_BYTES * times];
+        fastrand::fill(&mut bytes);
+        let written = File::create(self.store.dir.join(RESERVE)).and_then(|mut file| {
+            file.write_all(&bytes)?;
+            file.sync_data()?;
+            file.set_len(RESERVE_BYTES as u64)
+        });
+        written.inspect_err(|_| self.store.give_up_reserve()).is_ok()
+    }
+}
