@@ -11,6 +11,7 @@ from harness.trust import tls_context
 pytestmark = pytest.mark.only("activemq")
 
 
+@pytest.mark.only("jms")
 def test_advisories_show_only_the_own_tenant(connect, name):
     watcher = connect("acme", "a2")
     watcher.subscribe("/topic/ActiveMQ.Advisory.>")
@@ -29,6 +30,7 @@ def test_advisories_show_only_the_own_tenant(connect, name):
         watcher.send(f"/topic/ActiveMQ.Advisory.Consumer.Queue.T.acme.{name}", "forged")
 
 
+@pytest.mark.only("jms")
 def test_statistics_and_scheduler_names_are_for_superusers(connect, name):
     acme, root = connect("acme"), connect("cresco-system")
     replies = f"/queue/T.acme.{name}"

@@ -85,7 +85,7 @@ def test_a_superuser_reaches_every_tenant(connect, name):
     assert {root.receive().stamps, root.receive().stamps} == {("acme|east|a1", "acme"), ("globex|east|a1", "globex")}
     for client, tenant in [(acme, "acme"), (globex, "globex")]:
         client.subscribe(f"/topic/T.{tenant}.{name}")
-    root.send(f"/topic/T.acme.{name},T.globex.{name}", "to both")
+    root.send(f"/topic/T.acme.{name},/topic/T.globex.{name}", "to both")
     assert acme.receive().stamps == ("cresco-system|east|a1", "acme")
     assert globex.receive().stamps == ("cresco-system|east|a1", "globex")
 

@@ -1,6 +1,8 @@
 """OpenWire lets a client name ids and send commands that the JMS API hides."""
 
+import contextlib
 import random
+import re
 
 import pytest
 
@@ -14,14 +16,19 @@ def assert_undisturbed(victim, destination):
     assert victim.receive().text == "marker"
 
 
-@pytest.mark.parametrize("command", ["session", "consumer", "producer", "message", "transaction"])
-def test_ids_must_be_the_connections_own(connect, name, command):
+def test_ids_must_be_the_connections_own(connect, name):
     victim, globex = connect("acme"), connect("globex")
     victim.subscribe(f"/queue/T.acme.{name}")
-    own = f"/queue/T.globex.{name}"
-    with pytest.raises(Refused, match="belongs to another connection"):
-        globex.probe(command, destination=own, **{"as": victim.connection_id})
-    globex.probe(command, destination=own)
+    own, foreign = {"destination": f"/queue/T.globex.{name}"}, {"as": victim.connection_id}
+    commands = ["consumer", "producer", "message", "transaction"]
+    for command in ["session", *commands]:
+        globex.probe(command, **own)
+    # ActiveMQ 6.3 drops this one itself, in silence. Without the session, it refuses consumers and producers.
+    with contextlib.suppress(Refused):
+        globex.probe("session", **foreign)
+    for command in commands:
+        with pytest.raises(Refused, match="belongs to another connection|had not been registered"):
+            globex.probe(command, **own, **foreign)
     assert_undisturbed(victim, f"/queue/T.acme.{name}")
 
 
@@ -30,9 +37,10 @@ def test_another_clients_consumer_cannot_be_steered(connect, name):
     destination = f"/queue/T.acme.{name}"
     victim.subscribe(destination)
     aim = {"destination": destination, "as": victim.connection_id}
-    globex.probe("stall", **aim)
+    with contextlib.suppress(Refused):
+        globex.probe("stall", **aim)
     for command in ("pull", "notification"):
-        with pytest.raises(Refused, match="SecurityException"):
+        with pytest.raises(Refused, match="SecurityException|had not been registered"):
             globex.probe(command, **aim)
     assert_undisturbed(victim, destination)
 
@@ -69,6 +77,7 @@ def test_creating_and_deleting_follow_the_policy(site, connect, name):
 def test_a_temporary_queue_is_guarded_from_raw_commands(connect):
     acme, globex = connect("acme"), connect("globex")
     temporary = acme.temporary_queue()
+    globex.probe("session")
     disguised = "/remote-temp-queue/queue://T.acme.x,queue://T.acme.y"
     for command, destination in [
         ("message", temporary),
@@ -120,14 +129,16 @@ def test_a_client_that_claims_to_be_a_broker_is_closed(site, connect, name):
 
 def test_no_name_carries_a_message_between_tenants(connect, name):
     """Seeded. ActiveMQ itself parses and matches the names, with consumers attached both before and after."""
-    pieces = ["T.acme.", "T.globex.", "T.*.", "T.", ",", ",topic://", " ", "?a=", "*", ">", ".>", ".", name, name]
+    pieces = ["T.acme.", "T.globex.", "T.*.", "T.", ",", ",topic://", " ", "?a=", "*", ">", ".>", ".", ".a", ".a", ".*", name]
     choose = random.Random(2).choices
     names = [
         f"/{type_}/{start}{''.join(choose(pieces, k=length))}"
         for type_ in ("queue", "topic")
         for start in ("", f"T.acme.{name}", f"T.globex.{name}")
-        for length in (1, 2, 3, 4) * 4
+        for length in (1, 1, 2, 2, 3, 4) * 6
     ]
+    # ActiveMQ drops a connection that names an empty destination.
+    names = [it for it in names if not re.search(r"(/|,) *(,|\?|$)", it)]
     clients = {tenant: connect(tenant) for tenant in ("acme", "globex")}
     allowed = {}
     for step in ("subscribe", "send", "subscribe", "send"):

@@ -28,7 +28,7 @@ final class AmqpClient {
             .openSender(address)
             .openFuture()
             .get()
-            .send(Message.create(request.get("text").asText()))
+            .send(Message.create(request.get("text").asText()).property("cresco_tenant", "forged"))
             .awaitAccepted()
             .remoteSettled();
       }

@@ -48,23 +48,23 @@ final class Probes {
     // The ids of a JmsClient's first subscription, and one that it leaves free in its first
     // session.
     ConsumerId first = new ConsumerId(new SessionId(claimed, 2), 1);
-    ProducerId spare = new ProducerId(new SessionId(own, 1), 1000);
+    ProducerId spare = new ProducerId(new SessionId(own, 1000), 1);
     switch (request.path("command").asText()) {
       case "session":
         return new SessionInfo(new SessionId(claimed, 1000));
       case "consumer":
-        ConsumerInfo consumer = new ConsumerInfo(new ConsumerId(new SessionId(claimed, 1), 1000));
+        ConsumerInfo consumer = new ConsumerInfo(new ConsumerId(new SessionId(claimed, 1000), 1));
         consumer.setDestination(destination);
         return consumer;
       case "producer":
-        ProducerInfo producer = new ProducerInfo(new ProducerId(new SessionId(claimed, 1), 1000));
+        ProducerInfo producer = new ProducerInfo(new ProducerId(new SessionId(claimed, 1000), 1));
         producer.setDestination(destination);
         return producer;
       case "message":
         ActiveMQTextMessage message = new ActiveMQTextMessage();
         message.setProducerId(spare);
         message.setMessageId(
-            new MessageId(new ProducerId(new SessionId(claimed, 1), 1000), System.nanoTime()));
+            new MessageId(new ProducerId(new SessionId(claimed, 1000), 1), System.nanoTime()));
         message.setDestination(destination);
         return message;
       case "pull":

@@ -37,6 +37,14 @@ final class Internals {
     }
   }
 
+  /** By default the AMQP adapter hands on the sender's own bytes, so that receivers would not see the stamps. */
+  static void decodeAmqp(Transport transport) {
+    Object format = transport.getWireFormat();
+    if (format != null && format.getClass().getSimpleName().equals("AmqpWireFormat")) {
+      set(format.getClass(), format, "transformer", "jms");
+    }
+  }
+
   private static Object get(Class<?> type, Object owner, String name) {
     try {
       return field(type, name).get(owner);

@@ -25,12 +25,14 @@ final class Sends {
   private final Guard guard;
   private final Quotas quotas;
   private final boolean scheduling;
+ private final boolean brokerNamesSenders;
 
   Sends(Broker next, Guard guard, Quotas quotas) {
     this.next = next;
     this.guard = guard;
     this.quotas = quotas;
     this.scheduling = next.getBrokerService().isSchedulerSupport();
+ this.brokerNamesSenders = guard.enforcing && next.getBrokerService().isPopulateJMSXUserID();
   }
 
   void send(Client client, ProducerBrokerExchange exchange, Message message) throws Exception {
@@ -118,7 +120,19 @@ final class Sends {
             .getRegionDestination()
             .getActiveMQDestination()
             .equals(message.getDestination())) {
-      exchange.setMutable(true);
+      exchange.setMutable(true); }
+    if (brokerNamesSenders) {
+      Internals.setUserName(exchange.getConnectionContext(), message.getUserID());
+    }
+    next.send(exchange, message);
+  }
+
+  /** Passes on what the broker itself sends, such as a dead letter, with the sender that it has. */
+  void forward(ProducerBrokerExchange exchange, Message message) throws Exception {
+    ConnectionContext shared = exchange.getConnectionContext();
+    if (brokerNamesSenders && shared != null) {
+      exchange.setConnectionContext(shared.copy());
+      Internals.setUserName(exchange.getConnectionContext(), message.getUserID());
     }
     next.send(exchange, message);
   }

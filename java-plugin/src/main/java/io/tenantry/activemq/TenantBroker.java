@@ -104,7 +104,7 @@ final class TenantBroker extends BrokerFilter {
       quotas.admitConnection(client);
       if (guard.enforcing) {
         clientIds.scope(client, context, info);
-        Internals.setUserName(context, client.isLocal() ? guard.ownIdentity : client.identity());
+        
         if (client.is(Role.TENANT) || client.is(Role.BRIDGE)) {
           context.setMessageAuthorizationPolicy(
               new Deliveries(guard, client, context.getMessageAuthorizationPolicy()));
@@ -160,8 +160,7 @@ final class TenantBroker extends BrokerFilter {
   @Override
   public void send(ProducerBrokerExchange exchange, Message message) throws Exception {
     Client client = client(exchange.getConnectionContext());
-    if (client == null) {
-      super.send(exchange, message);
+    if (client == null) { sends.forward(exchange, message);
       return;
     }
     checkTransaction(client, message.getTransactionId());
@@ -319,9 +318,8 @@ final class TenantBroker extends BrokerFilter {
       throws Exception {
     Client client = isAdvisory(destination) ? null : restricted(context);
     if (client != null) {
-      if (guard.enforcing) {
-        client.require(Action.CREATE, destination);
-      }
+      // The right to use a temporary destination has just been checked, and creating one takes more.
+      if (guard.enforcing && !destination.isTemporary()) { client.require(Action.CREATE, destination); }
       if (temporary || !destination.isTemporary()) {
         quotas.admitDestination(client, destination);
       }
