@@ -17,12 +17,14 @@
 #![forbid(unsafe_code)]
 
 mod admin;
+mod federation;
 mod issuer;
 mod nodes;
 mod recovery;
 mod revoke;
 mod server;
 mod settings;
+mod status;
 mod store;
 mod tokens;
 mod view;
@@ -32,5 +34,6 @@ pub use nodes::NodeInfo;
 pub use revoke::Target;
 pub use server::{Listen, Server, Signals};
 pub use settings::Settings;
+pub use status::{CaStatus, Census, Contact, PeerStatus, RegionStatus, Status};
 pub use tokens::{TokenInfo, TokenSpec};
 pub use view::Role;

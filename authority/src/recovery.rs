@@ -59,7 +59,11 @@ impl Authority {
             copied.map_err(files::cannot("copy", from))?;
             let store = Store::open(path).and_then(|store| store.check().map(|()| store));
             let store = store.map_err(|error| error.context(format!("{} is no whole backup", from.display())))?;
-            store.write(|| Change::run(&store, None, &RefCell::default(), Change::begin_recovery))
+            store.write(|| {
+                // Grants may have been withdrawn since, so no other region is trusted until a global answers.
+                store.run("DELETE FROM mesh WHERE id LIKE 'global/%'", [])?;
+                Change::run(&store, None, &RefCell::default(), Change::begin_recovery)
+            })
         })?;
         let region = Self::open(dir)?;
         region.change(|change| {
@@ -88,7 +92,8 @@ impl Change<'_> {
         self.edit(|state, _| {
             state.recovery = Some(Recovery::default());
             Ok(())
-        })
+        })?;
+        self.recompute()
     }
 
     /// Notes that a node in good standing holds no record that the region lacks.

@@ -99,6 +99,10 @@ impl StoredToken {
         token.check(now).map(|()| token)
     }
 
+    pub(crate) fn is_spent(store: &Store, digest: &str) -> Result<bool> {
+        Ok(store.value::<u32>("SELECT uses FROM tokens WHERE digest = ?", [digest])? == Some(0))
+    }
+
     fn check(&self, now: u64) -> Result<()> {
         if self.uses == Some(0) {
             return Err(ErrorKind::Denied.because("the token is spent; ask for a new one, with --uses for several"));
@@ -114,7 +118,7 @@ impl StoredToken {
 }
 
 impl Grant {
-    fn describe(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         match self {
             Self::Service { role, name, tenants } => format!("{} {name} for {tenants}", role.name()),
             Self::Node { tenant, agent, hosts, replicas } => {
@@ -178,6 +182,12 @@ impl Change<'_> {
         )?;
         self.audit(Event::new(Kind::Changed).action("create token").token(id(&digest)).reason(grant.describe()));
         Ok(token.reveal())
+    }
+
+    /// Voids the invitations of one region or global, and says whether there were any.
+    pub(crate) fn void_invitations(&self, role: Role, name: &Region) -> Result<bool> {
+        let sql = "DELETE FROM tokens WHERE admits ->> '$.service.role' = ? AND admits ->> '$.service.name' = ?";
+        Ok(self.store.run(sql, [role.name(), name.as_str()])? > 0)
     }
 
     /// Voids a token, given whole or by its id, and returns the id.

@@ -44,6 +44,8 @@ pub(crate) struct Link {
     pub(crate) name: Region,
     pub(crate) endpoint: Endpoint,
     pub(crate) tenants: TenantSet,
+    /// When, in milliseconds, which tells it from an earlier link to the same global.
+    pub(crate) joined: u64,
     /// It no longer counts here, and is kept until the global has been told.
     pub(crate) leaving: bool,
 }

@@ -2,9 +2,10 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use tenantry_core::{ErrorKind, Result, Tenant};
+use tenantry_core::{ErrorKind, Result, Tenant, TenantSet};
+use tenantry_node::files;
 use zeroize::Zeroizing;
 
 /// Where a token comes from.
@@ -56,6 +57,19 @@ pub(crate) fn uses(text: &str) -> Result<Limit<u32>, String> {
 
 pub(crate) fn tenant(text: &str) -> Result<Tenant> {
     Tenant::ordinary(text)
+}
+
+pub(crate) fn tenants_in_words(tenants: &TenantSet) -> String {
+    match tenants {
+        TenantSet::All => "every tenant".into(),
+        none if *none == TenantSet::NONE => "no tenant".into(),
+        some => some.to_string(),
+    }
+}
+
+/// Parses a small file, and names it in any error.
+pub(crate) fn read_file<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+    parse(&Zeroizing::new(files::read(path, files::MAX_TEXT)?)).map_err(|error| error.context(path.display()))
 }
 
 /// Writes a line of the result. A reader that has left, as `head` does, is no error.

@@ -2,20 +2,31 @@
 
 mod admin;
 mod args;
+mod audit;
 mod broker;
 mod dev;
+mod explain;
+mod export;
+mod global;
 mod identity;
 mod region;
+mod root;
 mod service;
 mod signing;
+mod status;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Lets tenants that distrust each other share message brokers.
 #[derive(Parser)]
 #[command(name = "tenantry", version)]
+#[command(after_help = "Example:\n  \
+    tenantry region init --dir east --name east --url https://127.0.0.1:7443\n  \
+    tenantry region serve --dir east &\n  \
+    tenantry token create --dir east --tenant acme > a1.token\n  \
+    tenantry enroll --dir ids/a1 --agent a1 --token-file a1.token")]
 enum Command {
     /// Run a region, the certificate authority of its nodes
     #[command(subcommand)]
@@ -24,6 +35,27 @@ enum Command {
     Admin(admin::Command),
     #[command(flatten)]
     Identity(identity::Command),
+    /// Show the state of an identity, a region or a global
+    Status(status::Args),
+    /// Show, step by step, whether a broker would allow a client an operation
+    Explain(explain::Args),
+    /// Write an identity as PKCS#12, for stock Java clients
+    Export(export::Args),
+    /// Read audit logs
+    #[command(subcommand)]
+    Audit(audit::Command),
+    /// Run a global, which introduces regions to each other
+    #[command(subcommand)]
+    Global(global::Command),
+    /// Keep an offline root, which certifies regions
+    #[command(subcommand)]
+    Root(root::Command),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  tenantry completions bash > /etc/bash_completion.d/tenantry")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
     #[command(flatten)]
     Signing(signing::Command),
     Broker(broker::Args),
@@ -31,11 +63,23 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    // Reporting that the log cannot be written would panic, and a full disk must not stop a service.
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
     let outcome = match Command::parse() {
         Command::Region(command) => region::run(command),
         Command::Admin(command) => admin::run(command),
         Command::Identity(command) => identity::run(command),
+        Command::Status(args) => status::run(args),
+        Command::Explain(args) => explain::run(args),
+        Command::Export(args) => export::run(args),
+        Command::Audit(command) => audit::run(command),
+        Command::Global(command) => global::run(command),
+        Command::Root(command) => root::run(command),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "tenantry", &mut script);
+            args::print(String::from_utf8_lossy(&script).trim_end())
+        }
         Command::Signing(command) => signing::run(command),
         Command::Broker(args) => broker::run(args),
         Command::Dev(args) => dev::run(args),

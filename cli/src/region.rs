@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use tenantry_authority::{Authority, Role, Settings};
+use tenantry_core::root::Endorsement;
 use tenantry_core::text::timestamp;
-use tenantry_core::{Result, TenantSet};
+use tenantry_core::{ErrorKind, Region, Result, TenantSet};
 
-use crate::args::{self, print};
+use crate::args::{self, print, read_file};
+use crate::identity;
 use crate::service::{self, Dir};
 
 #[derive(clap::Subcommand)]
@@ -40,6 +42,52 @@ pub(crate) enum Command {
         dir: Dir,
         /// The file to write
         file: PathBuf,
+    },
+    /// Make a region out of a backup, in a new directory. Its tokens are void
+    #[command(after_help = "Example:\n  tenantry region restore --dir east east.backup")]
+    Restore {
+        #[command(flatten)]
+        dir: Dir,
+        /// The backup
+        file: PathBuf,
+    },
+    /// Let a restored region issue without waiting for a global or two nodes to bring its newest record
+    #[command(after_help = "Example:\n  tenantry region resume --dir east --from ids/mq")]
+    Resume {
+        #[command(flatten)]
+        dir: Dir,
+        /// The identity directory of a node that holds the newest record
+        #[arg(long, value_name = "DIR", required_unless_present = "without_record")]
+        from: Vec<PathBuf>,
+        /// Resume with none. Nodes revoked since the backup can renew until a record arrives
+        #[arg(long, conflicts_with = "from")]
+        without_record: bool,
+    },
+    /// Join the global that made an invitation
+    #[command(after_help = "Example:\n  tenantry region join --dir east --token-file east.invitation")]
+    Join(service::Join),
+    /// Leave a global, and stop trusting the regions that only it introduced
+    #[command(after_help = "Example:\n  tenantry region leave --dir east --global g1")]
+    Leave {
+        #[command(flatten)]
+        dir: Dir,
+        /// The global, if the region has joined several
+        #[arg(long, value_name = "NAME")]
+        global: Option<Region>,
+    },
+    /// Drop the key pinned for another region, so that its new key is accepted
+    #[command(after_help = "Example:\n  tenantry region drop --dir west --region east")]
+    Drop(service::DropPin),
+    /// Change settings
+    #[command(after_help = "Example:\n  tenantry region set --dir east --leaf-ttl 1h")]
+    Set {
+        #[command(flatten)]
+        service: service::Set,
+        #[command(flatten)]
+        issuing: Issuing,
+        /// What `tenantry root certify` printed for this region
+        #[arg(long, value_name = "FILE")]
+        endorsement: Option<PathBuf>,
     },
 }
 
@@ -95,5 +143,46 @@ pub(crate) fn run(command: Command) -> Result<()> {
             print("a new CA signs, and every earlier one is distrusted")
         }
         Command::Backup { dir, file } => dir.open(Role::Region)?.backup(&file),
+        Command::Restore { dir, file } => {
+            Authority::restore(&dir.dir, &file)?;
+            print("restored; once it serves, a global or two nodes bring its newest record, and it issues again")
+        }
+        Command::Resume { dir, from, .. } => {
+            let records = from.iter().map(|node| own_record(node)).collect::<Result<Vec<_>>>()?;
+            dir.open(Role::Region)?.resume(&records)
+        }
+        Command::Join(join) => join.run(Role::Region),
+        Command::Leave { dir, global } => leave(&dir.open(Role::Region)?, global),
+        Command::Drop(drop) => drop.run(Role::Region),
+        Command::Set { service, issuing, endorsement } => {
+            let region = service.dir.open(Role::Region)?;
+            if let Some(file) = endorsement {
+                print(format!("endorsed by root {}", region.endorse(read_file(&file, Endorsement::from_pem)?)?))?;
+            }
+            region.configure(|settings| {
+                service.apply(settings);
+                issuing.apply(settings);
+            })
+        }
     }
+}
+
+fn own_record(node: &std::path::Path) -> Result<String> {
+    let none = || ErrorKind::Io.because(format!("{} holds no record; name another node", node.display()));
+    identity::open(node)?.snapshot().bundle.own_record().map(str::to_owned).ok_or_else(none)
+}
+
+fn leave(region: &Authority, global: Option<Region>) -> Result<()> {
+    let global = match (global, region.status()?.peers.as_slice()) {
+        (Some(global), _) => global,
+        (None, [only]) => only.name.clone(),
+        (None, peers) => {
+            let message = format!("the region has joined {} globals; name the one to leave with --global", peers.len());
+            return Err(ErrorKind::InvalidArgument.because(message));
+        }
+    };
+    if let Err(error) = region.leave(&global)? {
+        eprintln!("warning: the global is not told yet, and the running region keeps trying: {error}");
+    }
+    print(format!("left global {global}"))
 }

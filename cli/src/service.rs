@@ -4,8 +4,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use tenantry_authority::{Authority, Listen, Role, Settings, Signals};
-use tenantry_core::{Fingerprint, Region, Result};
+use tenantry_core::{Fingerprint, Region, Result, TenantSet};
 use tenantry_node::client::Url;
+
+use crate::args::{TokenSource, print, tenants_in_words};
 
 #[derive(clap::Args)]
 pub(crate) struct Dir {
@@ -86,5 +88,68 @@ impl Serve {
         tracing::info!("the {} is listening on {}", role.name(), server.address());
         signals.wait();
         Ok(())
+    }
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct Set {
+    #[command(flatten)]
+    pub(crate) dir: Dir,
+    /// The URL for new tokens. Those who have joined keep dialling the old one
+    #[arg(long)]
+    url: Option<Url>,
+    /// Whether that URL is a TLS-terminating proxy
+    #[arg(long, value_name = "BOOL")]
+    behind_proxy: Option<bool>,
+    #[command(flatten)]
+    options: Options,
+    /// Stop requiring a fabric root's endorsement
+    #[arg(long, conflicts_with = "root")]
+    no_root: bool,
+}
+
+impl Set {
+    pub(crate) fn apply(&self, settings: &mut Settings) {
+        self.options.apply(settings);
+        settings.url = self.url.as_ref().unwrap_or(&settings.url).clone();
+        settings.behind_proxy = self.behind_proxy.unwrap_or(settings.behind_proxy);
+        settings.root = settings.root.filter(|_| !self.no_root);
+    }
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct Join {
+    #[command(flatten)]
+    dir: Dir,
+    #[command(flatten)]
+    token: TokenSource,
+    /// Carry only these of the invitation's tenants
+    #[arg(long, default_value = "*")]
+    tenants: TenantSet,
+}
+
+impl Join {
+    pub(crate) fn run(self, role: Role) -> Result<()> {
+        let (global, carried) = self.dir.open(role)?.join(&self.token.read()?, &self.tenants)?;
+        print(format!("joined global {global} for {}", tenants_in_words(&carried)))
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct DropPin {
+    #[command(flatten)]
+    dir: Dir,
+    /// The region that has a new key
+    #[arg(long, value_name = "NAME")]
+    region: Region,
+}
+
+impl DropPin {
+    pub(crate) fn run(self, role: Role) -> Result<()> {
+        let next = self.dir.open(role)?.drop_pin(&self.region)?;
+        let next = next.map_or("the next key that is granted".into(), |key| format!("key {key}"));
+        print(format!("dropped the key of region {}; it is pinned to {next}", self.region))
     }
 }

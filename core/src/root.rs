@@ -3,10 +3,11 @@
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyUsagePurpose};
 use serde::{Deserialize, Serialize};
 
-use crate::ca::{cannot_sign, fresh_params};
+use crate::ca::{BACKDATE, RegionCa, ca_params, cannot_sign, fresh_params};
 use crate::cert::CaCertificate;
+use crate::error::check_version;
 use crate::statement::{self, Claims};
-use crate::{ErrorKind, Fingerprint, PublicKey, Region, Result, SigningKey, TenantSet};
+use crate::{ErrorKind, Fingerprint, PublicKey, Region, Result, SigningKey, TenantSet, text};
 
 /// A root's statement about one region.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,20 +37,42 @@ impl Certified {
         }
         Ok(certified)
     }
+
+    /// Whether some root, no matter which, signed `signed` about this name and key.
+    pub fn is_about(signed: &str, region: &Region, key: Fingerprint) -> bool {
+        statement::read_key_signed::<Self>(signed).is_ok_and(|(_, it)| it.region == *region && it.key == key)
+    }
 }
 
 /// What a root hands to a region.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Endorsement {
     /// The format version, 1.
-    pub version: u32,
+    version: u32,
     /// The signed [`Certified`], for services that pin the root.
     pub statement: String,
     /// The region key's X.509 certificate, for stock clients that trust the root.
     pub certificate: CaCertificate,
 }
 
+const LABEL: &str = "TENANTRY ENDORSEMENT";
+
 impl Endorsement {
+    /// The endorsement as one PEM block.
+    pub fn to_pem(&self) -> Result<String> {
+        let failed = |error| ErrorKind::Internal.because(format!("cannot encode the endorsement: {error}"));
+        Ok(text::to_pem(LABEL, &serde_json::to_vec(self).map_err(failed)?))
+    }
+
+    /// Reads the first endorsement of a PEM file.
+    pub fn from_pem(file: &[u8]) -> Result<Self> {
+        let block = text::pem_blocks(file)?.into_iter().find(|block| block.tag() == LABEL);
+        let found: Self = block.and_then(|block| serde_json::from_slice(block.contents()).ok()).ok_or_else(|| {
+            ErrorKind::Malformed.because("no whole endorsement was found; give what `tenantry root certify` printed")
+        })?;
+        check_version("the endorsement", found.version).map(|()| found)
+    }
+
     /// Refuses an endorsement of anything but this name and key, and returns the root that signed it.
     pub fn check(&self, region: &Region, key: Fingerprint) -> Result<Fingerprint> {
         let (root, _) = statement::read_key_signed::<Certified>(&self.statement)?;
@@ -61,10 +84,10 @@ impl Endorsement {
     }
 
     /// The PEM certificates that lead from a leaf of `ca` to the root.
-    pub fn chain(&self, region_key: &SigningKey, ca: &crate::ca::RegionCa) -> Result<String> {
+    pub fn chain(&self, region_key: &SigningKey, ca: &RegionCa) -> Result<String> {
         let validity = ca.certificate().validity();
-        let issued = validity.not_before + crate::ca::BACKDATE;
-        let params = crate::ca::ca_params(ca.region(), ca.key().public(), issued, validity.not_after)?;
+        let issued = validity.not_before + BACKDATE;
+        let params = ca_params(ca.region(), ca.key().public(), issued, validity.not_after)?;
         Ok(sign(params, ca.key().public(), &self.certificate, region_key)?.to_pem() + &self.certificate.to_pem())
     }
 }

@@ -90,7 +90,8 @@ impl Directory {
     pub(crate) fn is_read_only(&self) -> bool {
         use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
         let probe = || fs::OpenOptions::new().append(true).create(true).open(self.0.join(LOCK));
-        fs::metadata(&self.0).is_ok_and(|it| it.permissions().readonly())
+        crate::hosted::is_hosted(&self.0)
+            || fs::metadata(&self.0).is_ok_and(|it| it.permissions().readonly())
             || self.0.join(CERT).is_symlink()
             || probe().is_err_and(|error| matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem))
     }

@@ -41,7 +41,6 @@ pub struct Snapshot {
 /// In a forked child, the first use starts a new thread. Several nodes and processes may share one directory.
 pub struct Node {
     pub(crate) shared: Arc<Shared>,
-    #[allow(dead_code)]
     pub(crate) signing: signing::State,
 }
 

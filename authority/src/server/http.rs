@@ -66,6 +66,12 @@ impl Request {
         self.read(limit, UPLOAD_PATIENCE).await
     }
 
+    /// Lets a stranger's upload pass without keeping it, so that the stranger gets to read the reply.
+    pub(super) async fn discard(self, limit: usize) {
+        let mut body = Limited::new(self.inner.into_body(), limit);
+        let _ = timeout(PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+    }
+
     async fn read(self, limit: usize, patience: Duration) -> Result<String> {
         let too_large = || ErrorKind::TooLarge.because(format!("the request is past the limit of {limit} bytes"));
         let body = self.inner.into_body();
@@ -238,6 +244,8 @@ async fn respond(service: &Arc<Service>, request: Request, api: bool) -> Respons
         (Method::POST, "/v1/bundle", Some(Role::Region)) => (JOSE, service.bundle(request).await),
         (Method::POST, "/v1/lookup", Some(Role::Region)) => (JSON, service.lookup(request).await),
         (Method::POST, "/v1/record", Some(Role::Region)) => (JSON, service.record(request).await),
+        (Method::POST, "/v1/join", Some(Role::Global)) => (JOSE, service.join(request).await),
+        (Method::POST, "/v1/sync", Some(Role::Global)) => (JSON, service.sync(request).await),
         (method, path, _) => {
             let message = format!("there is no route {} {} here", Quoted(method.as_str()), Quoted(path));
             return failure(StatusCode::NOT_FOUND, &ErrorKind::InvalidArgument.because(message));

@@ -8,6 +8,7 @@ use tenantry_core::{ErrorKind, Result};
 use tenantry_node::audit::{Event, Kind};
 
 use super::{Service, lock};
+use crate::status::{self, Contact};
 
 #[derive(Default)]
 pub(super) struct Counters {
@@ -89,6 +90,11 @@ impl Service {
         );
         let conflicts = members.filter(|member| member.conflict.is_some()).count();
         page.single("key_conflicts", "Regions for which a second key is refused.", conflicts);
+        let links = view.state.links.iter().filter(|link| !link.leaving).map(|link| {
+            let contact = self.read(|store| Contact::of(store, link))?;
+            Ok((label("global", &link.name), u8::from(contact.is_some_and(|contact| contact.error.is_none()))))
+        });
+        page.family("global_up", "Whether a global that was joined answers.", links.collect::<Result<Vec<_>>>()?);
         let Ok(record) = view.record() else { return Ok(page.0) };
 
         let issued = [("enrolled", &counters.enrolled), ("renewed", &counters.renewed), ("rekeyed", &counters.rekeyed)];
@@ -102,6 +108,17 @@ impl Service {
         );
         let ca_end = view.signer()?.ca.certificate().validity().not_after;
         page.single("ca_expiry_timestamp_seconds", "When the signing CA ends.", ca_end);
+        page.single("leaf_ttl_seconds", "How long a new leaf holds.", view.state.settings.leaf_ttl);
+        let census = self.read(|store| status::census(store, &view))?;
+        let states = [("valid", census.valid), ("expired", census.expired), ("revoked", census.revoked)];
+        page.family("nodes", "Enrolled nodes.", states.map(|(state, count)| (label("state", state), count)));
+        page.single(
+            "brokers_behind",
+            "Brokers that have yet to fetch the latest revocation.",
+            census.brokers_behind.len(),
+        );
+        let first = census.first_to_expire.first().map(|node| (String::new(), node.not_after));
+        page.family("first_leaf_expiry_timestamp_seconds", "When the first current leaf ends.", first);
         Ok(page.0)
     }
 }

@@ -1,6 +1,8 @@
 //! A running service: HTTPS in front, one thread that writes the store behind.
 
+mod global;
 mod http;
+mod links;
 mod metrics;
 mod region;
 mod signals;
@@ -142,6 +144,8 @@ impl Authority {
         }
         let mut server = Server { address, metrics, service, runtime: Some(runtime), threads: Vec::new(), _lock: lock };
         server.threads.push(spawn("tenantry-store", move || writer.run(&queue))?);
+        let service = server.service.clone();
+        server.threads.push(spawn("tenantry-links", move || links::supervise(&service))?);
         Ok(server)
     }
 

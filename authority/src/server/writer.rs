@@ -46,6 +46,16 @@ impl Service {
         outcome.await.map_err(|_| stopping())?
     }
 
+    /// Like [`write`](Self::write), for a plain thread.
+    pub(super) fn write_blocking(
+        &self,
+        work: impl FnOnce(&mut Change<'_>) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let (job, outcome) = job(work);
+        self.jobs.send(job).map_err(|_| stopping())?;
+        outcome.blocking_recv().map_err(|_| stopping())?
+    }
+
     /// Makes a change whose loss would do no harm.
     pub(super) fn write_later(&self, work: impl FnOnce(&mut Change<'_>) -> Result<()> + Send + 'static) {
         let _ = self.jobs.send(job(work).0);

@@ -201,7 +201,8 @@ impl Mesh {
         Ok(())
     }
 
-    /// Drops the key to which `region` is pinned, so that another may take its place. The dropped key stays refused.
+    /// Drops the key to which `region` is pinned, so that the next [`recompute`](Self::recompute) pins afresh,
+    /// to any other key before that one.
     pub fn drop_pin(&mut self, region: &Region, now_millis: u64) -> Option<Fingerprint> {
         let old = self.regions.get(region).filter(|member| !member.dropped)?;
         let (key, ever) = (old.key, old.ever.clone());

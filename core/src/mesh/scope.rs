@@ -94,13 +94,14 @@ impl Mesh {
 }
 
 /// What is to be known of `region`, given what was and what the globals in reach grant it.
-fn judge(from: &Viewpoint, region: &Region, old: Option<&Member>, offers: Vec<Offer<'_>>) -> Option<Member> {
+fn judge(from: &Viewpoint, region: &Region, old: Option<&Member>, mut offers: Vec<Offer<'_>>) -> Option<Member> {
     if from.joined.is_some() && *region == from.name {
         let conflict = offers.iter().map(|offer| offer.edge.key).find(|key| *key != from.key);
         return old.map(|own| Member { conflict, ..own.clone() });
     }
     let mut new = old.map(|old| Member { scope: None, conflict: None, ..old.clone() });
     let mut certified = None;
+    offers.sort_by_key(|offer| old.is_some_and(|old| old.dropped && old.key == offer.edge.key));
     for Offer { edge, mut tenants } in offers {
         let mut proof = None;
         if let Some(root) = from.root {
@@ -110,12 +111,12 @@ fn judge(from: &Viewpoint, region: &Region, old: Option<&Member>, offers: Vec<Of
             proof = Some((digest, widest));
         }
         let member = new.get_or_insert_with(|| Member::new(edge.key));
-        if member.dropped && member.key != edge.key {
+        if member.dropped {
             *member = Member { ever: member.ever.clone(), ..Member::new(edge.key) };
         }
         if member.key != edge.key {
             member.conflict.get_or_insert(edge.key);
-        } else if !member.dropped {
+        } else {
             member.ever = member.ever.unite(&tenants);
             member.scope = Some(member.scope.as_ref().map_or_else(|| tenants.clone(), |scope| scope.unite(&tenants)));
             certified = certified.or(proof);

@@ -1,0 +1,358 @@
+//! Invitations, grants and peerings, and what services say to each other.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use tenantry_core::mesh::{Batch, Edge, GlobalRecord};
+use tenantry_core::record::next_sequence;
+use tenantry_core::root::{Certified, Endorsement};
+use tenantry_core::statement::{self, Claims};
+use tenantry_core::{ErrorKind, Fingerprint, Region, Result, TenantSet};
+use tenantry_node::client::Client;
+use tenantry_node::now;
+use tenantry_node::token::{Admits, Token};
+use tenantry_node::wire::{self, MAX_REQUEST};
+use zeroize::Zeroizing;
+
+use crate::tokens::{self, Grant, StoredToken};
+use crate::view::{Change, Link, View};
+use crate::{Authority, Role, store};
+
+/// Signed by the calling service's key, in the `Authorization` header of `/v1/join` and `/v1/sync`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Caller {
+    pub(crate) iat: u64,
+    /// The key of the global that is called.
+    pub(crate) aud: Fingerprint,
+    pub(crate) role: Role,
+    pub(crate) name: Region,
+    /// The digest of the request's body.
+    pub(crate) sha256: Fingerprint,
+}
+
+impl Claims for Caller {
+    const TYP: &'static str = "tenantry-service";
+    const LIMIT: usize = MAX_REQUEST;
+}
+
+/// The body of `/v1/join`. The reply is the global's signed record.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Join {
+    pub(crate) secret: Zeroizing<String>,
+    pub(crate) tenants: TenantSet,
+    pub(crate) certificate: Option<String>,
+}
+
+/// The body of `/v1/sync`.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub(crate) since: u64,
+    pub(crate) wait: u64,
+    pub(crate) misses: BTreeSet<Fingerprint>,
+    pub(crate) records: Batch,
+    pub(crate) certificate: Option<String>,
+    /// Asks the global to drop the caller.
+    pub(crate) leave: bool,
+}
+
+/// The reply to `/v1/sync`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Answer {
+    Records {
+        cursor: u64,
+        misses: BTreeSet<Fingerprint>,
+        records: Batch,
+    },
+    /// A signed [`Dismissal`].
+    Dismissed(String),
+}
+
+/// A global's word that the caller has no grant or peering there.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Dismissal {
+    /// The digest of the caller's statement, so that it answers that request alone.
+    pub(crate) request: Fingerprint,
+}
+
+impl Claims for Dismissal {
+    const TYP: &'static str = "tenantry-dismissal";
+    const LIMIT: usize = MAX_REQUEST;
+}
+
+pub(crate) fn edges(record: &GlobalRecord, role: Role) -> &BTreeMap<Region, Edge> {
+    if role == Role::Region { &record.regions } else { &record.peers }
+}
+
+impl View {
+    /// A global's own newest record.
+    pub(crate) fn grants(&self) -> Result<&GlobalRecord> {
+        self.require(Role::Global)?;
+        let own = self.mesh.globals().get(&self.fingerprint());
+        own.map(|own| &own.record).ok_or_else(|| store::damaged("the global's own record is missing"))
+    }
+
+    pub(crate) fn certificate(&self) -> Option<String> {
+        self.state.endorsement.as_ref().map(|endorsement| endorsement.statement.clone())
+    }
+
+    /// Calls a global as this service, and returns the digest of the statement with the reply.
+    fn call(&self, client: &Client, route: &str, body: &str, wait: u64) -> Result<(Fingerprint, String)> {
+        let (role, name, sha256) = (self.state.role, self.state.name.clone(), Fingerprint::of(body.as_bytes()));
+        let caller = Caller { iat: now(), aud: client.endpoint().key, role, name, sha256 };
+        let signed = statement::sign_with_key(&caller, &self.key)?;
+        Ok((Fingerprint::of(signed.as_bytes()), client.upload(route, &signed, body, wait)?))
+    }
+
+    /// One exchange with a global. A dismissal in the answer has been checked.
+    pub(crate) fn sync(&self, client: &Client, offer: &Offer) -> Result<Answer> {
+        let (request, reply) = self.call(client, "/v1/sync", &wire::to_json(offer)?, offer.wait)?;
+        let answer = wire::from_json("the global's reply", reply)?;
+        if let Answer::Dismissed(signed) = &answer
+            && statement::verify_pinned::<Dismissal>(signed, client.endpoint().key)?.request != request
+        {
+            return Err(ErrorKind::Replayed.because("the reply answers another request; turn the proxy's cache off"));
+        }
+        Ok(answer)
+    }
+}
+
+impl Authority {
+    /// Makes a global's invitation, good for one use within `ttl` seconds, for the region or global called `name`.
+    pub fn invite(&self, role: Role, name: &Region, tenants: TenantSet, ttl: Option<u64>) -> Result<Zeroizing<String>> {
+        self.change(|change| {
+            change.view.require(Role::Global)?;
+            change.store_token(&Grant::Service { role, name: name.clone(), tenants }, Some(1), ttl)
+        })
+    }
+
+    /// Takes an invitation up. Returns the global's name and the tenants that the edge carries, at most `tenants`.
+    pub fn join(&self, invitation: &str, tenants: &TenantSet) -> Result<(Region, TenantSet)> {
+        let view = self.read(|_, view| Ok(view.clone()))?;
+        let role = view.state.role;
+        let token = Token::parse_for(invitation, if role == Role::Region { Admits::Region } else { Admits::Global })?;
+        let (client, key) = (Client::new(&token.endpoint)?, token.endpoint.key);
+        if key == view.fingerprint() {
+            return Err(ErrorKind::InvalidArgument.because("this global made the invitation; use it at the other one"));
+        }
+        client.authenticate()?;
+        let join = Join { secret: token.secret(), tenants: tenants.clone(), certificate: view.certificate() };
+        let (_, signed) = view.call(&client, "/v1/join", &Zeroizing::new(wire::to_json(&join)?), 0)?;
+        let record: GlobalRecord = statement::verify_pinned(&signed, key)?;
+        let granted = edges(&record, role).get(&view.state.name).filter(|edge| edge.key == view.fingerprint());
+        let granted = granted.ok_or_else(|| ErrorKind::Untrusted.because("the global's reply holds no grant"))?;
+        let carried = granted.tenants.intersect(tenants);
+
+        self.change(|change| {
+            let (name, endpoint, joined) = (record.global.clone(), token.endpoint.clone(), change.millis);
+            change.add_link(Link { name, endpoint, tenants: tenants.clone(), joined, leaving: false })?;
+            change.note("join", format!("global {} for {carried}", record.global));
+            change.merge(&Batch { globals: vec![signed.into()], regions: Vec::new() }, key)
+        })?;
+        Ok((record.global, carried))
+    }
+
+    /// Makes a region leave a global. It stops trusting that global's introductions at once; the inner result says
+    /// whether the global could be told, which the running service otherwise keeps trying.
+    pub fn leave(&self, global: &Region) -> Result<Result<()>> {
+        self.change(|change| {
+            change.view.require(Role::Region)?;
+            if change.view.state.links.iter().all(|link| link.name != *global) {
+                let message = format!("the region has not joined '{global}'; `tenantry status` shows its globals");
+                return Err(ErrorKind::InvalidArgument.because(message));
+            }
+            change.note("leave", format!("global {global}"));
+            change.start_leaving(global)
+        })?;
+        Ok(self.say_goodbye(global))
+    }
+
+    /// Takes `tenants` out of a global's grant or peering, or with `None` ends it and voids its open invitations.
+    /// Returns the tenants that are left.
+    pub fn withdraw(&self, role: Role, name: &Region, tenants: Option<&TenantSet>) -> Result<Option<TenantSet>> {
+        self.change(|change| {
+            let edge = edges(change.view.grants()?, role).get(name).cloned();
+            let invited = tenants.is_none() && change.void_invitations(role, name)?;
+            if edge.is_none() && !invited {
+                let message = format!("no {} '{name}' has joined here; `tenantry status` shows who has", role.name());
+                return Err(ErrorKind::InvalidArgument.because(message));
+            }
+            let narrow = |(edge, taken): (Edge, _)| Ok(Edge { tenants: without(&edge.tenants, taken)?, ..edge });
+            let edge = edge.zip(tenants).map(narrow).transpose()?;
+            let left = edge.as_ref().map(|edge| edge.tenants.clone());
+            if role == Role::Global && edge.is_none() {
+                change.start_leaving(name)?;
+            }
+            change.set_edge(role, name, edge).map(|()| left)
+        })
+    }
+
+    /// Drops the key to which `region` is pinned here, and any grant to it. Returns the key that took its place.
+    pub fn drop_pin(&self, region: &Region) -> Result<Option<Fingerprint>> {
+        self.change(|change| {
+            let (view, millis) = (change.view.clone(), change.millis);
+            let refuse = |why: &str| ErrorKind::InvalidArgument.because(format!("cannot drop '{region}': {why}"));
+            if view.state.role == Role::Region && *region == view.state.name {
+                return Err(refuse("it is this region"));
+            }
+            let old = change.edit(|_, mesh| Ok(mesh.drop_pin(region, millis)))?;
+            let old = old.ok_or_else(|| refuse("no key is pinned for it; `tenantry status` shows the pins"))?;
+            if view.grants().is_ok_and(|own| own.regions.get(region).is_some_and(|edge| edge.key == old)) {
+                change.set_edge(Role::Region, region, None)?;
+            }
+            change.recompute()?;
+            change.note("drop", format!("key {old} of region {region}"));
+            match change.view.mesh.regions().get(region).filter(|member| !member.dropped).map(|member| member.key) {
+                Some(new) if new == old => {
+                    Err(refuse("a global still grants its key, and none another; withdraw it first"))
+                }
+                new => Ok(new),
+            }
+        })
+    }
+
+    /// Gives a region the fabric root's endorsement, and returns that root's fingerprint.
+    pub fn endorse(&self, endorsement: Endorsement) -> Result<Fingerprint> {
+        self.change(|change| {
+            change.view.require(Role::Region)?;
+            let root = endorsement.check(&change.view.state.name, change.view.fingerprint())?;
+            change.note("endorse", format!("by root {root}"));
+            change.edit(|state, _| Ok(state.endorsement.replace(endorsement))).map(|_| root)
+        })
+    }
+
+    fn say_goodbye(&self, global: &Region) -> Result<()> {
+        let view = self.read(|_, view| Ok(view.clone()))?;
+        for link in view.state.links.iter().filter(|link| link.name == *global && link.leaving) {
+            view.sync(&Client::new(&link.endpoint)?, &Offer { leave: true, ..Offer::default() })?;
+            self.change(|change| change.remove_link(link))?;
+        }
+        Ok(())
+    }
+}
+
+fn without(tenants: &TenantSet, taken: &TenantSet) -> Result<TenantSet> {
+    match (tenants, taken) {
+        (_, TenantSet::All) => Ok(TenantSet::NONE),
+        (TenantSet::Only(tenants), TenantSet::Only(taken)) if taken.is_subset(tenants) => {
+            Ok(TenantSet::Only(tenants - taken))
+        }
+        (TenantSet::Only(_), _) => {
+            Err(ErrorKind::InvalidArgument.because(format!("it carries only '{tenants}'; name some of those")))
+        }
+        (TenantSet::All, _) => Err(ErrorKind::InvalidArgument
+            .because("it carries every tenant, so none can be taken out; invite it again with the tenants to keep")),
+    }
+}
+
+impl Change<'_> {
+    /// Admits the holder of an invitation. A retry by a key that has joined changes nothing, and succeeds.
+    pub(crate) fn admit(&mut self, key: Fingerprint, caller: &Caller, join: Join) -> Result<()> {
+        let Caller { role, name, .. } = caller;
+        let known = edges(self.view.grants()?, *role).get(name).map(|edge| edge.key);
+        let digest = tokens::digest(&join.secret);
+        let token = match StoredToken::usable(self.store, &digest, self.now) {
+            Err(_) if known == Some(key) && StoredToken::is_spent(self.store, &digest)? => return Ok(()),
+            outcome => outcome?,
+        };
+        let tenants = match &token.grant {
+            Grant::Service { role: invited, name: named, tenants } if (invited, named) == (role, name) => tenants,
+            grant => {
+                let message = format!("the invitation is for {}, and this is {} {name}", grant.describe(), role.name());
+                return Err(ErrorKind::Denied.because(message));
+            }
+        };
+        let pinned = self.view.mesh.regions().get(name).filter(|member| *role == Role::Region && !member.dropped);
+        if let Some(first) = known.into_iter().chain(pinned.map(|member| member.key)).find(|first| *first != key) {
+            let remedy = if *role == Role::Region { "drop --region" } else { "withdraw --global" };
+            return Err(ErrorKind::Untrusted.because(format!(
+                "{} '{name}' is pinned to key {first}, not {key}; if it has a new key, first run `tenantry global \
+                 {remedy} {name}` at the global",
+                role.name()
+            )));
+        }
+        if let (Some(root), Role::Region) = (self.view.state.settings.root, role) {
+            let none =
+                || ErrorKind::Untrusted.because("the global needs its root's endorsement; see `tenantry root certify`");
+            Certified::verify(join.certificate.as_ref().ok_or_else(none)?, root, name, key)?;
+        }
+        token.spend(self.store)?;
+        let certificate = join.certificate.filter(|certificate| Certified::is_about(certificate, name, key));
+        self.set_edge(*role, name, Some(Edge { key, tenants: tenants.intersect(&join.tenants), certificate }))
+    }
+
+    /// Sets or removes one of a global's own edges, and signs its next record.
+    pub(crate) fn set_edge(&mut self, role: Role, name: &Region, edge: Option<Edge>) -> Result<()> {
+        let (view, millis) = (self.view.clone(), self.millis);
+        let mut record = view.grants()?.clone();
+        let edges = if role == Role::Region { &mut record.regions } else { &mut record.peers };
+        if edges.get(name) == edge.as_ref() {
+            return Ok(());
+        }
+        match edge {
+            Some(edge) => {
+                self.note("grant", format!("{} {name} with key {} for '{}'", role.name(), edge.key, edge.tenants));
+                edges.insert(name.clone(), edge);
+            }
+            None => {
+                self.note("withdraw", format!("{} {name}", role.name()));
+                edges.remove(name);
+            }
+        }
+        record.sequence = next_sequence(record.sequence, millis);
+        self.edit(|_, mesh| mesh.publish_global(record, &view.key, millis))?;
+        self.recompute()
+    }
+
+    /// Takes in a neighbour's records.
+    pub(crate) fn merge(&mut self, records: &Batch, source: Fingerprint) -> Result<()> {
+        let (key, millis) = (self.view.fingerprint(), self.millis);
+        let merged = self.edit(|state, mesh| Ok(mesh.merge(&state.viewpoint(key), records, source, millis)))?;
+        self.report(merged.problems);
+        merged.own.iter().try_for_each(|record| self.take_back(record))
+    }
+
+    fn add_link(&mut self, link: Link) -> Result<()> {
+        let (name, key) = (&link.name, link.endpoint.key);
+        let peer = self.view.grants().ok().and_then(|own| own.peers.get(name)).map(|edge| edge.key);
+        let linked =
+            self.view.state.links.iter().filter(|it| it.name == *name && !it.leaving).map(|it| it.endpoint.key);
+        if linked.chain(peer).any(|other| other != key) {
+            let message = format!("another global called '{name}' is joined here; leave or withdraw it, and try again");
+            return Err(ErrorKind::Untrusted.because(message));
+        }
+        if self.view.state.role == Role::Global {
+            self.set_edge(Role::Global, name, Some(Edge { key, tenants: link.tenants.clone(), certificate: None }))?;
+        }
+        self.edit(|state, _| {
+            state.links.retain(|old| old.endpoint.key != key);
+            state.links.push(link);
+            Ok(())
+        })?;
+        self.recompute()
+    }
+
+    fn start_leaving(&mut self, global: &Region) -> Result<()> {
+        self.edit(|state, _| {
+            state.links.iter_mut().filter(|link| link.name == *global).for_each(|link| link.leaving = true);
+            Ok(())
+        })?;
+        self.recompute()
+    }
+
+    /// Forgets a link that the other end has dropped, unless it was joined again meanwhile.
+    pub(crate) fn remove_link(&mut self, link: &Link) -> Result<()> {
+        if !self.view.state.links.contains(link) {
+            return Ok(());
+        }
+        self.edit(|state, _| {
+            state.links.retain(|other| other != link);
+            Ok(())
+        })?;
+        self.note("unlink", format!("global {}", link.name));
+        if self.view.grants().is_ok_and(|own| own.peers.get(&link.name).is_some_and(|it| it.key == link.endpoint.key)) {
+            self.set_edge(Role::Global, &link.name, None)?;
+        }
+        self.recompute()
+    }
+}

@@ -1,0 +1,145 @@
+//! A thread for each global that this service joined. It pushes what changed here, and long-polls for the rest.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use tenantry_core::mesh::Batch;
+use tenantry_core::{Fingerprint, Result};
+use tenantry_node::client::Client;
+use tenantry_node::wire::{self, MAX_WAIT};
+use tenantry_node::{Backoff, now};
+
+use super::{Service, spawn};
+use crate::Role;
+use crate::federation::{Answer, Offer};
+use crate::status::Contact;
+use crate::view::{Link, View};
+
+const TICK: Duration = Duration::from_millis(50);
+
+/// Keeps one thread running for each link, until the service stops.
+pub(super) fn supervise(service: &Arc<Service>) {
+    let mut threads = HashMap::<Fingerprint, JoinHandle<()>>::new();
+    while !service.is_stopped() {
+        threads.retain(|_, thread| !thread.is_finished());
+        for link in &service.view().state.links {
+            if !threads.contains_key(&link.endpoint.key) {
+                let (service, link, key) = (service.clone(), link.clone(), link.endpoint.key);
+                let started = spawn("tenantry-link", move || follow(&service, &link));
+                threads.extend(started.inspect_err(|error| tracing::error!("{error}")).map(|thread| (key, thread)));
+            }
+        }
+        thread::sleep(TICK);
+    }
+    threads.into_values().for_each(|thread| drop(thread.join()));
+}
+
+/// Follows `link` until it changes.
+fn follow(service: &Arc<Service>, link: &Link) {
+    let (mut backoff, mut session, mut reported) = (Backoff::default(), None, None);
+    while !service.is_stopped() && service.view().state.links.contains(link) {
+        if !backoff.is_over() {
+            thread::sleep(TICK);
+            continue;
+        }
+        // A failure ends the session, so the next one sends and fetches everything, whatever either end has lost.
+        let outcome = session.take().map_or_else(|| Session::new(service, link), Ok).and_then(|mut current| {
+            current.exchange(service, link)?;
+            session = Some(current);
+            Ok(())
+        });
+        backoff.note(&outcome);
+        let state = Some(outcome.as_ref().err().map(|error| error.kind()));
+        if reported != state && !service.is_stopped() {
+            reported = state;
+            report(service, link, outcome);
+        }
+    }
+}
+
+fn report(service: &Service, link: &Link, outcome: Result<()>) {
+    match &outcome {
+        Ok(()) => tracing::info!("in touch with global '{}'", link.name),
+        Err(error) => tracing::warn!("out of touch with global '{}', so its last records serve: {error}", link.name),
+    }
+    let (name, contact) =
+        (Contact::name(link), Contact { since: now(), error: outcome.err().map(|it| it.to_string()) });
+    service.write_later(move |change| change.store.set(&name, wire::to_json(&contact)?));
+}
+
+struct Session {
+    client: Client,
+    /// During a long poll, the revision that it started from; otherwise 0. A newer one gives the poll up.
+    waiting_on: Arc<AtomicU64>,
+    /// The global's cursor.
+    since: u64,
+    /// Our cursor, as far as the global has acknowledged; for a region, the sequence of its record.
+    pushed: u64,
+    /// The keys whose records the global misses.
+    wanted: BTreeSet<Fingerprint>,
+    /// The revision that the global has heard about.
+    told: u64,
+}
+
+impl Session {
+    fn new(service: &Arc<Service>, link: &Link) -> Result<Self> {
+        let waiting_on = Arc::new(AtomicU64::new(0));
+        let (service, revision) = (service.clone(), waiting_on.clone());
+        let interrupt = move || service.is_stopped() || ![0, service.view().revision].contains(&revision.load(SeqCst));
+        let client = Client::interruptible(&link.endpoint, Arc::new(interrupt))?;
+        Ok(Self { client, waiting_on, since: 0, pushed: 0, wanted: BTreeSet::new(), told: 0 })
+    }
+
+    /// What the global lacks, and where that leaves `pushed`.
+    fn outgoing(&self, view: &View, link: &Link) -> (Batch, u64) {
+        if view.state.role == Role::Global {
+            return (view.mesh.gossip(link.endpoint.key, self.pushed, &self.wanted), view.mesh.cursor());
+        }
+        // A region listens first: after a restore, its own record must come back before a newer one replaces it.
+        let own = view.mesh.regions().get(&view.state.name).and_then(|own| own.record.as_ref());
+        match own.filter(|own| self.since > 0 && (own.sequence != self.pushed || !self.wanted.is_empty())) {
+            Some(own) => (Batch { globals: Vec::new(), regions: vec![own.signed.clone()] }, own.sequence),
+            None => (Batch::default(), self.pushed),
+        }
+    }
+
+    fn exchange(&mut self, service: &Service, link: &Link) -> Result<()> {
+        let view = service.view();
+        let (records, pushed) = self.outgoing(&view, link);
+        // Only a poll that carries no news waits, since only such a one can be given up with nothing lost.
+        let wait = if records.is_empty() && self.told == view.revision { MAX_WAIT } else { 0 };
+        let misses = view.mesh.misses(&view.state.viewpoint(view.fingerprint()));
+        let offer =
+            Offer { since: self.since, wait, misses, records, certificate: view.certificate(), leave: link.leaving };
+        self.waiting_on.store(if wait > 0 { view.revision } else { 0 }, SeqCst);
+        let answer = match view.sync(&self.client, &offer) {
+            Err(_) if wait > 0 && service.view().revision != view.revision => return Ok(()),
+            answer => answer?,
+        };
+        let link = link.clone();
+        let Answer::Records { cursor, misses, records } = answer else {
+            if !link.leaving {
+                tracing::warn!("global '{}' has withdrawn this service; it takes a new invitation to join", link.name);
+            }
+            return service.write_blocking(move |change| change.remove_link(&link));
+        };
+        // A record that one end keeps asking for and refusing must not make the two spin.
+        let stuck = !misses.is_empty() && misses == self.wanted && !offer.records.is_empty();
+        let news = !records.is_empty();
+        if news || view.state.recovery.is_some() {
+            service.write_blocking(move |change| {
+                change.merge(&records, link.endpoint.key)?;
+                change.end_recovery(&format!("global {}", link.name))
+            })?;
+        }
+        if stuck || (news && service.view().revision == view.revision) {
+            thread::sleep(2 * TICK);
+        }
+        (self.since, self.pushed, self.wanted, self.told) = (cursor, pushed, misses, view.revision);
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+//! `tenantry explain`: the decision that a broker would make, by the code that it runs, one step to a line.
+
+use std::path::PathBuf;
+
+use tenantry_core::cert::{self, certificates_from_pem};
+use tenantry_core::policy::{Action, Destination, Mode, Principal, Settings, TenantPolicy};
+use tenantry_core::text::{Quoted, timestamp};
+use tenantry_core::{Bundle, Error, ErrorKind, Leaf, Result};
+use tenantry_node::now;
+
+use crate::args::{print, read_file, tenants_in_words};
+use crate::identity;
+
+#[derive(clap::Args)]
+#[command(after_help = "Exits with 0 if the operation is allowed, and with 1 if it is denied.\n\nExamples:\n  \
+    tenantry explain --dir ids/mq --cert ids/a1/cert.pem write /queue/T.acme.orders\n  \
+    tenantry explain --dir ids/mq --cert ids/a1/cert.pem --set legacy_destinations=acme=orders read /queue/orders")]
+pub(crate) struct Args {
+    /// The broker's identity directory, whose bundle is used as it is
+    #[arg(long)]
+    dir: PathBuf,
+    /// The client's certificate
+    #[arg(long, value_name = "PEM")]
+    cert: PathBuf,
+    /// A setting of the broker's that differs from the default
+    #[arg(long, value_name = "NAME=VALUE", value_parser = setting)]
+    set: Vec<(String, String)>,
+    /// What the client does
+    #[arg(ignore_case = true)]
+    action: Verb,
+    /// /queue/NAME or /topic/NAME
+    destination: String,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Verb {
+    Read,
+    Write,
+}
+
+fn setting(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("give NAME=VALUE")
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let settings = Settings::new(args.set.iter().map(|(name, value)| (name.as_str(), value.as_str())))?;
+    let policy = TenantPolicy::new(settings.into(), identity::open(&args.dir)?.snapshot().bundle.clone());
+    let chain = read_file(&args.cert, certificates_from_pem)?;
+    let action = match args.action {
+        Verb::Read => Action::Read,
+        Verb::Write => Action::Write,
+    };
+    print(format!("{:19}{}", "certificate", cert::describe(&chain[0])))?;
+    let verdict = admit(&policy, &chain).and_then(|who| decide(&policy, &who, action, &args.destination));
+    match verdict {
+        Err(error) if error.kind() == ErrorKind::Denied && policy.settings().mode() != Mode::Enforce => {
+            print("ALLOW all the same, since broker_security_enabled does not enforce")
+        }
+        verdict => verdict,
+    }
+}
+
+fn passed(step: &str, detail: impl std::fmt::Display) -> Result<()> {
+    print(format!("{step:12}ok     {detail}"))
+}
+
+fn refuse<T>(step: &str, error: &Error) -> Result<T> {
+    print(format!("{step:12}FAILED {error}\nDENY the connection"))?;
+    Err(ErrorKind::Denied.because(format!("denied at the step '{step}'")))
+}
+
+fn admit(policy: &TenantPolicy, chain: &[Vec<u8>]) -> Result<Principal> {
+    let now = now();
+    if policy.settings().regional_ca() {
+        judge(policy.bundle(), chain, now)?;
+    } else {
+        passed("chain", "left to the broker's own trust store, since security_regional_ca is false")?;
+    }
+    let who = policy.admit(chain, now).or_else(|error| refuse("role", &error))?;
+    let carried = who.carries().map(|tenants| format!(", which carries {}", tenants_in_words(tenants)));
+    passed("role", format!("{who} is a {}{}", who.role(), carried.unwrap_or_default()))?;
+    Ok(who)
+}
+
+/// The bundle makes its checks in this order, in one call. The kind of its error tells which one failed.
+fn judge(bundle: &Bundle, chain: &[Vec<u8>], now: u64) -> Result<()> {
+    let verdict = bundle.verify(chain, now);
+    let failed = verdict.as_ref().err().map(|error| match error.kind() {
+        ErrorKind::OutOfScope => ("scope", error),
+        ErrorKind::Revoked => ("revocation", error),
+        ErrorKind::Expired | ErrorKind::Clock => ("validity", error),
+        _ => ("chain", error),
+    });
+    let leaf = Leaf::from_der(&chain[0]).or_else(|error| refuse("chain", &error))?;
+    let region = &leaf.identity().region;
+    let scope = bundle.get(region.as_str()).and_then(|trust| trust.scope.as_ref()).map(tenants_in_words);
+    let steps = [
+        ("chain", format!("a current CA of region '{region}' signed it")),
+        ("scope", format!("region '{region}' may speak for {}", scope.unwrap_or_default())),
+        ("revocation", format!("the bundle revokes neither UID {} nor its tenant", leaf.uid())),
+        ("validity", format!("it holds until {}", timestamp(leaf.validity().not_after))),
+    ];
+    steps.into_iter().try_for_each(|(step, detail)| match failed {
+        Some((failed, error)) if failed == step => refuse(step, error),
+        _ => passed(step, detail),
+    })
+}
+
+fn decide(policy: &TenantPolicy, who: &Principal, action: Action, destination: &str) -> Result<()> {
+    let decision = policy.decide(who, action, Destination::parse(destination));
+    let mark = if decision.is_allowed() { "ok" } else { "FAILED" };
+    print(format!("{:12}{mark:7}{}\n{}", "rule", decision.reason(), decision.line(who, action, destination)))?;
+    let denied = || ErrorKind::Denied.because(format!("denied {action} {}", Quoted(destination)));
+    decision.is_allowed().then_some(()).ok_or_else(denied)
+}
