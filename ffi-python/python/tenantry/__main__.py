@@ -73,13 +73,16 @@ def _digest(path: str) -> bytes:
 
 
 def _read(path: str, limit: int) -> bytes:
+    too_large = InvalidArgumentError("too_large", f"{path} is past the limit of {limit} bytes")
     pieces, size = [], 0
     with _open(path) as file:
+        if os.fstat(file.fileno()).st_size > limit:
+            raise too_large
         while piece := file.read(_PIECE):
             pieces.append(piece)
             size += len(piece)
             if size > limit:
-                raise InvalidArgumentError("too_large", f"{path} is past the limit of {limit} bytes")
+                raise too_large
     return b"".join(pieces)
 
 

@@ -1,0 +1,53 @@
+import re
+import subprocess
+
+import pytest
+
+from harness.processes import OUT, ROOT
+from harness.signing import VECTORS, compile_c, expected, run
+
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+VALGRIND = ["valgrind", "--quiet", "--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=definite"]
+HEADER = ROOT / "ffi-c" / "include" / "tenantry.h"
+
+
+def test_the_vectors_under_valgrind(tmp_path, vector_directory):
+    def line(case):
+        fields = ["op", "dest", "body", "signature", "sealed", "certificate", "action", "max_age"]
+        values = {field: str(case.get(field, "")) for field in fields}
+        return "".join((it if name in ("body", "sealed") else it.encode().hex()) + " " for name, it in values.items())
+
+    replay = compile_c("ffi-c/tests/replay.c", tmp_path / "replay")
+    output = run(*VALGRIND, replay, vector_directory, input="".join(line(case) + "\n" for case in VECTORS["cases"]))
+    names = [case["name"] for case in VECTORS["cases"]]
+    assert dict(zip(names, output.splitlines())) == {case["name"]: expected(case) for case in VECTORS["cases"]}
+
+
+@pytest.mark.parametrize("flags, runner", [(SANITIZERS, []), ([], VALGRIND)], ids=["sanitizers", "valgrind"])
+def test_null_arguments_and_eight_threads(tmp_path, flags, runner):
+    assert run(*runner, compile_c("ffi-c/tests/api.c", tmp_path / "api", *flags), cwd=tmp_path) == "passed\n"
+
+
+def test_the_library_exports_the_header_and_the_tests_call_all_of_it():
+    declared = set(re.findall(r"\b(tenantry_\w+)\((?!\*)", HEADER.read_text()))
+    exported = set(run("nm", "--dynamic", "--defined-only", "--format=just-symbols", OUT / "libtenantry.so").split())
+    assert exported == declared
+    tested = "".join(path.read_text() for path in (ROOT / "ffi-c" / "tests").glob("*.c"))
+    assert [name for name in declared if f"{name}(" not in tested] == []
+
+
+@pytest.mark.parametrize("language, standard", [("c", "c99"), ("c++", "c++11")])
+def test_the_header_stands_alone(language, standard):
+    run("cc", "-x", language, f"-std={standard}", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only", HEADER)
+
+
+def test_the_example_linked_statically(tmp_path, east):
+    example, source = tmp_path / "example", ROOT / "ffi-c" / "examples" / "sign_and_seal.c"
+    libraries = run("pkg-config", "--static", "--cflags", "--libs", OUT / "tenantry.pc").split()
+    libraries[libraries.index("-ltenantry")] = "-l:libtenantry.a"
+    run("cc", "-Wall", "-Wextra", "-Werror", source, "-o", example, *libraries)
+    output = run(example, tmp_path / "alice", tmp_path / "bob", east.token("--tenant", "acme", "--uses", "2"))
+    assert output == "signed by acme|east|alice\nsealed by acme|east|bob: on their way\n"
+
+    refused = subprocess.run([example, tmp_path / "c", tmp_path / "d", "junk"], capture_output=True, text=True)
+    assert refused.returncode == 1 and "token" in refused.stderr
