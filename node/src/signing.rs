@@ -52,8 +52,11 @@ impl FromStr for Recipient {
 pub(crate) struct State {
     settings: Option<Arc<Settings>>,
     tools: ArcSwapOption<Tools>,
-    lookups: ArcSwap<HashMap<Agent, (Instant, Arc<[Leaf]>)>>,
+    lookups: ArcSwap<HashMap<Agent, Lookup>>,
 }
+
+/// When the region was last asked about an agent, and its last answer.
+type Lookup = (Instant, Arc<[Leaf]>);
 
 /// Made anew for each snapshot, so that a revocation empties the verifier's caches.
 struct Tools {
