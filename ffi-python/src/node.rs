@@ -47,6 +47,9 @@ fn recipient(given: &Bound<'_, PyAny>) -> PyResult<Recipient> {
     if let Ok(peer) = given.cast::<Peer>() {
         return Ok(Recipient::Certificate(peer.get().0.leaf().clone()));
     }
+    if let Ok(identity) = given.cast::<Identity>() {
+        return Ok(Recipient::Identity(identity.get().0.clone()));
+    }
     let text = document(given)?;
     call::quick(given.py(), || String::from_utf8_lossy(&text).parse())
 }
@@ -176,7 +179,7 @@ impl Node {
         Signer::wrap(py, call::quick(py, verify)?)
     }
 
-    /// Encrypts and signs `body`. Each recipient is "region/agent", a PEM certificate, a `Peer` or a `Signer`.
+    /// Encrypts and signs `body`. Each recipient is "region/agent", an `Identity`, PEM, a `Peer` or a `Signer`.
     fn seal(
         &self,
         py: Python<'_>,

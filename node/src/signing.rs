@@ -29,15 +29,20 @@ pub enum Recipient {
     Signer(Signer),
     /// Every replica of an agent in the sender's own tenant and region, which the region looks up.
     Agent(Region, Agent),
+    /// The same, by its whole identity.
+    Identity(Identity),
 }
 
 impl FromStr for Recipient {
     type Err = Error;
 
-    /// Reads `region/agent`, or a certificate in PEM.
+    /// Reads `region/agent`, `tenant|region|agent`, or a certificate in PEM.
     fn from_str(text: &str) -> Result<Self> {
         if text.contains("-----BEGIN ") {
             return Leaf::from_pem(text.as_bytes()).map(Self::Certificate);
+        }
+        if text.contains('|') {
+            return text.parse().map(Self::Identity);
         }
         let (region, agent) = text.split_once('/').ok_or_else(|| {
             let message = format!("{} is not a recipient: give region/agent, or a certificate", Quoted(text));
@@ -175,7 +180,14 @@ impl Node {
             match recipient {
                 Recipient::Certificate(leaf) => keys.push(self.verifier()?.recipient(leaf.clone(), now())?),
                 Recipient::Signer(signer) => keys.push(self.verifier()?.recipient_of(signer, now())?),
-                Recipient::Agent(region, agent) => keys.extend(self.keys_of(region, agent)?),
+                Recipient::Agent(region, agent) => {
+                    keys.extend(self.keys_of(&Identity {
+                        region: region.clone(),
+                        agent: agent.clone(),
+                        ..self.identity()
+                    })?);
+                }
+                Recipient::Identity(identity) => keys.extend(self.keys_of(identity)?),
             }
         }
         self.tools()?.sender.seal(body, destination, &keys, now())
@@ -195,10 +207,11 @@ impl Node {
     }
 
     /// The keys of an agent's replicas. While the region is unreachable, its last answer serves for as long as it holds.
-    fn keys_of(&self, region: &Region, agent: &Agent) -> Result<Vec<RecipientKey>> {
-        if *region != self.identity().region || hosted::is_hosted(self.dir()) {
+    fn keys_of(&self, who: &Identity) -> Result<Vec<RecipientKey>> {
+        let (own, agent) = (self.identity(), &who.agent);
+        if who.tenant != own.tenant || who.region != own.region || hosted::is_hosted(self.dir()) {
             return Err(ErrorKind::InvalidArgument.because(format!(
-                "only this node's own region service looks up recipients; give the certificate of {region}/{agent}"
+                "a region service looks up only the sender's own tenant and region; give the certificate of {who}"
             )));
         }
         let keys = |leaves: &[Leaf]| -> Result<Vec<_>> {

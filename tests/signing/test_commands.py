@@ -60,7 +60,7 @@ def test_enrol_seal_and_unseal(command, tmp_path, east):
     (tmp_path / "a3.pem").write_text("Subject: a3\n\n" + (a3 / "cert.pem").read_text(), "utf-8-sig")
     (tmp_path / "east").mkdir()
     (tmp_path / "east" / "a2").write_text((a1 / "cert.pem").read_text())
-    for arguments in (["--to", "east/a2", "a3.pem", "my ordér"], ["-", "--to", "east/a2", "--to", "a3.pem"]):
+    for arguments in (["--to", "east/a2", "a3.pem", "my ordér"], ["-", "--to", "acme|east|a2", "--to", "a3.pem"]):
         sealed = command("seal", a1, *arguments, stdin=BODY)
         assert [command("unseal", it, "-", stdin=sealed) for it in (a2, a3)] == [BODY, BODY]
     assert "did not seal this to" in command("unseal", a1, "-", stdin=sealed, status=1)

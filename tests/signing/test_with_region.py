@@ -53,12 +53,12 @@ def test_sealing_by_name_reaches_each_replica_of_the_own_tenant_and_outlasts_the
     token.write_text(east.token("--tenant", "acme", "--agent", "worker", "--replicas", "--uses", "2"))
     replicas = [tenantry.Node(tmp_path / name, token_file=token) for name in ("r1", "r2")]
     sender, namesake = tenantry.Node(east.enroll("acme").dir), tenantry.Node(east.enroll("globex", "worker").dir)
-    for unknown, words in [("east/nobody", "nobody"), ("west/worker", "give the certificate")]:
+    for unknown, words in [("east/nobody", "nobody"), ("west/worker", "certificate of"), (namesake.identity, "globex")]:
         with pytest.raises(tenantry.Error, match=words):
             sender.seal(b"job", DEST, [unknown])
     first = sender.seal(b"job", DEST, ["east/worker"])
     east.stop()
-    for sealed in (first, sender.seal(b"job", DEST, ["east/worker"])):
+    for sealed in (first, sender.seal(b"job", DEST, [replicas[0].identity])):
         assert [replica.unseal(sealed, DEST)[0] for replica in replicas] == [b"job", b"job"]
     with pytest.raises(tenantry.VerificationError, match="did not seal this to"):
         namesake.unseal(first, DEST)

@@ -15,7 +15,7 @@ from ._native import MAX_SEALED
 
 _MAX_TEXT = 1 << 20
 _PIECE = 1 << 20
-_NAME = re.compile(r"[\w-]+/[\w-]+", re.ASCII)
+_NAME = re.compile(r"[\w-]+(/|\|[\w-]+\|)[\w-]+", re.ASCII)
 
 
 def _parser() -> argparse.ArgumentParser:

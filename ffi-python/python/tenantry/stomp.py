@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from stomp.protocol import Protocol12
 from stomp.transport import Transport
 
-from . import SIGNATURE_PROPERTY, DeniedError, Error, Node, Peer, Signer, UnavailableError, VerificationError
+from . import SIGNATURE_PROPERTY, DeniedError, Error, Identity, Node, Signer, UnavailableError, VerificationError
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer, Self
@@ -156,7 +156,7 @@ class Client:
         destination: str,
         body: Buffer,
         *,
-        seal_to: Sequence[str | Buffer | Peer] | None = None,
+        seal_to: Sequence[str | Buffer | Identity] | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         """Sends a persistent message to `/queue/NAME` or `/topic/NAME`: signed, or sealed to `seal_to`."""
