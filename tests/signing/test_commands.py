@@ -58,7 +58,7 @@ def test_enrol_seal_and_unseal(command, tmp_path, east):
     a1, a2, a3 = tmp_path / "a1", east.enroll("acme", "a2").dir, east.enroll("acme", "a3").dir
     command("enroll", a1, "--agent", "a1", "--token", east.token("--tenant", "acme"))
     (tmp_path / "a3.pem").write_text("Subject: a3\n\n" + (a3 / "cert.pem").read_text(), "utf-8-sig")
-    (tmp_path / "east").mkdir()
+    # A file with a recipient's name must not take its place.
     (tmp_path / "east" / "a2").write_text((a1 / "cert.pem").read_text())
     for arguments in (["--to", "east/a2", "a3.pem", "my ordér"], ["-", "--to", "acme|east|a2", "--to", "a3.pem"]):
         sealed = command("seal", a1, *arguments, stdin=BODY)
