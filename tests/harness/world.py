@@ -4,6 +4,7 @@ import contextlib
 
 from harness.activemq import ActiveMQ
 from harness.jms import Jms
+from harness.standalone import Standalone
 from harness.stomp_client import Stomp
 from harness.trust import Global, Region
 
@@ -29,6 +30,10 @@ class World(contextlib.ExitStack):
     def activemq(self, region, settings=None, name=None, **options):
         name = name or f"{region.name}-mq"
         return self.own(ActiveMQ(self.dir / name, region.enroll("_broker", name), settings, **options))
+
+    def standalone(self, region, settings=None, name=None):
+        name = name or f"{region.name}-standalone"
+        return self.own(Standalone(self.dir / name, region.enroll("_broker", name), settings))
 
     def closing(self, client):
         self.callback(client.close)

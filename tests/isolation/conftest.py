@@ -29,6 +29,7 @@ BROKERS = {
     "activemq-6.2.7": (activemq("6.2.7"), ("jms", "stomp")),
     "activemq-6.3.3": (activemq("6.3.3"), ("jms", "stomp")),
     "activemq-debian": (activemq(DEBIAN), ("jms", "stomp")),
+    "standalone": (World.standalone, ("stomp",)),
 }
 
 

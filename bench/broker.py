@@ -1,0 +1,155 @@
+"""The standalone broker beside nats-server and ActiveMQ, all under mutual TLS, with one load generator.
+
+Usage: broker.py [topics] [persistent] [idle] [neighbour]
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from harness.activemq import ActiveMQ
+from harness.processes import OUT, Server, free_port
+from harness.trust import Identity, Region
+from harness.world import World
+
+ROUNDS = 5
+SECONDS = 2
+# Long enough for the JVM's compiler to settle.
+WARM_UP = 10
+FLOOD_RATE = 100_000
+_numbers = itertools.count()
+
+
+class Nats(Server):
+    def __init__(self, directory: Path, identity: Identity) -> None:
+        super().__init__(directory)
+        self.identity = identity
+        self.port = free_port()
+
+    def launch(self) -> Server:
+        program = shutil.which("nats-server", path=os.environ["PATH"] + ":/usr/sbin")
+        assert program, "install Debian's nats-server package"
+        files = {"--tlscert": "cert.pem", "--tlskey": "key.pem", "--tlscacert": "ca.pem"}
+        tls = [f"{flag}={self.identity.dir / name}" for flag, name in files.items()]
+        return self.spawn([program, "--addr=127.0.0.1", f"--port={self.port}", "--tlsverify", *tls], "Server is ready")
+
+
+class BareActiveMQ(ActiveMQ):
+    """With no plugin, and its own defaults: KahaDB syncs every commit."""
+
+    def __init__(self, directory: Path, identity: Identity) -> None:
+        super().__init__(directory, identity, listeners=("stomp+ssl",))
+        self.plugin, self.flags, self.journal, self.attributes = False, ["-Xmx2g"], "32mb", {"useJmx": "false"}
+        keys, trust, pem = self.dir / "keys.p12", self.dir / "trust.p12", identity.dir
+        export = ["openssl", "pkcs12", "-export", "-inkey", pem / "key.pem", "-in", pem / "cert.pem", "-out", keys]
+        subprocess.run([*map(str, export), "-passout", "pass:benchmark"], check=True)
+        add = ["keytool", "-importcert", "-noprompt", "-file", pem / "ca.pem", "-keystore", trust]
+        subprocess.run([*map(str, add), "-storepass", "benchmark"], check=True, capture_output=True)
+        stores = f'keyStore="{keys}" keyStorePassword="benchmark" trustStore="{trust}" trustStorePassword="benchmark"'
+        self.extra = f"<sslContext><sslContext {stores}/></sslContext>"
+
+    def url(self, scheme: str = "stomp+ssl") -> str:
+        return f"{super().url(scheme)}?transport.needClientAuth=true"
+
+    def _xml(self) -> str:
+        xml = super()._xml().replace('prioritizedMessages="true"', "")
+        return xml.replace('expireMessagesPeriod="500"', "")
+
+
+def command(broker: Server, client: Identity, kind: str, *mode: object) -> list[str]:
+    protocol, port = ("nats", broker.port) if isinstance(broker, Nats) else ("stomp", broker.stomp_port)
+    destination = f"/{kind}/T.{client.tenant}.bench{next(_numbers)}"
+    return list(map(str, [OUT / "examples" / "load", protocol, port, client.dir, destination, *mode]))
+
+
+def load(broker: Server, client: Identity, kind: str, *mode: object) -> float:
+    return float(subprocess.check_output(command(broker, client, kind, *mode), timeout=120))
+
+
+def spread(figures: list[float]) -> str:
+    return f"{statistics.median(figures):,.0f} ({min(figures):,.0f} to {max(figures):,.0f})"
+
+
+def compare(title: str, brokers: dict[str, Server], client: Identity, kind: str, mode: str, *rest: int) -> None:
+    """The first broker against each of the others, in interleaved rounds."""
+    figures: dict[str, list[float]] = {name: [] for name in brokers}
+    for _ in range(ROUNDS):
+        for name, broker in brokers.items():
+            figures[name].append(load(broker, client, kind, mode, SECONDS, *rest))
+    print(title)
+    ours = statistics.median(next(iter(figures.values())))
+    for name, found in figures.items():
+        print(f"  {name:12} {spread(found):42} {ours / statistics.median(found):6.2f}x", flush=True)
+
+
+def throughput(world: World, region: Region, client: Identity, wanted: set[str]) -> None:
+    ours = world.standalone(region).start()
+    activemq = world.own(BareActiveMQ(world.dir / "activemq", ours.identity)).start()
+    if "topics" in wanted:
+        nats = world.own(Nats(world.dir / "nats", ours.identity)).start()
+        load(activemq, client, "topic", "fan", WARM_UP, 2)
+        brokers = {"tenantry": ours, "nats-server": nats, "activemq": activemq}
+        for subscribers in (1, 10):
+            compare(f"Topic, one to {subscribers}: deliveries a second", brokers, client, "topic", "fan", subscribers)
+    if "persistent" in wanted:
+        load(activemq, client, "queue", "persistent", WARM_UP, 8, 100)
+        for producers, window in ((1, 1), (16, 1), (1, 100), (16, 100)):
+            title = f"Persistent queue, {producers} producers with {window} unreceipted each: messages a second"
+            compare(title, {"tenantry": ours, "activemq": activemq}, client, "queue", "persistent", producers, window)
+    ours.kill()
+    activemq.kill()
+
+
+def idle(world: World, region: Region, client: Identity) -> None:
+    broker = world.standalone(region, name="idle").start()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command(broker, client, "topic", "idle", 10_000), **pipes) as clients:
+        count = int(clients.stdout.readline())
+        assert broker.metric("broker_connections", tenant=client.tenant) == count
+        print(f"{count:,} idle connections, each subscribed: {broker.memory('VmHWM') / 1e6:.0f} MB at the peak")
+    broker.kill()
+
+
+def neighbour(world: World, region: Region, client: Identity) -> None:
+    flooder = region.enroll("globex")
+    for rate in (FLOOD_RATE, "unlimited"):
+        broker = world.standalone(region, {"tenant_max_rate": rate}, name=f"rate-{rate}").start()
+        quiet, loud, floods = [], [], []
+        for _ in range(ROUNDS):
+            quiet.append(load(broker, client, "topic", "latency", SECONDS))
+            flood = command(broker, flooder, "topic", "fan", SECONDS + 1, 1)
+            with subprocess.Popen(flood, stdout=subprocess.PIPE) as flooding:
+                loud.append(load(broker, client, "topic", "latency", SECONDS))
+                floods.append(float(flooding.communicate()[0]))
+        print(f"One tenant's p99 latency in microseconds, with tenant_max_rate = {rate}")
+        print(f"  quiet        {spread(quiet)}")
+        print(f"  flooded      {spread(loud)}, by {statistics.median(floods):,.0f} messages a second", flush=True)
+        broker.kill()
+
+
+def main() -> None:
+    parts = {"topics", "persistent", "idle", "neighbour"}
+    wanted = set(sys.argv[1:]) or parts
+    if not wanted <= parts:
+        sys.exit(__doc__)
+    # Beside the build rather than in /tmp, which may be held in memory and so make syncing free.
+    with tempfile.TemporaryDirectory(dir=OUT) as directory, World(Path(directory)) as world:
+        region = world.region()
+        client = region.enroll("acme")
+        if wanted & {"topics", "persistent"}:
+            throughput(world, region, client, wanted)
+        if "idle" in wanted:
+            idle(world, region, client)
+        if "neighbour" in wanted:
+            neighbour(world, region, client)
+
+
+if __name__ == "__main__":
+    main()

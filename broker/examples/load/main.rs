@@ -1,0 +1,150 @@
+//! The load generator of `bench/broker.py`, the same for every broker. It prints one number.
+//!
+//! ```text
+//! load (stomp|nats) PORT IDENTITY DESTINATION fan SECONDS SUBSCRIBERS       deliveries a second
+//! load stomp PORT IDENTITY DESTINATION persistent SECONDS PRODUCERS WINDOW  messages a second, receipted and consumed
+//! load stomp PORT IDENTITY DESTINATION latency SECONDS                      the 99th percentile, in microseconds
+//! load stomp PORT IDENTITY DESTINATION idle CONNECTIONS                     their number, held until input ends
+//! ```
+
+mod wire;
+
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use wire::{Client, Result, Target};
+
+const BUFFER: usize = 256 << 10;
+/// Messages in one write.
+const BATCH: u64 = 200;
+/// How far a publisher may run ahead of its slowest subscriber, so that no broker drops one as slow.
+const AHEAD: u64 = 20_000;
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let [protocol, port, identity, destination, mode, numbers @ ..] = &arguments[..] else {
+        return Err("too few arguments; see the top of this program's source".into());
+    };
+    let target = Target::new(protocol, port.parse()?, Path::new(identity))?;
+    let numbers = numbers.iter().map(|number| Ok(number.parse()?)).collect::<Result<Vec<u64>>>()?;
+    let time = Duration::from_secs;
+    let figure = match (mode.as_str(), &numbers[..]) {
+        ("fan", &[seconds, subscribers]) => fan(&target, destination, time(seconds), subscribers)?,
+        ("persistent", &[seconds, producers, window]) => {
+            persistent(&target, destination, time(seconds), producers, window)?
+        }
+        ("latency", &[seconds]) => latency(&target, destination, time(seconds))?,
+        ("idle", &[connections]) => return idle(&target, destination, connections),
+        _ => return Err("unknown mode; see the top of this program's source".into()),
+    };
+    println!("{figure:.0}");
+    Ok(())
+}
+
+fn subscriber(target: &Target, destination: &str, ack: &str, buffer: usize) -> Result<Client> {
+    let mut client = target.connect(buffer)?;
+    client.subscribe(destination, ack).map(|()| client)
+}
+
+/// A thread's failure ends the run, since the others would wait for it.
+fn or_exit<T>(outcome: Result<T>) -> T {
+    outcome.unwrap_or_else(|error| {
+        eprintln!("{error}");
+        std::process::exit(1)
+    })
+}
+
+fn fan(target: &Target, topic: &str, time: Duration, subscribers: u64) -> Result<f64> {
+    let readers = (0..subscribers).map(|_| subscriber(target, topic, "auto", BUFFER)).collect::<Result<Vec<_>>>()?;
+    let (mut publisher, batch) = (target.connect(BUFFER)?, target.message(topic, "").repeat(BATCH as usize));
+    let counts: Vec<_> = readers.iter().map(|_| AtomicU64::new(0)).collect();
+    let (total, start) = (&AtomicU64::new(u64::MAX), Instant::now());
+    thread::scope(|scope| {
+        for (mut reader, count) in readers.into_iter().zip(&counts) {
+            scope.spawn(move || {
+                while count.load(SeqCst) < total.load(SeqCst) {
+                    count.fetch_add(or_exit(reader.count()), SeqCst);
+                }
+            });
+        }
+        let mut sent = 0;
+        while start.elapsed() < time {
+            if counts.iter().any(|count| count.load(SeqCst) + AHEAD < sent) {
+                thread::sleep(Duration::from_micros(500));
+            } else {
+                or_exit(publisher.write(&batch));
+                sent += BATCH;
+            }
+        }
+        total.store(sent + BATCH, SeqCst);
+        or_exit(publisher.write(&batch));
+    });
+    Ok((total.load(SeqCst) * subscribers) as f64 / start.elapsed().as_secs_f64())
+}
+
+/// Each producer keeps `window` sends waiting for their receipts. One consumer acknowledges every message.
+fn persistent(target: &Target, queue: &str, time: Duration, producers: u64, window: u64) -> Result<f64> {
+    let mut consumer = subscriber(target, queue, "client-individual", BUFFER)?;
+    let clients = (0..producers).map(|_| target.connect(BUFFER)).collect::<Result<Vec<_>>>()?;
+    let (message, start) = (&target.message(queue, "persistent:true\nreceipt:r\n"), Instant::now());
+    let produce = |mut client: Client| -> Result<()> {
+        let mut waiting = 0;
+        while start.elapsed() < time {
+            client.write(&message.repeat((window - waiting) as usize))?;
+            waiting = window;
+            while waiting == window || client.has_more() {
+                client.frame()?;
+                waiting -= 1;
+            }
+        }
+        (0..waiting).try_for_each(|_| client.frame().map(drop))?;
+        client.write(&target.message(queue, "persistent:true\nreceipt:r\nlast:true\n"))?;
+        client.frame().map(drop)
+    };
+    let consumed = thread::scope(|scope| {
+        for client in clients {
+            scope.spawn(|| or_exit(produce(client)));
+        }
+        let (mut consumed, mut finished, mut acks) = (0, 0, String::new());
+        while finished < producers {
+            let frame = or_exit(consumer.frame());
+            let id = frame.lines().find_map(|line| line.strip_prefix("ack:")).unwrap_or_default();
+            (consumed, finished) = (consumed + 1, finished + u64::from(frame.contains("\nlast:true\n")));
+            acks.extend(["ACK\nid:", id, if finished == producers { "\nreceipt:r" } else { "" }, "\n\n\0"]);
+            if !consumer.has_more() || finished == producers {
+                or_exit(consumer.write(std::mem::take(&mut acks).as_bytes()));
+            }
+        }
+        or_exit(consumer.frame());
+        consumed
+    });
+    Ok(f64::from(consumed) / start.elapsed().as_secs_f64())
+}
+
+/// From one connection's send to another's receipt of it, about once a millisecond.
+fn latency(target: &Target, topic: &str, time: Duration) -> Result<f64> {
+    let (mut reader, mut publisher) = (subscriber(target, topic, "auto", BUFFER)?, target.connect(BUFFER)?);
+    let (message, start, mut samples) = (target.message(topic, ""), Instant::now(), Vec::new());
+    while start.elapsed() < time {
+        let sent = Instant::now();
+        publisher.write(&message)?;
+        while reader.count()? == 0 {}
+        samples.push(sent.elapsed());
+        thread::sleep(Duration::from_millis(1));
+    }
+    samples.sort_unstable();
+    Ok(samples[samples.len() * 99 / 100].as_secs_f64() * 1e6)
+}
+
+/// Each connection subscribes to a topic of its own.
+fn idle(target: &Target, topic: &str, connections: u64) -> Result<()> {
+    rlimit::increase_nofile_limit(u64::MAX)?;
+    let open = |number| subscriber(target, &format!("{topic}.{number}"), "auto", 1024);
+    let clients = (0..connections).map(open).collect::<Result<Vec<_>>>()?;
+    println!("{}", clients.len());
+    std::io::stdin().read_line(&mut String::new())?;
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! A blocking client over mutual TLS that speaks just enough STOMP and NATS.
+
+use std::error::Error;
+use std::io::{self, BufRead, BufReader, IoSlice, Read, Write};
+use std::net::TcpStream;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{CipherSuite, ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+
+pub(crate) type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+const BODY: usize = 256;
+/// The last byte of each body, which no header holds. Counting these costs the same in both protocols.
+const MARK: u8 = 1;
+
+pub(crate) struct Target {
+    port: u16,
+    is_nats: bool,
+    tls: Arc<ClientConfig>,
+}
+
+impl Target {
+    pub(crate) fn new(protocol: &str, port: u16, identity: &Path) -> Result<Self> {
+        let certificates = |name| CertificateDer::pem_file_iter(identity.join(name))?.collect();
+        let (chain, cas): (std::result::Result<Vec<_>, _>, _) = (certificates("cert.pem"), certificates("ca.pem"));
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(cas?);
+        // Every broker is held to the same cipher.
+        let mut provider: CryptoProvider = tenantry_node::tls::provider();
+        provider.cipher_suites.retain(|suite| suite.suite() == CipherSuite::TLS13_AES_128_GCM_SHA256);
+        let builder = ClientConfig::builder_with_provider(provider.into());
+        let builder = builder.with_protocol_versions(&[&rustls::version::TLS13])?.with_root_certificates(roots);
+        let tls = builder.with_client_auth_cert(chain?, PrivateKeyDer::from_pem_file(identity.join("key.pem"))?)?;
+        Ok(Self { port, is_nats: protocol == "nats", tls: tls.into() })
+    }
+
+    pub(crate) fn connect(&self, buffer: usize) -> Result<Client> {
+        let socket = TcpStream::connect(("127.0.0.1", self.port))?;
+        socket.set_nodelay(true)?;
+        socket.set_read_timeout(Some(Duration::from_secs(30)))?;
+        let mut socket = BufReader::with_capacity(buffer, socket);
+        if self.is_nats {
+            socket.read_line(&mut String::new())?;
+        }
+        let tls = ClientConnection::new(self.tls.clone(), "127.0.0.1".try_into()?)?;
+        let mut client = Client { stream: StreamOwned::new(tls, Socket(socket)), is_nats: self.is_nats };
+        if self.is_nats {
+            client.request("CONNECT {\"verbose\":false}\r\nPING\r\n", "PONG")?;
+        } else {
+            client.request("CONNECT\naccept-version:1.2\nhost:localhost\n\n\0", "CONNECTED")?;
+        }
+        Ok(client)
+    }
+
+    /// One message. `headers` are whole STOMP lines.
+    pub(crate) fn message(&self, destination: &str, headers: &str) -> Vec<u8> {
+        let body = format!("{}{}", "x".repeat(BODY - 1), char::from(MARK));
+        match self.is_nats {
+            true => format!("PUB {} {BODY}\r\n{body}\r\n", subject(destination)).into(),
+            false => format!("SEND\ndestination:{destination}\n{headers}content-length:{BODY}\n\n{body}\0").into(),
+        }
+    }
+}
+
+fn subject(destination: &str) -> &str {
+    destination.trim_start_matches("/topic/")
+}
+
+pub(crate) struct Client {
+    stream: StreamOwned<ClientConnection, Socket>,
+    is_nats: bool,
+}
+
+impl Client {
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.stream.write_all(bytes)?;
+        Ok(self.stream.flush()?)
+    }
+
+    /// The next STOMP frame, or NATS line.
+    pub(crate) fn frame(&mut self) -> Result<String> {
+        let mut frame = Vec::new();
+        self.stream.read_until(if self.is_nats { b'\n' } else { 0 }, &mut frame)?;
+        let frame = String::from_utf8(frame)?;
+        if frame.is_empty() || ["ERROR", "-ERR"].iter().any(|start| frame.trim_start().starts_with(start)) {
+            return Err(format!("the broker refused or closed: {frame}").into());
+        }
+        Ok(frame)
+    }
+
+    /// Whether more than the end of a line has arrived and not been read.
+    pub(crate) fn has_more(&mut self) -> bool {
+        self.stream.conn.reader().into_first_chunk().is_ok_and(|chunk| chunk.len() > 1)
+    }
+
+    fn request(&mut self, text: &str, answer: &str) -> Result<()> {
+        self.write(text.as_bytes())?;
+        while !self.frame()?.trim_start().starts_with(answer) {}
+        Ok(())
+    }
+
+    pub(crate) fn subscribe(&mut self, destination: &str, ack: &str) -> Result<()> {
+        match self.is_nats {
+            true => self.request(&format!("SUB {} 1\r\nPING\r\n", subject(destination)), "PONG"),
+            false => self
+                .request(&format!("SUBSCRIBE\nid:1\ndestination:{destination}\nack:{ack}\nreceipt:r\n\n\0"), "RECEIPT"),
+        }
+    }
+
+    /// Waits for input, and gives the number of messages that end in it.
+    pub(crate) fn count(&mut self) -> Result<u64> {
+        let chunk = self.stream.fill_buf()?;
+        let (length, messages) = (chunk.len(), memchr::memchr_iter(MARK, chunk).count());
+        self.stream.consume(length);
+        if length == 0 { Err("the broker closed the connection".into()) } else { Ok(messages as u64) }
+    }
+}
+
+struct Socket(BufReader<TcpStream>);
+
+impl Read for Socket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl Write for Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.get_mut().write(bytes)
+    }
+
+    fn write_vectored(&mut self, chunks: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.0.get_mut().write_vectored(chunks)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,236 @@
+"""Nothing that was receipted is lost: across kill -9, a full disk, a restart and damage."""
+
+import contextlib
+import random
+import shutil
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from broker.wire import frame
+from harness.clients import Refused
+from harness.processes import PATIENCE, Exited, wait_until
+
+QUEUE = "/queue/T.acme.orders"
+PERSISTENT = {"persistent": "true"}
+
+
+def drain(client, queue):
+    client.subscribe(queue)
+    client.send(queue, "marker")
+    return [message.text for message in client.receive_through("marker")[:-1]]
+
+
+class Ledger:
+    """What one producer and one consumer were promised, over many lives of a broker."""
+
+    def __init__(self):
+        self.sent = 0
+        self.stored, self.ack_sent, self.acked = set(), set(), set()
+        self.under_way = threading.Event()
+
+    def produce(self, client):
+        with contextlib.suppress(Refused):
+            while True:
+                numbers = range(self.sent, self.sent + 10)
+                self.sent = numbers.stop
+                for number in numbers:
+                    client.write(frame("SEND", {"destination": QUEUE, "receipt": number, **PERSISTENT}, str(number)))
+                for _ in numbers:
+                    self.stored.add(int(client.answer()["receipt-id"]))
+                self.under_way.set()
+
+    def consume(self, client):
+        previous = -1
+        with contextlib.suppress(Refused):
+            client.subscribe(QUEUE, {"ack": "client-individual", "activemq.prefetchSize": 8})
+            while True:
+                command, message = client.read()
+                if command == "RECEIPT":
+                    self.acked.add(int(message.headers["receipt-id"]))
+                    continue
+                previous = self.check(int(message.text), previous)
+                self.ack_sent.add(previous)
+                client.write(frame("ACK", {"id": message.headers["ack"], "receipt": previous}))
+
+    def check(self, number, previous):
+        assert number not in self.acked, "a message came back after its ACK was receipted"
+        assert number > previous, "the queue's order broke"
+        # One whose ACK was sent may be gone even though the receipt never came.
+        skipped = [it for it in range(previous + 1, number) if it in self.stored and it not in self.ack_sent]
+        assert not skipped, "a receipted message was lost"
+        return number
+
+
+def test_fifty_kills_under_load_lose_nothing_and_bring_nothing_back(standalone, wire):
+    broker, ledger, rng = standalone(), Ledger(), random.Random(6)
+    with ThreadPoolExecutor() as threads:
+        for round_ in range(50):
+            if round_ % 5 == 4:
+                broker.launch()
+                time.sleep(rng.uniform(0, 0.08))
+                broker.kill()
+            broker.start()
+            ledger.under_way.clear()
+            running = [threads.submit(ledger.produce, wire(broker)), threads.submit(ledger.consume, wire(broker))]
+            was_under_way = ledger.under_way.wait(PATIENCE)
+            time.sleep(rng.uniform(0, 0.1))
+            broker.kill()
+            assert was_under_way and [task.result() for task in running]
+    previous, left = -1, list(map(int, drain(wire(broker.start()), QUEUE)))
+    for number in left:
+        previous = ledger.check(number, previous)
+    assert ledger.stored <= ledger.ack_sent | set(left)
+    assert len(ledger.stored) >= 500 and ledger.acked
+
+
+def test_a_restart_keeps_what_lasts_and_only_that(standalone, wire):
+    broker, durable = standalone().start(), {"activemq.subscriptionName": "d", "selector": "n > 1"}
+    client = wire(broker, hello={"client-id": "c"})
+    client.request("UNSUBSCRIBE", {"id": client.subscribe("/topic/T.acme.news.>", durable)})
+    client.request("UNSUBSCRIBE", {"id": client.subscribe("/queue/T.acme.Consumer.A.VirtualTopic.v")})
+    client.request("BEGIN", {"transaction": "open"})
+    client.send(QUEUE, "uncommitted", transaction="open", **PERSISTENT)
+    client.write(frame("SEND", {"destination": QUEUE, "note": "é", "priority": 7, **PERSISTENT}, "lasting"))
+    client.send(QUEUE, "passing")
+    broker.kill()
+
+    client = wire(broker.start(), hello={"client-id": "c"})
+    for number in (1, 2):
+        client.send("/topic/T.acme.news.x", str(number), n=number, **PERSISTENT)
+    client.send("/topic/T.acme.VirtualTopic.v", "virtual", **PERSISTENT)
+    broker.stop()
+    assert (client.last_words(), broker.process.returncode) == ("the broker is shutting down", 0)
+
+    client = wire(broker.start(), hello={"client-id": "c"})
+    client.subscribe("/topic/T.acme.news.>", durable)
+    assert client.receive().text == "2"
+    assert drain(client, "/queue/T.acme.Consumer.A.VirtualTopic.v") == ["virtual"]
+    client.subscribe(QUEUE)
+    client.send(QUEUE, "marker")
+    kept, _ = client.receive_through("marker")
+    assert (kept.text, kept.headers["note"], kept.headers["priority"]) == ("lasting", "é", "7")
+    assert kept.stamps == ("acme|east|a1", "acme")
+
+
+def test_a_backlog_stays_on_disk_in_order(standalone, wire):
+    broker, count = standalone().start(), 240
+    client = wire(broker)
+    for number in range(count):
+        client.send(QUEUE, f"{number} ".ljust(1_000_000, "x"), persistent=str(number % 3 == 0).lower())
+    assert broker.metric("broker_held_bytes", tenant="acme") > count * 1_000_000
+    assert broker.memory("VmHWM") < count * 1_000_000 * 0.6
+    client.subscribe(QUEUE, {"activemq.prefetchSize": 4})
+    assert [int(client.receive().data[:4].split()[0]) for _ in range(count)] == list(range(count))
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A file system of 24 MiB: a command that runs another with it mounted, and its path from outside."""
+    mount = tmp_path / "disk"
+    mount.mkdir()
+    script = 'mount -t tmpfs -o size=24m tmpfs "$0" && echo mounted && cat'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, mount]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"mounted\n", "this test needs user namespaces"
+        enter = ["nsenter", f"--target={holder.pid}", "--user", "--mount", "--preserve-credentials"]
+        yield enter, mount, Path(f"/proc/{holder.pid}/root{mount}")
+
+
+def fill(client):
+    """Sends until the broker refuses, and gives what it had receipted."""
+    stored = []
+    with pytest.raises(Refused, match="disk is full"):
+        while True:
+            body = f"{len(stored)} ".ljust(100_000, "x")
+            client.send(QUEUE, body, **PERSISTENT)
+            stored.append(body)
+    assert len(stored) > 20
+    return stored
+
+
+def test_a_full_disk_refuses_sends_and_loses_nothing(standalone, wire, small_disk):
+    broker = standalone()
+    broker.wrapper, broker.data, _ = small_disk
+    client = wire(broker.start())
+    stored = fill(client)
+    assert broker.get("/healthz")[0] == 503 and broker.metric("broker_disk_full") == 1
+    client.subscribe("/topic/T.acme.live")
+    client.send("/topic/T.acme.live", "needs no disk")
+    assert client.receive().text == "needs no disk"
+    broker.kill()
+
+    client = wire(broker.start())
+    client.subscribe(QUEUE, {"ack": "client", "activemq.prefetchSize": 10})
+    for body in stored:
+        message = client.receive()
+        assert message.text == body
+        client.ack(message)
+    wait_until(lambda: broker.get("/healthz")[0] == 200, what="room on the disk")
+    client.send(QUEUE, "after", **PERSISTENT)
+    assert client.receive().text == "after"
+
+
+def test_sends_resume_when_another_file_makes_room(standalone, wire, small_disk):
+    broker = standalone()
+    broker.wrapper, broker.data, outside = small_disk
+    (outside / "other").write_bytes(bytes(12 << 20))
+    client = wire(broker.start())
+    stored = fill(client)
+    (outside / "other").unlink()
+    wait_until(lambda: broker.get("/healthz")[0] == 200, what="room on the disk")
+    client.send(QUEUE, "after", **PERSISTENT)
+    assert drain(client, QUEUE) == [*stored, "after"]
+
+
+def test_a_second_broker_on_the_same_data_is_refused(standalone, wire):
+    first, second = standalone("first").start(), standalone("second")
+    wire(first).send(QUEUE, "kept", **PERSISTENT)
+    second.data = first.data
+    with pytest.raises(Exited, match="another broker is using"):
+        second.start()
+    first.kill()
+    assert drain(wire(second.start()), QUEUE) == ["kept"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda data: b"", id="emptied"),
+        pytest.param(lambda data: data[: len(data) // 2], id="cut"),
+        pytest.param(lambda data: b"junk" + data[4:], id="header"),
+        pytest.param(lambda data: data.replace(b"precious", b"precioua"), id="body"),
+    ],
+)
+def test_a_damaged_store_is_reported_and_never_reset(standalone, wire, damage):
+    broker = standalone().start()
+    wire(broker).send(QUEUE, "precious", **PERSISTENT)
+    broker.stop()
+    store = broker.data / "broker.redb"
+    whole = store.read_bytes()
+    store.write_bytes(damage(whole))
+    for _ in range(2):
+        with pytest.raises(Exited, match="broker.redb.*it is damaged"):
+            broker.start()
+    store.write_bytes(whole)
+    assert drain(wire(broker.start()), QUEUE) == ["precious"]
+
+
+def test_the_store_of_the_first_release_opens_whole(standalone, wire):
+    broker = standalone()
+    shutil.unpack_archive(Path(__file__).with_name("store-v1.tar.gz"), broker.data)
+    client = wire(broker.start(), hello={"client-id": "reader"})
+    client.subscribe(QUEUE)
+    urgent, plain = client.receive(), client.receive()
+    assert (urgent.text, urgent.headers["priority"], urgent.headers["content-length"]) == ("urgent", "9", "6")
+    expected = {"note": "é", "reply-to": "/queue/T.acme.replies", "timestamp": "1234", "expires": "99999999999999"}
+    assert (plain.text, {name: plain.headers[name] for name in expected}) == ("plain", expected)
+    assert plain.stamps == ("acme|east|a1", "acme")
+    client.subscribe("/topic/T.acme.news.>", {"activemq.subscriptionName": "news", "selector": "n > 1"})
+    assert client.receive().text == "while away"
+    client.send("/topic/T.acme.VirtualTopic.v", "virtual")
+    assert drain(client, "/queue/T.acme.Consumer.A.VirtualTopic.v") == ["virtual"]

@@ -1,0 +1,195 @@
+"""A tenant at a limit, or a client that misbehaves, hurts only itself."""
+
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from broker.wire import frame
+from harness.clients import Refused
+from harness.processes import PATIENCE, wait_until
+
+QUEUE, TOPIC = "/queue/T.acme.q", "/topic/T.acme.t"
+MIB = 1 << 20
+
+
+def works(client, tenant="globex"):
+    name = client.subscribe(f"/queue/T.{tenant}.check")
+    client.send(f"/queue/T.{tenant}.check", "alive", persistent="true")
+    text = client.receive().text
+    client.request("UNSUBSCRIBE", {"id": name})
+    return text == "alive"
+
+
+def succeeds(action):
+    try:
+        action()
+    except Refused:
+        return False
+    return True
+
+
+def test_connections(standalone, wire):
+    broker = standalone(tenant_max_connections=2).start()
+    first, _ = wire(broker), wire(broker)
+    with pytest.raises(Refused, match="tenant_max_connections = 2"):
+        wire(broker)
+    assert works(wire(broker, "globex"))
+    first.close()
+    wait_until(lambda: succeeds(lambda: wire(broker)))
+
+
+def test_subscriptions_count_offline_durables(standalone, wire):
+    broker, durable = standalone(tenant_max_subscriptions=2).start(), {"activemq.subscriptionName": "d"}
+    client = wire(broker, hello={"client-id": "c"})
+    client.request("UNSUBSCRIBE", {"id": client.subscribe(TOPIC, durable)})
+    client.subscribe(QUEUE)
+    with pytest.raises(Refused, match="tenant_max_subscriptions = 2"):
+        client.subscribe(TOPIC)
+    assert works(wire(broker, "globex"))
+    client.request("UNSUBSCRIBE", {"id": client.subscribe(TOPIC, durable), **durable})
+    client.subscribe(TOPIC)
+
+
+def test_destinations_are_freed_when_unused_or_deleted(standalone, wire):
+    broker = standalone(tenant_max_destinations=2).start()
+    client = wire(broker)
+    client.send(f"{QUEUE}.1", "x")
+    client.send(f"{QUEUE}.2", "x", persistent="true")
+    for third in (f"{QUEUE}.3", "/temp-queue/x"):
+        with pytest.raises(Refused, match="tenant_max_destinations = 2"):
+            client.send(third, "x")
+    other = wire(broker, "globex")
+    assert works(other)
+    delete = {"destination": f"{QUEUE}.2", "tenantry_delete": "true"}
+    with pytest.raises(Refused, match="DENY READ"):
+        other.request("UNSUBSCRIBE", delete)
+    client.request("UNSUBSCRIBE", delete)
+    client.send(f"{QUEUE}.3", "x")
+    name = client.subscribe(f"{QUEUE}.1")
+    client.receive()
+    client.request("UNSUBSCRIBE", {"id": name})
+    wait_until(lambda: succeeds(lambda: client.send(f"{QUEUE}.4", "x")))
+
+
+def test_bytes_refuse_a_whole_transaction_and_are_freed_by_acknowledging(standalone, wire):
+    broker, body = standalone(tenant_max_bytes=25_000).start(), "x" * 10_000
+    client = wire(broker)
+    client.send(QUEUE, body, persistent="true")
+    client.request("BEGIN", {"transaction": "t"})
+    client.send_all(QUEUE, [body] * 2, transaction="t")
+    with pytest.raises(Refused, match="tenant_max_bytes = 25000"):
+        client.request("COMMIT", {"transaction": "t"})
+    client.send(QUEUE, body)
+    with pytest.raises(Refused, match="tenant_max_bytes"):
+        client.send(QUEUE, body)
+    assert works(wire(broker, "globex"))
+    client.subscribe(QUEUE, ack="client")
+    client.ack(client.receive())
+    client.send(QUEUE, body)
+    assert broker.metric("broker_held_messages", tenant="acme") == 2
+
+
+def test_the_rate_is_shared_by_a_tenants_connections_and_holds_up_no_other(standalone, wire):
+    broker = standalone(tenant_max_rate=20).start()
+    clients, began = [wire(broker), wire(broker)], time.monotonic()
+    for client in clients:
+        client.write(frame("SEND", {"destination": TOPIC}, "x") * 2000)
+    wait_until(lambda: broker.metric("broker_received_total", tenant="acme") >= 10)
+    assert works(wire(broker, "globex"))
+    assert broker.metric("broker_received_total", tenant="acme") <= (time.monotonic() - began) * 20 + 4
+
+
+def test_a_publisher_waits_for_a_subscriber_that_reads_late(standalone, wire):
+    broker = standalone(slow_consumer_timeout="5m").start()
+    reader, writer, bodies = wire(broker), wire(broker), [f"{number} ".ljust(100_000) for number in range(600)]
+    reader.subscribe(TOPIC)
+    with ThreadPoolExecutor() as threads:
+        sending = threads.submit(writer.send_all, TOPIC, bodies)
+        counts = [0]
+
+        def has_stalled():
+            time.sleep(0.1)
+            counts.append(broker.metric("broker_received_total", tenant="acme"))
+            return counts[-1] == counts[-2] > 0
+
+        wait_until(has_stalled)
+        assert works(wire(broker, "globex"))
+        stalled_at = broker.metric("broker_received_total", tenant="acme")
+        assert reader.texts(len(bodies)) == bodies
+        sending.result()
+    assert stalled_at < len(bodies) / 2
+
+
+def test_a_subscriber_that_stops_reading_is_closed_and_a_queue_consumer_is_not(standalone, wire):
+    broker = standalone(slow_consumer_timeout="200ms").start()
+    stuck, worker, writer, bodies = wire(broker), wire(broker), wire(broker), ["x" * 100_000] * 200
+    worker.subscribe(QUEUE)
+    writer.send_all(QUEUE, bodies)
+    stuck.subscribe(TOPIC)
+    writer.send_all(TOPIC, bodies * 2)
+    stuck.last_words()
+    broker.wait_for_log("slow consumer")
+    assert worker.texts(len(bodies)) == bodies
+
+
+def test_frames_just_under_and_far_over_each_limit(standalone, wire):
+    broker = standalone().start()
+    bystander = wire(broker)
+    bystander.subscribe(QUEUE)
+    headers = {f"h{number}": "" for number in range(997)}
+    wire(broker).send(QUEUE, "x" * 10 * MIB, long="y" * (10 * 1024 - 5), **headers)
+    message = bystander.receive()
+    assert len(message.data) == 10 * MIB and headers.keys() <= message.headers.keys()
+    bystander.send("/queue/" + "T.acme.".ljust(1024, "x"), "")
+
+    send = f"SEND\ndestination:{QUEUE}\n".encode()
+    for start, filler, cause in [
+        (send + b"content-length:99999999999\n\n", b"x", "max_body_bytes"),
+        (send + b"\n", b"x", "max_body_bytes"),
+        (send + b"name:", b"x", "max_header_bytes"),
+        (send, b"a:b\n", "max_headers"),
+        (send + b"content-length:1\n\n", b"x", "no NUL follows"),
+        (send + b"no colon\n", b"x", "not name:value"),
+        (b"", b"x", "does not start with a STOMP command"),
+        (b"PUBLISH\n\n\0", b"\n", "unknown STOMP command"),
+    ]:
+        client = wire(broker)
+        succeeds(lambda client=client, data=start + filler * (11 * MIB // len(filler)): client.write(data))
+        assert cause in client.last_words()
+    with pytest.raises(Refused, match="more than 1024 bytes"):
+        bystander.send("/queue/" + "T.acme.".ljust(9000, "x"), "")
+    with pytest.raises(Refused, match="'priority' is 'high'"):
+        bystander.send(QUEUE, "", priority="high")
+    assert works(bystander, "acme")
+    assert broker.memory("VmHWM") < 200 * MIB
+
+
+def test_frame_limits_are_settings(standalone, wire):
+    broker = standalone(max_body_bytes=10, max_headers=16, max_header_bytes=300).start()
+    wire(broker).send(QUEUE, "x" * 10, a="x" * 298)
+    for body, headers in [("x" * 11, {}), ("", {"a": "x" * 299}), ("", dict.fromkeys("abcdefghijklmno", ""))]:
+        with pytest.raises(Refused, match="the limit set by max_"):
+            wire(broker).send(QUEUE, body, **headers)
+
+
+def test_stalled_handshakes_and_half_sent_frames_time_out_and_idle_clients_do_not(standalone, wire):
+    broker = standalone(handshake_timeout="2s", frame_timeout="200ms").start()
+    idle, halfway, mute = wire(broker), wire(broker), wire(broker, hello=None)
+    halfway.write(b"SEND\ndestination:")
+    with socket.create_connection(("127.0.0.1", broker.stomp_port), PATIENCE) as plain:
+        assert plain.recv(1) == b""
+    assert "frame_timeout" in halfway.last_words()
+    assert "handshake_timeout" in mute.last_words()
+    assert works(idle, "acme")
+
+
+def test_nothing_is_done_before_connect_or_after_disconnect(standalone, wire):
+    broker, send = standalone().start(), frame("SEND", {"destination": "/queue/T.acme.check"}, "out of turn")
+    early, late = wire(broker, hello=None), wire(broker)
+    early.write(send)
+    assert "send CONNECT first" in early.last_words()
+    late.write(frame("DISCONNECT") + send)
+    assert late.last_words() == ""
+    assert works(wire(broker), "acme")

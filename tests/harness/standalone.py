@@ -1,0 +1,71 @@
+"""The standalone broker, set up through its command line and its TOML file."""
+
+import json
+import re
+import urllib.error
+import urllib.request
+
+from harness.processes import PATIENCE, TENANTRY, Server, free_port
+
+
+def toml(table):
+    """JSON spells strings, numbers, booleans and lists as TOML does."""
+    return "".join(f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in table.items())
+
+
+class Standalone(Server):
+    """Change the attributes between starts to change the set-up. The ports and the store stay."""
+
+    def __init__(self, directory, identity, settings=None):
+        super().__init__(directory)
+        self.name = self.dir.name
+        self.identity = identity
+        self.settings = dict(settings or {})
+        self.ports = {"stomp+ssl": free_port()}
+        self.metrics_port = free_port()
+        self.data = self.dir / "data"
+        self.uplink = None
+        # The settings file's bytes, in place of those made from `settings` and `uplink`.
+        self.file = None
+        # A command that runs the broker's.
+        self.wrapper = []
+
+    @property
+    def stomp_port(self):
+        return self.ports["stomp+ssl"]
+
+    @property
+    def audit_log(self):
+        return self.data / "audit.jsonl"
+
+    def uplink_to(self, port, **settings):
+        self.uplink = {"address": f"127.0.0.1:{port}", **settings}
+
+    def launch(self):
+        config = self.dir / "broker.toml"
+        text = toml(self.settings) + (f"[uplink]\n{toml(self.uplink)}" if self.uplink else "")
+        config.write_bytes(text.encode() if self.file is None else self.file)
+        files = ["--dir", self.identity.dir, "--data", self.data, "--config", config]
+        addresses = ["--listen", f"127.0.0.1:{self.stomp_port}", "--metrics", f"127.0.0.1:{self.metrics_port}"]
+        return self.spawn([*self.wrapper, TENANTRY, "broker", *files, *addresses], "is listening on")
+
+    def get(self, path):
+        """The status and text of a page on the metrics port."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with direct.open(f"http://127.0.0.1:{self.metrics_port}{path}", timeout=PATIENCE) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def metric(self, name, **labels):
+        """The value of `tenantry_<name>`, or 0 if it has no such sample."""
+        pairs = ",".join(f'{label}="{value}"' for label, value in labels.items())
+        sample = f"tenantry_{name}" + (pairs and f"{{{pairs}}}")
+        found = re.search(rf"^{re.escape(sample)} (\d+)$", self.get("/metrics")[1], re.MULTILINE)
+        return int(found[1]) if found else 0
+
+    def memory(self, field="VmRSS"):
+        """Bytes of memory, now or (`VmHWM`) at the peak."""
+        with open(f"/proc/{self.process.pid}/status") as status:
+            return int(re.search(rf"{field}:\s+(\d+)", status.read())[1]) * 1024
