@@ -121,7 +121,8 @@ def test_a_backlog_stays_on_disk_in_order(standalone, wire):
     broker, count = standalone().start(), 240
     client = wire(broker)
     for number in range(count):
-        client.send(QUEUE, f"{number} ".ljust(1_000_000, "x"), persistent=str(number % 3 == 0).lower())
+        headers = {"persistent": str(number % 3 == 0).lower(), "content-length": 1_000_000}
+        client.send(QUEUE, f"{number} ".ljust(1_000_000, "x"), **headers)
     assert broker.metric("broker_held_bytes", tenant="acme") > count * 1_000_000
     assert broker.memory("VmHWM") < count * 1_000_000 * 0.6
     client.subscribe(QUEUE, {"activemq.prefetchSize": 4})

@@ -27,17 +27,14 @@ fn trim(text: &str) -> &str {
     text.trim_matches(|c| c <= ' ')
 }
 
-/// The members of a header, each with whether it is a private alias.
-///
-/// A name with no prefix is a topic if the first member is one, and otherwise a queue.
+/// The members of a header, each with whether it is a private alias. A name with no prefix is a queue.
 fn split(header: &str) -> Result<Vec<(Address, bool)>> {
     let names = header.split_once('?').map_or(header, |(names, _options)| names);
-    let (mut members, mut length) = (Vec::<(Address, bool)>::new(), 0);
+    let (mut members, mut length) = (Vec::new(), 0);
     for member in names.split(',').map(trim).filter(|member| !member.is_empty()) {
         let prefixed =
             PREFIXES.iter().find_map(|(prefix, kind, alias)| Some((member.strip_prefix(prefix)?, *kind, *alias)));
-        let first = members.first().map(|(first, _)| first.kind).filter(|kind| *kind == Kind::Topic);
-        let (name, kind, is_alias) = prefixed.unwrap_or((member, first.unwrap_or(Kind::Queue), false));
+        let (name, kind, is_alias) = prefixed.unwrap_or((member, Kind::Queue, false));
         length += name.len() + usize::from(!members.is_empty());
         if length > MAX_DESTINATION {
             return Err(ErrorKind::TooLarge.because(format!("the destination has more than {MAX_DESTINATION} bytes")));
