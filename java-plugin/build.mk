@@ -1,7 +1,7 @@
 MVN := mvn --batch-mode --quiet
 MVN_DEPENDENCY := $(MVN) org.apache.maven.plugins:maven-dependency-plugin:3.8.1
 JAR := java-plugin/target/tenantry-activemq.jar
-JAVA_SOURCES = $(shell find java-plugin/src tests demo examples bench -name '*.java' 2>/dev/null)
+JAVA_SOURCES = $(shell find java-plugin/src java-plugin/examples tests demo bench -name '*.java')
 JAVA_FORMAT := build/google-java-format-1.28.0-all-deps.jar
 JAVAC := javac -Xlint:all,-path -Werror -proc:none -cp '$(JAR):build/activemq-6.2.7/*'
 
@@ -21,7 +21,7 @@ build/activemq-%/ready: java-plugin/runtime/pom.xml
 
 # The programs of the demo, the tests, the examples and the benchmarks.
 java-tools: jar build/activemq-6.2.7/ready
-	$(JAVAC) -d build/java $(filter-out java-plugin/%,$(JAVA_SOURCES))
+	$(JAVAC) -d build/java $(filter-out java-plugin/src/%,$(JAVA_SOURCES))
 
 $(JAVA_FORMAT):
 	$(MVN_DEPENDENCY):copy -DoutputDirectory=build \

@@ -1,12 +1,15 @@
 """A stock ActiveMQ, set up through its XML file alone."""
 
+import contextlib
+import json
 import os
 import shutil
 import subprocess
 from xml.sax.saxutils import quoteattr
 
+from harness.clients import Refused
 from harness.jms import JAR, QUICK, Jms, Jvm, java
-from harness.processes import free_port
+from harness.processes import free_port, wait_until
 
 DEBIAN = "debian"
 DEBIAN_HOME = "/usr/share/activemq"
@@ -49,6 +52,7 @@ class ActiveMQ(Jvm):
         self.plugin = True
         self.properties = {}
         self.flags = QUICK
+        self.wrapper = []
         self.attributes = {"useJmx": "true"}
         self.advisories = False
         self.journal = "1mb"
@@ -63,9 +67,9 @@ class ActiveMQ(Jvm):
     def url(self, scheme="ssl"):
         return f"{scheme}://127.0.0.1:{self.ports[scheme]}"
 
-    def bridge_to(self, peer, scheme="ssl", **attributes):
+    def bridge_to(self, peer, scheme="ssl", inside="", **attributes):
         uri = f"static:({peer.url(scheme)})?initialReconnectDelay=100&useExponentialBackOff=false"
-        self.bridges.append({"name": f"to-{peer.name}", "uri": uri, "networkTTL": "3", **attributes})
+        self.bridges.append(({"name": f"to-{peer.name}", "uri": uri, "networkTTL": "3", **attributes}, inside))
 
     def _xml(self):
         def attributes(pairs):
@@ -81,7 +85,9 @@ class ActiveMQ(Jvm):
             journal=self.journal,
             attributes=attributes(self.attributes),
             advisories=str(self.advisories).lower(),
-            bridges="".join(f"<networkConnector {attributes(bridge)}/>" for bridge in self.bridges),
+            bridges="".join(
+                f"<networkConnector {attributes(a)}>{inside}</networkConnector>" for a, inside in self.bridges
+            ),
             plugins=plugins and f"<plugins>{plugins}</plugins>",
             extra=self.extra,
             listeners="".join(f'<transportConnector name="{it}" uri="{self.url(it)}"/>' for it in self.ports),
@@ -93,7 +99,7 @@ class ActiveMQ(Jvm):
         flags = [*self.flags, *(f"-D{name}={value}" for name, value in self.properties.items())]
         ready = "For help or more information"
         if self.version != DEBIAN:
-            command = [*java(self.version, flags), "Driver", xml]
+            command = [*self.wrapper, *java(self.version, flags), "Driver", xml]
             return self.spawn(command, ready, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=self.dir)
         assert os.path.isdir(DEBIAN_HOME), "install Debian's activemq package"
         for folder in ("lib", "conf"):
@@ -118,3 +124,24 @@ class ActiveMQ(Jvm):
     @property
     def audit_log(self):
         return self.dir / "data" / "tenantry-audit.jsonl"
+
+    def events(self, *kinds):
+        lines = self.audit_log.read_text().splitlines(keepends=True)
+        events = [json.loads(line) for line in lines if line.endswith("\n")]
+        return [event for event in events if event["event"] in kinds]
+
+    def wait_for_demand(self, queue, consumers=1):
+        """Waits until a bridge, or anyone else, consumes from a queue here."""
+
+        def has_consumers():
+            with contextlib.suppress(Refused):
+                return self.queue(queue, "ConsumerCount") >= consumers
+
+        wait_until(has_consumers, what=f"demand for {queue}")
+
+
+def start_all(*brokers):
+    for broker in brokers:
+        broker.launch()
+    for broker in brokers:
+        broker.ready()

@@ -129,7 +129,24 @@ def test_a_client_that_claims_to_be_a_broker_is_closed(site, connect, name):
 
 def test_no_name_carries_a_message_between_tenants(connect, name):
     """Seeded. ActiveMQ itself parses and matches the names, with consumers attached both before and after."""
-    pieces = ["T.acme.", "T.globex.", "T.*.", "T.", ",", ",topic://", " ", "?a=", "*", ">", ".>", ".", ".a", ".a", ".*", name]
+    pieces = [
+        "T.acme.",
+        "T.globex.",
+        "T.*.",
+        "T.",
+        ",",
+        ",topic://",
+        " ",
+        "?a=",
+        "*",
+        ">",
+        ".>",
+        ".",
+        ".a",
+        ".a",
+        ".*",
+        name,
+    ]
     choose = random.Random(2).choices
     names = [
         f"/{type_}/{start}{''.join(choose(pieces, k=length))}"

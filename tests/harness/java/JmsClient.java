@@ -103,7 +103,8 @@ final class JmsClient {
   static ActiveMQDestination destination(String name) {
     String prefix = name.substring(0, name.indexOf('/', 1) + 1);
     return ActiveMQDestination.createDestination(
-        name.substring(prefix.length()).replaceAll(",/(queue|topic)/", ",$1://"), TYPES.get(prefix));
+        name.substring(prefix.length()).replaceAll(",/(queue|topic)/", ",$1://"),
+        TYPES.get(prefix));
   }
 
   private static String name(Destination destination) {

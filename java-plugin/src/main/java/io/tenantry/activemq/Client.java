@@ -14,6 +14,7 @@ import org.apache.activemq.broker.TransportConnection;
 import org.apache.activemq.command.ActiveMQDestination;
 import org.apache.activemq.command.ConsumerId;
 import org.apache.activemq.command.ConsumerInfo;
+import org.apache.activemq.network.DemandForwardingBridgeSupport;
 
 /**
  * One connection, and the core's answers about it, which it remembers so that steady traffic does
@@ -71,7 +72,14 @@ final class Client {
    */
   boolean sending;
 
+  /** Whether it is a bridge that has subscribed to a wildcard. */
+  volatile boolean wildcards;
+
   private final Guard guard;
+
+  /** The bridge in this process that the connection is a half of, or null. */
+  private final DemandForwardingBridgeSupport bridge;
+
   private volatile Memory memory = new Memory(-1);
   private volatile String closedBecause;
 
@@ -81,6 +89,7 @@ final class Client {
     this.connection = (TransportConnection) context.getConnection();
     this.remote = connection.getRemoteAddress();
     this.who = who;
+    this.bridge = Internals.bridgeOf(connection.getTransport());
     this.fragile = is(Role.BRIDGE) && !Origin.isTranslated(connection.getTransport());
   }
 
@@ -118,9 +127,22 @@ final class Client {
       closedBecause = reason;
       guard.report.closing(this, reason);
       if (guard.enforcing) {
-        connection.stopAsync(new IOException(reason));
+        IOException cause = new IOException(reason);
+        if (bridge != null) {
+          // A bridge dials again after a failure, and stays down if its local half merely stops.
+          bridge.serviceRemoteException(cause);
+        }
+        connection.stopAsync(cause);
       }
     }
+  }
+
+  /**
+   * False if the client is a bridge whose wildcard reaches a destination that its connector leaves
+   * out.
+   */
+  boolean wouldForward(ActiveMQDestination single) {
+    return !wildcards || bridge == null || Internals.forwards(bridge, single);
   }
 
   Known known(ActiveMQDestination single) {

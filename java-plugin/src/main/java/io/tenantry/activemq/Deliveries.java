@@ -67,7 +67,7 @@ final class Deliveries implements MessageAuthorizationPolicy {
       boolean allowed =
           AdvisorySupport.isAdvisoryTopic(place)
               ? maySee(place, message.getDataStructure())
-              : client.decide(Action.READ, place).allowed;
+              : client.decide(Action.READ, place).allowed && client.wouldForward(place);
       return allowed && (next == null || next.isAllowedToConsume(context, message));
     } catch (RuntimeException fault) {
       Report.LOG.debug("Tenantry withheld a message from {}", client.identity(), fault);

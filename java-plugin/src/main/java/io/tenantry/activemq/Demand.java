@@ -5,11 +5,14 @@ import io.tenantry.internal.Principal.Role;
 import io.tenantry.internal.Verdict;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.stream.Collectors;
+import java.util.stream.Stream;
 import org.apache.activemq.advisory.AdvisorySupport;
 import org.apache.activemq.command.ActiveMQDestination;
 import org.apache.activemq.command.ConsumerInfo;
 import org.apache.activemq.command.Message;
 import org.apache.activemq.command.MessageDispatch;
+import org.apache.activemq.filter.DestinationFilter;
 
 /**
  * Narrows the demand that crosses a bridge to the tenants that it carries, both where it leaves and
@@ -31,6 +34,9 @@ final class Demand {
       Verdict verdict = bridge.decide(Action.READ, member);
       guard.report.decided(bridge, verdict, Action.READ, Client.uri(member));
     }
+    bridge.wildcards |=
+        wanted.getDestination().isPattern()
+            && !AdvisorySupport.isAdvisoryTopic(wanted.getDestination());
     // A durable subscription loses its backlog if its name changes, as a spelt-out wildcard would
     // with the tenants.
     return guard.enforcing ? narrow(bridge, wanted, !wanted.isDurable()) : wanted;
@@ -54,16 +60,54 @@ final class Demand {
       return;
     }
     if (advisory) {
-      ConsumerInfo narrowed = narrow(bridge, (ConsumerInfo) message.getDataStructure(), true);
-      if (narrowed.getDestination() != null) {
+      ConsumerInfo listening = bridge.narrowed.get(dispatch.getConsumerId());
+      if (listening != null) {
         Message copy = message.copy();
-        copy.setDataStructure(narrowed);
+        copy.setDataStructure(
+            announce(
+                bridge, (ConsumerInfo) message.getDataStructure(), listening.getDestination()));
         dispatch.setMessage(copy);
       }
     } else if (!bridge.decide(Action.READ, Deliveries.placeOf(message)).allowed) {
       // It was matched while the subscription was offline, under wider rights or none.
       dispatch.setMessage(null);
     }
+  }
+
+  /** What to tell a bridge of a consumer, given the advisory topics that it listens to. */
+  private ConsumerInfo announce(Client bridge, ConsumerInfo consumer, ActiveMQDestination topics) {
+    ConsumerInfo narrowed = narrow(bridge, consumer, true);
+    ActiveMQDestination carried = narrowed.getDestination();
+    if (carried == null) {
+      return ignored(consumer);
+    }
+    if (carried.equals(consumer.getDestination())
+        || hears(topics, carried.createDestination("any"))) {
+      return narrowed;
+    }
+    // The connector lists its destinations, and would match no composite against that list.
+    List<ActiveMQDestination> listed =
+        Stream.of(Client.members(carried))
+            .filter(member -> hears(topics, member))
+            .collect(Collectors.toList());
+    if (listed.size() != 1) {
+      return listed.isEmpty() ? ignored(consumer) : consumer;
+    }
+    narrowed.setDestination(listed.get(0));
+    return narrowed;
+  }
+
+  private static boolean hears(ActiveMQDestination topics, ActiveMQDestination single) {
+    ActiveMQDestination topic = AdvisorySupport.getConsumerAdvisoryTopic(single);
+    return Stream.of(Client.members(topics))
+        .anyMatch(it -> DestinationFilter.parseFilter(it).matches(topic));
+  }
+
+  /** A bridge passes on no demand for a browser. */
+  private static ConsumerInfo ignored(ConsumerInfo consumer) {
+    ConsumerInfo browser = consumer.copy();
+    browser.setBrowser(true);
+    return browser;
   }
 
   private ConsumerInfo narrow(Client bridge, ConsumerInfo wanted, boolean spellOut) {

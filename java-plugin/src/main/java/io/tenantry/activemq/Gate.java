@@ -25,7 +25,9 @@ final class Gate extends TransportFilter implements BrokerServiceAware {
   Gate(Transport next, Guard guard) {
     super(next);
     this.guard = guard;
- if (guard.enforcing) { Internals.decodeAmqp(next); }
+    if (guard.enforcing) {
+      Internals.decodeAmqp(next);
+    }
   }
 
   /** Throws unless the connection came through a gate that had nothing against it. */

@@ -3,7 +3,6 @@ package io.tenantry.activemq;
 import org.apache.activemq.broker.Connection;
 import org.apache.activemq.broker.TransportConnection;
 import org.apache.activemq.transport.Transport;
-import org.apache.activemq.transport.TransportFilter;
 import org.apache.activemq.transport.vm.VMTransport;
 
 /** Where a connection really comes from. Nothing that a client sends enters into it. */
@@ -23,11 +22,7 @@ enum Origin {
     if (vm == null) {
       return SOCKET;
     }
-    Object listener = Internals.peerOf(vm).getTransportListener();
-    while (listener instanceof TransportFilter) {
-      listener = ((TransportFilter) listener).getTransportListener();
-    }
-    String type = listener.getClass().getName();
+    String type = Internals.listenerOf(vm).getClass().getName();
     return type.startsWith("org.apache.activemq.network.")
             || type.startsWith("org.apache.activemq.proxy.")
         ? RELAY

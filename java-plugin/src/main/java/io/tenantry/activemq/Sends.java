@@ -25,14 +25,14 @@ final class Sends {
   private final Guard guard;
   private final Quotas quotas;
   private final boolean scheduling;
- private final boolean brokerNamesSenders;
+  private final boolean brokerNamesSenders;
 
   Sends(Broker next, Guard guard, Quotas quotas) {
     this.next = next;
     this.guard = guard;
     this.quotas = quotas;
     this.scheduling = next.getBrokerService().isSchedulerSupport();
- this.brokerNamesSenders = guard.enforcing && next.getBrokerService().isPopulateJMSXUserID();
+    this.brokerNamesSenders = guard.enforcing && next.getBrokerService().isPopulateJMSXUserID();
   }
 
   void send(Client client, ProducerBrokerExchange exchange, Message message) throws Exception {
@@ -120,7 +120,8 @@ final class Sends {
             .getRegionDestination()
             .getActiveMQDestination()
             .equals(message.getDestination())) {
-      exchange.setMutable(true); }
+      exchange.setMutable(true);
+    }
     if (brokerNamesSenders) {
       Internals.setUserName(exchange.getConnectionContext(), message.getUserID());
     }

@@ -16,7 +16,11 @@ final class Stamp {
   static final String RELAYED_USER = "tenantry_user";
 
   private static final String RELAYED_PATH = "tenantry_path";
-  /** With it, an AMQP receiver would get the body as a whole message, with stamps of the sender's choice. */
+
+  /**
+   * With it, an AMQP receiver would get the body as a whole message, with stamps of the sender's
+   * choice.
+   */
   private static final String RAW_AMQP = "JMS_AMQP_NATIVE";
 
   private static final String USER = "JMSXUserID";
@@ -45,7 +49,7 @@ final class Stamp {
     message.removeProperty(USER);
     message.removeProperty(RELAYED_USER);
     message.removeProperty(RELAYED_PATH);
-message.removeProperty(RAW_AMQP);
+    message.removeProperty(RAW_AMQP);
     message.setProperty(TENANT, tenant);
   }
 

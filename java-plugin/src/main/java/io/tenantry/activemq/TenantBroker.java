@@ -3,12 +3,14 @@ package io.tenantry.activemq;
 import io.tenantry.Action;
 import io.tenantry.internal.Principal.Role;
 import io.tenantry.internal.Rules.Operation;
+import java.io.IOException;
 import org.apache.activemq.advisory.AdvisorySupport;
 import org.apache.activemq.broker.Broker;
 import org.apache.activemq.broker.BrokerFilter;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.ConsumerBrokerExchange;
 import org.apache.activemq.broker.ProducerBrokerExchange;
+import org.apache.activemq.broker.SuppressReplyException;
 import org.apache.activemq.broker.region.BaseDestination;
 import org.apache.activemq.broker.region.Destination;
 import org.apache.activemq.broker.region.MessageReference;
@@ -78,8 +80,9 @@ final class TenantBroker extends BrokerFilter {
     }
     Client client = guard.client(context);
     if (guard.enforcing && (client == null || client.closedBecause() != null)) {
-      throw new SecurityException(
-          "the connection is closed" + (client == null ? "" : ": " + client.closedBecause()));
+      // With no reply, a client that fails over repeats the command under its new certificate.
+      throw new SuppressReplyException(
+          "the connection is closed", new IOException("closed by Tenantry"));
     }
     return client;
   }
@@ -104,7 +107,7 @@ final class TenantBroker extends BrokerFilter {
       quotas.admitConnection(client);
       if (guard.enforcing) {
         clientIds.scope(client, context, info);
-        
+
         if (client.is(Role.TENANT) || client.is(Role.BRIDGE)) {
           context.setMessageAuthorizationPolicy(
               new Deliveries(guard, client, context.getMessageAuthorizationPolicy()));
@@ -160,7 +163,8 @@ final class TenantBroker extends BrokerFilter {
   @Override
   public void send(ProducerBrokerExchange exchange, Message message) throws Exception {
     Client client = client(exchange.getConnectionContext());
-    if (client == null) { sends.forward(exchange, message);
+    if (client == null) {
+      sends.forward(exchange, message);
       return;
     }
     checkTransaction(client, message.getTransactionId());
@@ -318,8 +322,11 @@ final class TenantBroker extends BrokerFilter {
       throws Exception {
     Client client = isAdvisory(destination) ? null : restricted(context);
     if (client != null) {
-      // The right to use a temporary destination has just been checked, and creating one takes more.
-      if (guard.enforcing && !destination.isTemporary()) { client.require(Action.CREATE, destination); }
+      // The right to use a temporary destination has just been checked, and creating one takes
+      // more.
+      if (guard.enforcing && !destination.isTemporary()) {
+        client.require(Action.CREATE, destination);
+      }
       if (temporary || !destination.isTemporary()) {
         quotas.admitDestination(client, destination);
       }

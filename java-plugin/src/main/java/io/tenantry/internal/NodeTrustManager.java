@@ -70,9 +70,11 @@ final class NodeTrustManager extends X509ExtendedTrustManager {
     try {
       node.run(own -> Native.verifyServer(own, encoded, Objects.toString(host, ""), serverRegion));
     } catch (RuntimeException refusal) {
-      throw new CertificateException(
-          "refused the server with " + Native.describe(encoded[0]) + " : " + refusal.getMessage(),
-          refusal);
+      String line =
+          "refused the server with " + Native.describe(encoded[0]) + " : " + refusal.getMessage();
+      // ActiveMQ shakes hands on a thread of its own, and its caller may see only a closed socket.
+      Native.log(true, line);
+      throw new CertificateException(line, refusal);
     }
   }
 }

@@ -1,0 +1,4 @@
+.PHONY: run
+
+run: java-tools
+	@demo/run

@@ -1,0 +1,111 @@
+"""Two brokers of one region, whose bridge each end narrows in its own way."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from harness.activemq import start_all
+from harness.clients import Refused
+from harness.processes import free_port, wait_until
+
+pytestmark = pytest.mark.xdist_group("activemq-bridges")
+
+PUSHED = """<staticallyIncludedDestinations>
+  <queue physicalName="T.globex.pushed"/><queue physicalName="T.acme.pushed"/><queue physicalName="T.initech.pushed"/>
+</staticallyIncludedDestinations>"""
+
+
+@pytest.fixture(scope="module")
+def pair(module_world):
+    """`left` would export acme and globex. `right` would import acme and initech."""
+    region = module_world.region()
+    left = module_world.activemq(region, {"bridge_tenants": "east/right=acme,globex"}, "left")
+    right = module_world.activemq(region, {"bridge_tenants": "east/left=acme,initech"}, "right")
+    for broker in (left, right):
+        broker.ports["tcp"] = free_port()
+    left.bridge_to(right, inside=PUSHED, duplex="true")
+    start_all(left, right)
+    return SimpleNamespace(region=region, left=left, right=right)
+
+
+def test_a_local_wildcard_relays_the_tenants_that_both_ends_allow_and_pulls_no_other(pair, world, name):
+    for near, far in [(pair.right, pair.left), (pair.left, pair.right)]:
+        suffix = f"{name}.{near.name}"
+        sender, relay = world.closing(far.local()), world.closing(near.local())
+        for tenant in ("globex", "initech", "acme"):
+            sender.send(f"/queue/T.{tenant}.{suffix}", tenant, persistent=True)
+        relay.subscribe(f"/queue/T.*.{suffix}")
+        assert relay.receive().text == "acme"
+        sender.send(f"/queue/T.acme.{suffix}", "marker", persistent=True)
+        assert relay.receive().text == "marker"
+        for tenant in ("globex", "initech"):
+            assert far.queue(f"T.{tenant}.{suffix}", "DispatchCount") == 0
+            sender.subscribe(f"/queue/T.{tenant}.{suffix}")
+            assert sender.receive().text == tenant
+
+
+def test_a_catch_all_wildcard_pulls_only_what_the_exporter_allows(pair, world, name):
+    sender, relay = world.closing(pair.left.local()), world.closing(pair.right.local())
+    relay.subscribe(f"/queue/*.*.{name}")
+    for destination in (f"T.initech.{name}", f"no.tenant.{name}", f"T.acme.{name}"):
+        sender.send(f"/queue/{destination}", destination, persistent=True)
+    assert relay.receive().text == f"T.acme.{name}"
+    assert [pair.left.queue(f"{it}.{name}", "DispatchCount") for it in ("T.initech", "no.tenant")] == [0, 0]
+
+
+def test_a_refused_message_is_quarantined_and_the_bridge_stays_up(pair, world):
+    operator, sender = world.closing(pair.right.local()), world.closing(pair.left.local())
+    operator.subscribe("/queue/ActiveMQ.Quarantine")
+    for tenant in ("initech", "globex"):
+        sender.send(f"/queue/T.{tenant}.pushed", tenant, persistent=True)
+    kept = operator.receive()
+    assert (kept.text, kept.headers["tenantry_destination"]) == ("globex", "queue://T.globex.pushed")
+    assert (kept.headers["tenantry_bridge"], kept.stamps[1]) == ("_broker|east|left", None)
+    operator.subscribe("/queue/T.acme.pushed")
+    sender.send("/queue/T.acme.pushed", "still up", persistent=True)
+    assert operator.receive().text == "still up"
+    wait_until(lambda: pair.left.queue("T.globex.pushed", "QueueSize") == 0)
+    assert pair.left.queue("T.initech.pushed", "DispatchCount") == 0
+    assert pair.right.events("disconnected") == []
+
+
+def test_a_stamp_that_disagrees_with_its_destination_is_quarantined(pair, world, name):
+    peer, operator = world.stomp(pair.right, pair.left.identity), world.closing(pair.right.local())
+    operator.subscribe("/queue/ActiveMQ.Quarantine")
+    peer.send(f"/queue/T.acme.{name}", "smuggled", headers={"cresco_tenant": "initech"})
+    assert operator.receive().headers["tenantry_claimed_tenant"] == "initech"
+    operator.subscribe(f"/queue/T.acme.{name}")
+    peer.send(f"/queue/T.acme.{name}", "honest", headers={"cresco_tenant": "acme", "tenantry_user": "acme|far|a"})
+    message = operator.receive()
+    assert (message.text, message.stamps) == ("honest", ("acme|far|a", "acme"))
+    with pytest.raises(Refused, match="does not carry"):
+        peer.subscribe(f"/queue/T.globex.{name}")
+
+
+def test_a_bridge_half_without_a_certificate_is_never_local(pair, world, name):
+    pair.left.call("add_bridge", uri=f"static:({pair.right.url('tcp')})")
+    pair.left.wait_for_log("a network or proxy connector must have the peer's certificate")
+    relay, sender = world.closing(pair.right.local()), world.closing(pair.left.local())
+    for tenant in ("initech", "acme"):
+        relay.subscribe(f"/queue/T.{tenant}.{name}")
+        sender.send(f"/queue/T.{tenant}.{name}", tenant)
+    assert relay.receive().text == "acme"
+    assert pair.left.queue(f"T.initech.{name}", "ConsumerCount") == 0
+
+
+@pytest.mark.parametrize("carried", ["*", "acme,globex,initech"])
+def test_one_connector_for_each_tenant_strands_nothing(world, carried):
+    region = world.region()
+    left, right = (world.activemq(region, {"bridge_tenants": f"east={carried}"}, it) for it in ("left", "right"))
+    for tenant in ("acme", "globex"):
+        only = (
+            f'<dynamicallyIncludedDestinations><queue physicalName="T.{tenant}.>"/></dynamicallyIncludedDestinations>'
+        )
+        left.bridge_to(right, inside=only, name=tenant)
+    start_all(left, right)
+    sender, relay = world.closing(left.local()), world.closing(right.local())
+    relay.subscribe("/queue/T.*.inbox")
+    for tenant in ("initech", "acme", "globex"):
+        sender.send(f"/queue/T.{tenant}.inbox", tenant, persistent=True, times=5)
+    assert sorted(relay.receive().text for _ in range(10)) == ["acme"] * 5 + ["globex"] * 5
+    assert left.queue("T.initech.inbox", "DispatchCount") == 0

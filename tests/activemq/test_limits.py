@@ -1,0 +1,108 @@
+"""Each test drives a tenant of its own to one limit, and checks that another tenant is still served."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from harness.activemq import start_all
+from harness.clients import Refused
+from harness.processes import wait_until
+
+pytestmark = pytest.mark.xdist_group("activemq-limits")
+
+LIMITS = {"connections": 3, "subscriptions": 3, "destinations": 5, "bytes": 200_000, "rate": 20}
+LARGE = "x" * 40_000
+
+
+@pytest.fixture(scope="module")
+def site(module_world):
+    region = module_world.region()
+    limited = module_world.activemq(region, {f"tenant_max_{name}": value for name, value in LIMITS.items()}, "limited")
+    feeder = module_world.activemq(region, name="feeder")
+    pushed = '<staticallyIncludedDestinations><queue physicalName="T.*.pushed"/></staticallyIncludedDestinations>'
+    feeder.bridge_to(limited, inside=pushed, staticBridge="true")
+    start_all(limited, feeder)
+    return SimpleNamespace(region=region, limited=limited, feeder=feeder)
+
+
+@pytest.fixture
+def connect(site, world, name):
+    """Connects the test's own tenant. Afterwards, with those clients still connected, another tenant must work."""
+    identity = site.region.enroll(name)
+    yield lambda **options: world.jms(site.limited, identity, **options)
+    other = world.jms(site.limited, site.region.enroll(f"other-{name}"))
+    other.subscribe(f"/queue/T.other-{name}.x")
+    other.send(f"/queue/T.other-{name}.x", LARGE)
+    assert other.receive().text == LARGE
+
+
+def succeeds(call):
+    with contextlib.suppress(Refused):
+        call()
+        return True
+
+
+def test_connections(connect):
+    clients = [connect() for _ in range(3)]
+    with pytest.raises(Refused, match="tenant_max_connections=3"):
+        connect()
+    clients[0].close()
+    wait_until(lambda: succeeds(connect))
+
+
+def test_subscriptions_count_offline_durables(connect, name):
+    topic = f"/topic/T.{name}.x"
+    away = connect(client_id="away")
+    away.subscribe(topic, durable="d")
+    away.close()
+    client = connect()
+    client.subscribe(topic)
+    client.subscribe(topic)
+    with pytest.raises(Refused, match="tenant_max_subscriptions=3"):
+        client.subscribe(topic)
+    connect(client_id="away").call("unsubscribe", name="d")
+    client.subscribe(topic)
+
+
+def test_destinations(connect, name):
+    client = connect()
+    client.call("temporary")
+    for number in range(4):
+        client.send(f"/queue/T.{name}.q{number}", "m")
+    one_more = f"/queue/T.{name}.q4"
+    for attempt in (lambda: client.send(one_more, "m"), lambda: client.subscribe(one_more), client.temporary_queue):
+        with pytest.raises(Refused, match="tenant_max_destinations=5"):
+            attempt()
+    client.send(f"/queue/T.{name}.q0", "an old one still works")
+    client.call("delete", destination=f"/queue/T.{name}.q0")
+    client.send(one_more, "m")
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_bytes_are_shared_by_the_tenants_destinations(connect, name, persistent):
+    client = connect()
+    for number in range(4):
+        client.send(f"/queue/T.{name}.q.{number}", LARGE, persistent=persistent)
+    with pytest.raises(Refused, match="tenant_max_bytes=200000"):
+        client.send(f"/queue/T.{name}.q.0", LARGE, persistent=persistent)
+    client.subscribe(f"/queue/T.{name}.q.*")
+    wait_until(lambda: succeeds(lambda: client.send(f"/queue/T.{name}.q.0", LARGE, persistent=persistent)))
+
+
+def test_rate(connect, name):
+    client = connect()
+    client.send(f"/topic/T.{name}.x", "m", times=20)
+    with pytest.raises(Refused, match="tenant_max_rate=20"):
+        client.send(f"/topic/T.{name}.x", "m", times=1000)
+    wait_until(lambda: succeeds(lambda: client.send(f"/topic/T.{name}.x", "m")))
+
+
+def test_a_full_tenant_does_not_block_a_shared_bridge(site, world):
+    sender, operator = world.closing(site.feeder.local()), world.closing(site.limited.local())
+    sender.send("/queue/T.full.pushed", LARGE, persistent=True, times=10)
+    wait_until(lambda: site.feeder.queue("T.full.pushed", "QueueSize") == 0)
+    sender.send("/queue/T.quiet.pushed", "through", persistent=True)
+    operator.subscribe("/queue/T.quiet.pushed")
+    assert operator.receive().text == "through"
+    assert (site.limited.queue("T.full.pushed", "QueueSize"), site.limited.status("Quarantined")) == (4, 6)
