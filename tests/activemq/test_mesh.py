@@ -3,7 +3,7 @@
     east (6.2.7) <--duplex--> hub (6.3.3) <--one-way each--> west (Debian's 5.17)
        g1: east, hub                              g2: hub, west
 
-The hub has none of the tenants itself, and carries them in transit. Only g1 knows initech.
+The hub is not granted globex, and carries it in transit. Only g1 knows initech.
 """
 
 import time
@@ -25,17 +25,18 @@ def mesh(module_world):
     world = module_world
     g1, g2 = world.global_("g1"), world.global_("g2")
     regions = {name: world.region(name) for name in ("east", "hub", "west")}
-    g1.admit(g2, "acme,globex,ops")
+    g1.admit(g2, "acme,globex")
     g1.admit(regions["east"], "acme,globex,initech")
-    g1.admit(regions["hub"], "ops")
-    g2.admit(regions["hub"], "ops")
+    g1.admit(regions["hub"], "acme,initech")
+    g2.admit(regions["hub"], "acme")
     g2.admit(regions["west"], "acme,globex")
     transit = {"bridge_tenants": "hub=acme,globex"}
     east = world.activemq(regions["east"], transit)
-    hub = world.activemq(regions["hub"], version="6.3.3")
+    hub = world.activemq(regions["hub"], {"bridge_tenants": "east=acme,globex;west=acme,globex"}, version="6.3.3")
     west = world.activemq(regions["west"], transit, version=DEBIAN)
+    agents = [region.enroll("acme") for region in regions.values()]
     for broker in (east, hub, west):
-        wait_until(lambda it=broker.identity: knows_every_broker(it), what="the gossip")
+        wait_until(lambda it=broker.identity: accepts(it, agents), what="the gossip")
     east.bridge_to(hub, duplex="true")
     hub.bridge_to(west)
     west.bridge_to(hub)
@@ -43,11 +44,11 @@ def mesh(module_world):
     return SimpleNamespace(regions=regions, east=east, hub=hub, west=west, brokers=(east, hub, west))
 
 
-def knows_every_broker(identity):
+def accepts(identity, others):
     identity.refresh()
     with tenantry.Node(identity.dir, refresh=False) as node:
         try:
-            return all(node.verify_chain(leaf.read_bytes()) for leaf in identity.dir.parent.glob("*_broker*/cert.pem"))
+            return all(node.verify_chain((other.dir / "cert.pem").read_bytes()) for other in others)
         except tenantry.Error:
             return False
 
@@ -89,13 +90,13 @@ def test_messages_cross_two_hops_with_their_stamps_and_nothing_is_denied(mesh, j
 
 
 def test_one_tenant_is_denied_the_other_at_every_broker_and_a_superuser_sees_both(mesh, join, name):
-    queue = f"/queue/T.acme.{name}"
+    queue = f"/queue/T.globex.{name}"
     for broker in mesh.brokers:
-        globex = join("east", "globex", broker)
+        acme = join("east", "acme", broker)
         with pytest.raises(Refused, match="DENY READ"):
-            globex.subscribe(queue)
+            acme.subscribe(queue)
         with pytest.raises(Refused, match="DENY WRITE"):
-            globex.send(queue, "intruder")
+            acme.send(queue, "intruder")
     root = join("west", "cresco-system")
     root.subscribe(f"/queue/T.*.{name}")
     for tenant in ("acme", "globex"):
@@ -107,7 +108,8 @@ def test_a_region_is_trusted_only_as_far_as_every_edge_carries_it(mesh, join, na
     for tenant, brokers in [("acme", mesh.brokers), ("initech", (mesh.east, mesh.hub))]:
         for broker in brokers:
             join("east", tenant, broker).send(f"/topic/T.{tenant}.{name}", "accepted")
-    for tenant, broker in [("initech", mesh.west), ("umbrella", mesh.hub), ("cresco-system", mesh.hub)]:
+    refused = {"initech": mesh.west, "globex": mesh.hub, "umbrella": mesh.hub, "cresco-system": mesh.hub}
+    for tenant, broker in refused.items():
         with pytest.raises(Refused):
             join("east", tenant, broker)
         broker.wait_for_log(f"region 'east' may not speak for tenant '{tenant}'")
