@@ -5,7 +5,7 @@ JAVA_SOURCES = $(shell find java-plugin/src java-plugin/examples tests demo benc
 JAVA_FORMAT := build/google-java-format-1.28.0-all-deps.jar
 JAVAC := javac -Xlint:all,-path -Werror -proc:none -cp '$(JAR):build/activemq-6.2.7/*'
 
-.PHONY: jar java-tools format-java
+.PHONY: jar java-tools format-java bench-java
 
 build:: jar
 
@@ -38,3 +38,13 @@ check:: java-tools build/activemq-6.3.3/ready
 
 package::
 	cp $(JAR) dist/
+
+bench:: bench-java
+
+bench-java: $(VENV)/ready
+	cargo build --locked --release --workspace --bins --examples
+	$(MAKE) PROFILE=release java-tools
+	target/release/examples/policy_speed
+	rm -rf build/bench-java
+	taskset -c 0 java -cp build/java:$(JAR) SigningSpeed target/release/examples/ring_speed build/bench-java
+	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/plugin.py

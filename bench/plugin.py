@@ -1,0 +1,72 @@
+"""ActiveMQ with the plugin, beside the bare broker and ActiveMQ's own authorization, all under mutual TLS."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from broker import BareActiveMQ, load
+
+from harness.activemq import ActiveMQ, start_all
+from harness.jms import java
+from harness.processes import free_port
+from harness.trust import Identity
+from harness.world import World
+
+TENANTS = [f"t{number}" for number in range(9_999)] + ["acme"]
+ROUNDS = 15
+SECONDS = 1
+WARM_UP = 8
+AUTHORIZATION = """
+<simpleAuthenticationPlugin anonymousAccessAllowed="true" anonymousGroup="acme"/>
+<authorizationPlugin><map><authorizationMap><authorizationEntries>
+  <authorizationEntry topic="ActiveMQ.Advisory.&gt;" read="acme" write="acme" admin="acme"/>{}
+</authorizationEntries></authorizationMap></map></authorizationPlugin>"""
+
+
+def brokers(directory: Path, identity: Identity) -> dict[str, ActiveMQ]:
+    found = {name: BareActiveMQ(directory / name, identity) for name in ("plugin", "bare", "authorization")}
+    for broker in found.values():
+        broker.ports["ssl"] = free_port()
+    found["plugin"].plugin = True
+    found["plugin"].settings = {"legacy_destinations": ";".join(f"{it}=old-{it}.>" for it in TENANTS)}
+    entries = (f'<authorizationEntry topic="T.{it}.&gt;" read="{it}" write="{it}" admin="{it}"/>' for it in TENANTS)
+    found["authorization"].other_plugins = AUTHORIZATION.format("".join(entries))
+    return dict(found)
+
+
+def compare(protocol: str, running: dict[str, ActiveMQ], measure: Callable[[ActiveMQ, int], float]) -> None:
+    for broker in running.values():
+        measure(broker, WARM_UP)
+    rounds = [{name: measure(broker, SECONDS) for name, broker in running.items()} for _ in range(ROUNDS)]
+    for name in running:
+        low, median, high = statistics.quantiles([it["plugin"] / it[name] for it in rounds], n=4)
+        rate = statistics.median(it[name] for it in rounds)
+        ratio = " | " if name == "plugin" else f"{median:.2f} | {low:.2f} to {high:.2f}"
+        print(f"| {protocol} | {name} | {rate:,.0f} | {ratio} |", flush=True)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as directory, World(Path(directory)) as world:
+        region = world.region()
+        client = region.enroll("acme")
+        running = brokers(world.dir, region.enroll("_broker"))
+        start_all(*map(world.own, running.values()))
+        command = [*java(flags=[]), "OpenWireLoad"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as generator:
+
+            def openwire(broker: ActiveMQ, seconds: int) -> float:
+                assert generator.stdout
+                print(broker.ports["ssl"], client.dir, "T.acme.bench", seconds, file=generator.stdin, flush=True)
+                return float(generator.stdout.readline())
+
+            print("| Protocol | Broker | Messages a second | The plugin's ratio | Quartiles |\n|---|---|---|---|---|")
+            compare("OpenWire", running, openwire)
+        compare("STOMP", running, lambda broker, seconds: load(broker, client, "topic", "fan", seconds, 1))
+
+
+if __name__ == "__main__":
+    main()
