@@ -70,13 +70,13 @@ impl Drop for Locked<'_> {
     fn drop(&mut self) {
         let Some(mut engine) = self.engine.take().filter(|_| !std::thread::panicking()) else { return };
         engine.flush();
-        let (wakes, has_batch) = (engine.take_wakes(), engine.has_batch());
+        let (wakes, is_urgent) = (engine.take_wakes(), engine.is_batch_urgent());
         drop(engine);
         if let Some((share, since)) = self.payer.as_ref().filter(|(_, since)| since.elapsed() > LONG_HOLD) {
             share.rest(Instant::now(), since.elapsed());
         }
         wakes.iter().for_each(|wake| wake.notify_one());
-        if let Some(writer) = self.hub.writer.get().filter(|_| has_batch) {
+        if let Some(writer) = self.hub.writer.get().filter(|_| is_urgent) {
             writer.unpark();
         }
     }

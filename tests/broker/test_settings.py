@@ -141,6 +141,13 @@ def test_flat_names_and_shared_destinations(standalone, wire):
     assert round_trip(client, "/topic/our.event") and denied(client, "/topic/agent.event")
 
 
+def test_tenant_id_stamps_what_a_bridge_brings_for_no_tenant(world, region, standalone):
+    broker, bridge = standalone(tenant_namespacing=False).start(), region.enroll("_broker")
+    assert round_trip(world.closing(Wire(broker, bridge)), "/topic/agent.event").stamps[1] == "default"
+    restart(broker, tenant_namespacing=False, tenant_id="site")
+    assert round_trip(world.closing(Wire(broker, bridge)), "/topic/agent.event").stamps[1] == "site"
+
+
 def test_legacy_destinations(standalone, wire):
     broker = standalone(legacy_destinations=["acme=orders,billing.>", "globex=jobs"]).start()
     acme, globex = wire(broker), wire(broker, "globex")

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use tenantry_core::{ErrorKind, Result};
@@ -45,12 +45,14 @@ pub(super) struct Account {
     pub(super) is_bridge: bool,
     pub(super) usage: Usage,
     pub(super) wildcards: usize,
+    /// Bytes of selectors.
+    pub(super) selectors: usize,
     pub(super) cached: usize,
     pub(super) in_flight: usize,
     pub(super) backlog: usize,
     pub(super) writing: usize,
-    /// Publishers to wake when any pressure eases.
-    pub(super) paused: Vec<ClientId>,
+    /// Publishers to wake when any pressure eases: first those that got no turn last time, then those that did.
+    pub(super) paused: [Vec<ClientId>; 2],
     pub(super) share: Arc<Share>,
 }
 
@@ -76,11 +78,12 @@ impl Engine {
             is_bridge,
             usage: Usage::default(),
             wildcards: 0,
+            selectors: 0,
             cached: 0,
             in_flight: 0,
             backlog: 0,
             writing: 0,
-            paused: Vec::new(),
+            paused: Default::default(),
             share: Arc::new(Share::new(self.limits.rate.filter(|_| !is_bridge))),
         });
         self.accounts.len() - 1
@@ -108,28 +111,39 @@ pub(crate) struct Share {
     resting_until: AtomicU64,
     large_frames: AtomicUsize,
     staged: AtomicUsize,
+    pressed: AtomicBool,
 }
 
 impl Share {
     fn new(rate: Option<u64>) -> Self {
         let interval = rate.map_or(0, |rate| 1_000_000_000u64.div_ceil(rate));
-        let (paid_until, resting_until, large_frames, staged) = Default::default();
-        Self { start: Instant::now(), interval, paid_until, resting_until, large_frames, staged }
+        let (paid_until, resting_until, large_frames, staged, pressed) = Default::default();
+        Self { start: Instant::now(), interval, paid_until, resting_until, large_frames, staged, pressed }
     }
 
     fn nanos(&self, at: Instant) -> u64 {
         at.saturating_duration_since(self.start).as_nanos() as u64
     }
 
-    /// Counts one message against the rate, or says when to try again.
-    pub(crate) fn take_turn(&self, now: Instant) -> Result<(), Instant> {
+    /// Books one message within the rate, and says when its turn is, unless that is now.
+    pub(crate) fn book(&self, now: Instant) -> Option<Instant> {
         if self.interval == 0 {
-            return Ok(());
+            return None;
         }
         let (now, burst) = (self.nanos(now), BURST.as_nanos() as u64);
-        let pay = |paid: u64| (paid <= now + burst).then(|| paid.max(now) + self.interval);
-        let outcome = self.paid_until.fetch_update(Relaxed, Relaxed, pay);
-        outcome.map(drop).map_err(|paid| self.start + Duration::from_nanos(paid - burst))
+        let paid = self.paid_until.fetch_update(Relaxed, Relaxed, |paid| Some(paid.max(now) + self.interval)).ok()?;
+        (paid > now + burst).then(|| self.start + Duration::from_nanos(paid - burst))
+    }
+
+    /// Whether the tenant has so much on its way to the disk or to sockets that no connection should add to it.
+    pub(crate) fn is_pressed(&self) -> bool {
+        self.pressed.load(Relaxed)
+    }
+
+    pub(super) fn set_pressed(&self, pressed: bool) {
+        if pressed != self.is_pressed() {
+            self.pressed.store(pressed, Relaxed);
+        }
     }
 
     /// Makes the tenant wait for as long as it has just kept everyone else waiting.

@@ -41,6 +41,8 @@ pub(super) struct Client {
     /// A congested subscriber that it has sent to.
     pub(super) behind: Option<ClientId>,
     paused: bool,
+    /// Whether it held a send back in this turn.
+    waiting: bool,
     pub(super) closed: bool,
     why_closed: Option<Error>,
 }
@@ -173,6 +175,7 @@ impl Engine {
             publishing: false,
             behind: None,
             paused: false,
+            waiting: false,
             closed: false,
             why_closed: None,
         };
@@ -248,6 +251,7 @@ impl Engine {
         }
         let Some(client) = self.clients.get_mut(&id).filter(|client| !client.closed) else { return };
         self.accounts[client.account].usage.errors += u64::from(outcome.is_err());
+        self.journal.hurry(client.batch);
         let reply = Reply { receipt, error: outcome.err() };
         client.outbox.replies += reply.size();
         client.outbox.push(Item::Reply(client.batch, reply.into()), &mut self.wakes);
@@ -277,11 +281,18 @@ impl Engine {
 
     /// Lets an account's paused publishers look again.
     pub(super) fn ease(&mut self, account: AccountId) {
-        for id in std::mem::take(&mut self.accounts[account].paused) {
+        for id in std::mem::take(&mut self.accounts[account].paused).into_iter().flatten() {
             if let Some(client) = self.clients.get_mut(&id) {
                 client.paused = false;
                 client.outbox.wake(&mut self.wakes);
             }
+        }
+    }
+
+    /// Pauses a client that has a send to make, for as long as its tenant is pressed.
+    pub(crate) fn wait_to_publish(&mut self, id: ClientId) {
+        if let Some(client) = self.clients.get_mut(&id) {
+            (client.publishing, client.waiting) = (true, true);
         }
     }
 
@@ -357,12 +368,15 @@ impl Engine {
         };
         let (account, outbox) = (&mut self.accounts[client.account], &mut client.outbox);
         let swamped = account.backlog > MAX_BACKLOG && !account.is_bridge;
-        client.publishing &= behind || swamped || account.writing > MAX_WRITING;
+        let pressed = swamped || account.writing > MAX_WRITING;
+        account.share.set_pressed(pressed);
+        let had_turn = !std::mem::take(&mut client.waiting);
+        client.publishing &= behind || pressed;
         if !behind {
             client.behind = None;
         }
         if client.publishing && !std::mem::replace(&mut client.paused, true) {
-            account.paused.push(id);
+            account.paused[usize::from(had_turn)].push(id);
         }
         if outbox.items.is_empty() && outbox.items.capacity() > 4096 {
             outbox.items = VecDeque::new();

@@ -12,6 +12,8 @@ use super::queue::{Definition, Entry, lane_of};
 use super::{AccountId, ClientId, Engine, QueueId, Subscriber};
 use crate::message::Message;
 
+const FEW: usize = 64;
+
 #[derive(Debug)]
 pub(crate) enum Op {
     Define(QueueId, Definition),
@@ -56,6 +58,8 @@ pub(super) struct Journal {
     /// The number of the latest batch whose outcome is known.
     pub(super) finished: u64,
     full: bool,
+    /// The latest batch that a reply waits for.
+    awaited: u64,
     /// Expired messages that wait for room on the disk.
     pub(super) unburied: Vec<(QueueId, u64, Entry)>,
 }
@@ -66,6 +70,10 @@ fn disk_full() -> Error {
 }
 
 impl Journal {
+    pub(super) fn hurry(&mut self, batch: u64) {
+        self.awaited = self.awaited.max(batch);
+    }
+
     pub(super) fn check_space(&self) -> Result<()> {
         if self.full { Err(disk_full()) } else { Ok(()) }
     }
@@ -81,9 +89,16 @@ impl Engine {
         }
     }
 
-    pub(crate) fn has_batch(&self) -> bool {
+    pub(super) fn has_batch(&self) -> bool {
         let Batch { ops, loads, clients } = &self.journal.open;
         !(ops.is_empty() && loads.is_empty() && clients.is_empty())
+    }
+
+    /// Whether anything waits for the open batch. A few removals that nobody waits for can share a later commit.
+    pub(crate) fn is_batch_urgent(&self) -> bool {
+        let Batch { ops, loads, .. } = &self.journal.open;
+        let has_more_than_removals = || ops.iter().rev().any(|op| !matches!(op, Op::Delete { .. }));
+        self.journal.awaited > self.journal.taken || !loads.is_empty() || ops.len() > FEW || has_more_than_removals()
     }
 
     /// The caller must report the outcome before it takes another.

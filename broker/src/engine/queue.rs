@@ -12,6 +12,7 @@ use tenantry_core::Result;
 
 use super::account::{Account, MAX_CACHED};
 use super::journal::{Load, Op};
+use super::subscribe::selector_bytes;
 use super::{AccountId, ClientId, Engine, QueueId, Subscriber, Target};
 use crate::address::{Address, Kind};
 use crate::message::Message;
@@ -286,6 +287,8 @@ impl Engine {
         let Some(queue) = self.queues.get_mut(&id) else { return };
         queue.feed.topics.iter().for_each(|topic| self.topics.remove(topic, &Target::Queue(id)));
         feed.topics.iter().for_each(|topic| self.topics.insert(topic, Target::Queue(id)));
+        let selectors = &mut self.accounts[queue.account].selectors;
+        *selectors = *selectors - selector_bytes(&queue.feed.selector) + selector_bytes(&feed.selector);
         queue.feed = feed;
         self.route = None;
     }

@@ -17,6 +17,8 @@ use crate::selector::Selector;
 
 /// Wildcards over queues in one tenant. Each is attached to every queue that it matches.
 const MAX_WILDCARDS: usize = 1024;
+/// Bytes of selectors in one tenant.
+const MAX_SELECTORS: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum AckMode {
@@ -64,6 +66,10 @@ pub(super) struct Subscription {
     pub(super) browse: Option<Browse>,
 }
 
+pub(super) fn selector_bytes(selector: &Option<Arc<Selector>>) -> usize {
+    selector.as_ref().map_or(0, |selector| selector.text().len())
+}
+
 fn is_queue_wildcard(address: &&Address) -> bool {
     address.kind == Kind::Queue && address.is_wildcard()
 }
@@ -82,6 +88,12 @@ impl Engine {
                 format!("the tenant has {MAX_WILDCARDS} wildcard subscriptions to queues, the limit; end one");
             return Err(ErrorKind::Denied.because(message));
         }
+        let selector = selector_bytes(&request.selector);
+        if selector > 0 && self.accounts[account].selectors + selector > MAX_SELECTORS {
+            let message =
+                format!("the tenant's selectors would pass {MAX_SELECTORS} bytes, the limit; use shorter ones");
+            return Err(ErrorKind::Denied.because(message));
+        }
         let durable = match &request.durable {
             Some(name) => Some(self.resume_durable(client, name, &request)?),
             None => self.check_subscriptions(account).map(|()| None)?,
@@ -90,6 +102,7 @@ impl Engine {
 
         let held = &mut self.accounts[account];
         held.wildcards += wildcards;
+        held.selectors += selector;
         held.usage.subscriptions += u64::from(durable.is_none());
         let owner = self.open_client(client)?;
         owner.last_subscription += 1;
@@ -190,6 +203,7 @@ impl Engine {
         let account = &mut self.accounts[owner.account];
         account.usage.subscriptions -= u64::from(!subscription.durable);
         account.wildcards -= subscription.addresses.iter().filter(is_queue_wildcard).count();
+        account.selectors -= selector_bytes(&subscription.selector);
         account.in_flight -= subscription.held_bytes;
         self.route = None;
         for address in &subscription.addresses {

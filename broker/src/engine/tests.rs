@@ -1,1 +1,225 @@
+//! The engine alone, with a map in place of the store, so that paging and failed commits can come at any moment.
 
+use std::collections::BTreeSet;
+
+use tenantry_core::policy::Settings;
+
+use super::*;
+use crate::address::Kind;
+use crate::message::Message;
+use crate::selector::Selector;
+
+struct Rig {
+    engine: Engine,
+    disk: BTreeMap<(QueueId, u64), Arc<Message>>,
+    writing: Option<Batch>,
+    queue: Address,
+    /// Large, so that a dozen messages fill a queue's window.
+    body: Arc<[u8]>,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let pairs =
+            [("broker_security_enabled", "false"), ("security_regional_ca", "false"), ("broker_regions", "east")];
+        let policy = TenantPolicy::without_bundle(Settings::new(pairs).unwrap().into()).unwrap();
+        let (queue, body) = (Address::queue("T.acme.q"), vec![0; 350_000].into());
+        Self { engine: Engine::new(policy), disk: BTreeMap::new(), writing: None, queue, body }
+    }
+
+    fn connect(&mut self) -> ClientId {
+        self.engine.connect("acme", None, None, Arc::default()).unwrap().0
+    }
+
+    fn subscribe(&mut self, request: Subscribe) -> ClientId {
+        let client = self.connect();
+        let id = self.engine.subscribe(client, Subscribe { addresses: vec![self.queue.clone()], ..request }).unwrap();
+        self.engine.start_browsing(client, id);
+        client
+    }
+
+    fn message(&self, sequence: u64, priority: u8, persistent: bool) -> Arc<Message> {
+        Message { priority, persistent, body: self.body.clone(), ..Message::sample(&self.queue, sequence, &[]) }.into()
+    }
+
+    /// Ends the batch that is being written, and takes the next.
+    fn step(&mut self, lands: bool) {
+        match self.writing.take() {
+            Some(batch) if lands => {
+                for op in &batch.ops {
+                    match op {
+                        Op::Put { queue, key, message, .. } => _ = self.disk.insert((*queue, *key), message.clone()),
+                        Op::Delete { queue, key, .. } => assert!(self.disk.remove(&(*queue, *key)).is_some()),
+                        Op::Drop(dropped) => self.disk.retain(|(queue, _), _| queue != dropped),
+                        Op::Define(..) => {}
+                    }
+                }
+                let page = |load: &Load| {
+                    let found = self.disk.range((load.queue, load.keys.start)..(load.queue, load.keys.end));
+                    found.take(load.budget / self.body.len() + 1).map(|((_, key), it)| (*key, it.clone())).collect()
+                };
+                self.engine.batch_landed(&batch, batch.loads.iter().map(page).collect());
+            }
+            Some(batch) => self.engine.batch_failed(batch),
+            None => self.engine.space_found(),
+        }
+        self.engine.flush();
+        self.writing = self.engine.take_batch();
+    }
+
+    fn events(&mut self, client: ClientId) -> Vec<Event> {
+        let mut events = Vec::new();
+        while self.engine.drain(client, Some(&mut events)).more {}
+        events
+    }
+
+    /// All that a client gets before everything has come to rest.
+    fn run_out(&mut self, client: ClientId) -> Vec<Event> {
+        let mut events = Vec::new();
+        loop {
+            let before = events.len();
+            self.step(true);
+            events.extend(self.events(client));
+            if self.writing.is_none() && !self.engine.has_batch() && events.len() == before {
+                return events;
+            }
+        }
+    }
+}
+
+fn sequences(events: &[Event]) -> Vec<u64> {
+    let sequence =
+        |event: &Event| if let Event::Message { message, .. } = event { Some(message.sequence) } else { None };
+    events.iter().filter_map(sequence).collect()
+}
+
+/// The receipt of each reply, as a number, and whether it tells of success.
+fn outcomes(events: &[Event]) -> impl Iterator<Item = (u64, bool)> {
+    events.iter().filter_map(|event| match event {
+        Event::Reply(reply) => Some((reply.receipt.as_ref()?.parse().ok()?, reply.error.is_none())),
+        _ => None,
+    })
+}
+
+#[test]
+fn what_is_confirmed_comes_out_once_and_in_order_whatever_fails_in_between() {
+    for seed in 0..60 {
+        let (mut rig, mut rng) = (Rig::new(), fastrand::Rng::with_seed(seed));
+        let producer = rig.connect();
+        let acknowledging = || Subscribe { ack: AckMode::Individual, prefetch: 5, ..Subscribe::default() };
+        let mut consumer = rig.subscribe(acknowledging());
+        let (mut priorities, mut held, mut confirmed) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let (mut answers, mut acknowledged) = (Vec::new(), BTreeSet::new());
+        for _ in 0..600 {
+            match rng.u8(..100) {
+                0..50 => {
+                    let message = rig.message(priorities.len() as u64, [1, 4, 4, 9][rng.usize(..4)], rng.bool());
+                    priorities.push(message.priority);
+                    let outcome = rig.engine.publish(producer, std::slice::from_ref(&message), &[]);
+                    rig.engine.reply(producer, Some(message.sequence.to_string().into()), outcome);
+                }
+                50..75 if !held.is_empty() => {
+                    let sequence: u64 = held.swap_remove(rng.usize(..held.len()));
+                    let message = MessageId { producer: 7, sequence };
+                    rig.engine
+                        .settle(consumer, &Settle { subscription: None, message, verdict: Verdict::Ack })
+                        .unwrap();
+                    rig.engine.reply(consumer, Some(sequence.to_string().into()), Ok(()));
+                }
+                75..77 => {
+                    rig.engine.close(consumer, None);
+                    answers.extend(rig.run_out(consumer));
+                    rig.engine.disconnect(consumer);
+                    (consumer, held) = (rig.subscribe(acknowledging()), Vec::new());
+                }
+                77 => rig.engine.sweep(),
+                step => rig.step(step != 99),
+            }
+            let events = rig.events(consumer);
+            held.extend(sequences(&events));
+            answers.extend(events);
+        }
+        rig.engine.close(consumer, None);
+        answers.extend(rig.run_out(consumer));
+        acknowledged.extend(outcomes(&answers).filter(|(_, ok)| *ok).map(|(sequence, _)| sequence));
+        confirmed.extend(outcomes(&rig.run_out(producer)).filter(|(_, ok)| *ok).map(|(sequence, _)| sequence));
+
+        let browser = rig.subscribe(Subscribe { browse: true, ..Subscribe::default() });
+        let browsed = sequences(&rig.run_out(browser));
+        let last = rig.subscribe(Subscribe { prefetch: 3, ..Subscribe::default() });
+        let left = sequences(&rig.run_out(last));
+        assert_eq!(browsed, left, "seed {seed}");
+        assert!(
+            left.len() > 20 && left.is_sorted_by(|a, b| (priorities[*b as usize], a) < (priorities[*a as usize], b))
+        );
+        assert!(left.iter().all(|sequence| !acknowledged.contains(sequence)), "seed {seed}");
+        // A refusal can hide an acknowledgement that needed no disk, and so counted.
+        let tried: BTreeSet<_> = outcomes(&answers).map(|(sequence, _)| sequence).collect();
+        assert!(confirmed.iter().all(|sequence| left.contains(sequence) || tried.contains(sequence)), "seed {seed}");
+
+        [producer, consumer, browser, last].into_iter().for_each(|client| rig.engine.disconnect(client));
+        rig.engine.sweep();
+        let account = &rig.engine.accounts[0];
+        let Usage { connections, subscriptions, destinations, messages, bytes, .. } = account.usage;
+        assert_eq!([connections, subscriptions, destinations, messages, bytes], [0; 5], "seed {seed}");
+        assert_eq!([account.cached, account.in_flight, account.backlog, account.writing, rig.disk.len()], [0; 5]);
+    }
+}
+
+#[test]
+fn a_receipt_and_the_message_both_wait_for_the_commit() {
+    let mut rig = Rig::new();
+    let client = rig.subscribe(Subscribe::default());
+    rig.engine.publish(client, &[rig.message(1, 4, true)], &[]).unwrap();
+    rig.engine.reply(client, Some("1".into()), Ok(()));
+    rig.step(true);
+    assert!(rig.events(client).is_empty() && rig.disk.is_empty());
+    rig.step(true);
+    let events = rig.events(client);
+    assert_eq!((outcomes(&events).collect(), sequences(&events), rig.disk.len()), (vec![(1, true)], vec![1], 1));
+}
+
+#[test]
+fn a_transaction_whose_commit_fails_gives_back_what_it_acknowledged() {
+    let mut rig = Rig::new();
+    let client = rig.subscribe(Subscribe { ack: AckMode::Individual, prefetch: 9, ..Subscribe::default() });
+    let first = rig.message(1, 4, true);
+    rig.engine.publish(client, std::slice::from_ref(&first), &[]).unwrap();
+    assert_eq!(sequences(&rig.run_out(client)), [1]);
+    let settle = Settle { subscription: None, message: first.id(), verdict: Verdict::Ack };
+    rig.engine.publish(client, &[rig.message(2, 4, true)], &[settle]).unwrap();
+    rig.engine.reply(client, Some("2".into()), Ok(()));
+    rig.step(true);
+    rig.step(false);
+    let events = rig.run_out(client);
+    assert_eq!((outcomes(&events).collect(), sequences(&events)), (vec![(2, false)], vec![1]));
+}
+
+#[test]
+fn a_send_that_would_hold_up_everyone_is_refused() {
+    let mut rig = Rig::new();
+    rig.queue = Address::new(Kind::Topic, "T.acme.t");
+    let selector = Selector::parse(&format!("s LIKE '%{}b'", "a".repeat(1000))).unwrap().map(Arc::new);
+    let clients = [(); 40].map(|()| rig.subscribe(Subscribe { selector: selector.clone(), ..Subscribe::default() }));
+    let mut send = |length| {
+        let message = Message::sample(&rig.queue, 1, &[("s", &"a".repeat(length))]);
+        rig.engine.publish(clients[0], &[message.into()], &[])
+    };
+    send(10).unwrap();
+    assert!(send(10_000).unwrap_err().to_string().contains("too much work"));
+}
+
+#[test]
+fn a_subscriber_of_another_tenant_is_closed_rather_than_waited_for() {
+    let mut rig = Rig::new();
+    rig.queue = Address::new(Kind::Topic, "T.globex.t");
+    let (stuck, publisher) =
+        (rig.subscribe(Subscribe::default()), rig.engine.connect("globex", None, None, Arc::default()));
+    let (publisher, message) = (publisher.unwrap().0, rig.message(1, 4, false));
+    for _ in 0..=client::OVERFLOWING / message.size() {
+        assert!(!rig.engine.drain(stuck, None).closed);
+        rig.engine.publish(publisher, std::slice::from_ref(&message), &[]).unwrap();
+        assert!(!rig.engine.drain(publisher, None).paused);
+    }
+    assert!(rig.engine.why_closed(stuck).unwrap().to_string().contains("slow consumer"));
+}

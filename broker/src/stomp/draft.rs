@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tenantry_core::policy::{NO_REPLY_ACROSS_BRIDGE, TENANT_PROPERTY};
 use tenantry_core::text::Quoted;
-use tenantry_core::{Error, ErrorKind, Result};
+use tenantry_core::{ErrorKind, Result};
 
 use super::frame::Frame;
 use crate::address::Address;
@@ -119,13 +119,14 @@ impl<'a> Draft<'a> {
             }
             Err(_) => Err(ErrorKind::InvalidArgument.because("a bridge sends to one destination at a time")),
         });
-        let envelope = envelope.unwrap_or_else(|why: Error| {
+        let sequence = port.ids.advance().sequence;
+        envelope.and_then(|envelope| self.message(envelope, sequence, now)).or_else(|why| {
             self.set("original-destination", destination);
             self.set("dlqDeliveryFailureCause", why.to_string());
-            (self.expires, self.reply_address) = (None, None);
-            port.quarantine()
-        });
-        self.message(envelope, port.ids.advance().sequence, now)
+            (self.expires, self.timestamp, self.priority, self.body_type) = (None, None, None, None);
+            self.reply_address = None;
+            self.message(port.quarantine(), sequence, now)
+        })
     }
 
     pub(crate) fn message(&self, envelope: Arc<Envelope>, sequence: u64, now: u64) -> Result<Message> {

@@ -46,6 +46,8 @@ struct Pump<'l> {
     has_frames: bool,
     /// Until when the tenant's limits keep this connection from being read.
     held_until: Option<Instant>,
+    /// Whether the next send has its place within the rate already.
+    is_booked: bool,
     large_frame: Option<LargeFrame>,
     frame_began: Option<Instant>,
     last_read: Instant,
@@ -74,6 +76,7 @@ pub(crate) async fn pump<'a>(link: &mut Link, parser: Parser, heart_beat: HeartB
         parsed: 0,
         has_frames: true,
         held_until: None,
+        is_booked: false,
         large_frame: None,
         frame_began: None,
         last_read: now,
@@ -174,18 +177,27 @@ impl Pump<'_> {
     }
 
     fn parse<'a>(&mut self, peer: &mut impl Protocol<'a>, now: Instant) -> Result<()> {
-        let clock = if self.has_frames { now_millis() } else { 0 };
-        for _ in 0..if self.has_frames { MAX_FRAMES } else { 0 } {
+        if !self.has_frames {
+            return Ok(());
+        }
+        let clock = now_millis();
+        for _ in 0..MAX_FRAMES {
             let (frame, length) = self.parser.parse(&self.link.input[self.parsed..])?;
             let Some(frame) = frame else {
                 (self.parsed, self.has_frames) = (self.parsed + length, false);
                 break;
             };
-            if frame.command == "SEND"
-                && let Err(until) = peer.port().share.take_turn(now)
-            {
-                self.held_until = Some(until);
-                return Ok(());
+            if frame.command == "SEND" {
+                let port = peer.port();
+                if port.share.is_pressed() {
+                    port.engine().wait_to_publish(port.id);
+                    return Ok(());
+                }
+                self.held_until = if self.is_booked { None } else { port.share.book(now) };
+                self.is_booked = self.held_until.is_some();
+                if self.is_booked {
+                    return Ok(());
+                }
             }
             peer.frame(&frame, clock)?;
             (self.parsed, self.frame_began, self.large_frame) = (self.parsed + length, None, None);

@@ -18,6 +18,8 @@ use crate::hub::Hub;
 const RESERVE_BYTES: usize = 4 << 20;
 /// How often a full disk is looked at again.
 const RETRY: Duration = Duration::from_secs(1);
+/// How long removals that nobody waits for are left for another commit to take along.
+const LINGER: Duration = Duration::from_millis(50);
 
 pub(crate) struct Writer {
     thread: JoinHandle<Result<()>>,
@@ -27,7 +29,7 @@ pub(crate) struct Writer {
 impl Writer {
     pub(crate) fn start(store: Store, hub: Arc<Hub>) -> Result<Self> {
         let stopping = Arc::new(AtomicBool::new(false));
-        let mut worker = Worker { store, hub: hub.clone(), full_since: None, freed: false };
+        let mut worker = Worker { store, hub: hub.clone(), full_since: None, freed: None };
         if !worker.make_reserve(1) {
             worker.report_full(Batch::default());
         }
@@ -58,27 +60,32 @@ struct Worker {
     hub: Arc<Hub>,
     /// When the disk was last found full, if it still is.
     full_since: Option<Instant>,
-    /// Whether messages have been removed since then.
-    freed: bool,
+    /// When a message was last removed, if any has been since the disk filled or the file was compacted.
+    freed: Option<Instant>,
 }
 
 impl Worker {
     fn run(&mut self, stopping: &AtomicBool) -> Outcome<()> {
+        let mut latest = Instant::now();
         loop {
             let is_last = stopping.load(SeqCst);
-            let batch = self.hub.lock().take_batch();
+            let mut engine = self.hub.lock();
+            let is_due = is_last || engine.is_batch_urgent() || latest.elapsed() >= LINGER;
+            let batch = if is_due { engine.take_batch() } else { None };
+            drop(engine);
             let is_idle = batch.is_none();
             if let Some(batch) = batch {
                 self.apply(batch)?;
+                latest = Instant::now();
             }
             if is_last {
                 return Ok(());
             }
             if self.full_since.is_some_and(|since| since.elapsed() >= RETRY) {
-                self.look_for_space(is_idle)?;
+                self.look_for_space()?;
             }
             if is_idle {
-                thread::park_timeout(RETRY);
+                thread::park_timeout(LINGER);
             }
         }
     }
@@ -90,7 +97,9 @@ impl Worker {
             thread::sleep(RETRY / 10);
             return Ok(());
         }
-        self.freed |= batch.ops.iter().any(|op| matches!(op, Op::Delete { .. } | Op::Drop(_)));
+        if batch.ops.iter().any(|op| matches!(op, Op::Delete { .. } | Op::Drop(_))) {
+            self.freed = Some(Instant::now());
+        }
         let pages = batch.loads.iter().map(|load| self.store.load(load)).collect::<Outcome<_>>()?;
         self.hub.lock().batch_landed(&batch, pages);
         Ok(())
@@ -119,7 +128,7 @@ impl Worker {
     }
 
     fn report_full(&mut self, failed: Batch) {
-        (self.full_since, self.freed) = (Some(Instant::now()), false);
+        (self.full_since, self.freed) = (Some(Instant::now()), None);
         let mut engine = self.hub.lock();
         let is_news = engine.check_space().is_ok();
         engine.batch_failed(failed);
@@ -129,14 +138,15 @@ impl Worker {
         }
     }
 
-    fn look_for_space(&mut self, is_idle: bool) -> Outcome<()> {
+    fn look_for_space(&mut self) -> Outcome<()> {
         self.full_since = Some(Instant::now());
         // Twice the reserve must fit, or the very next send would fill the disk again.
         if self.make_reserve(2) {
             self.full_since = None;
             self.hub.lock().space_found();
             tracing::info!("the disk of {} has room again", self.store.dir.display());
-        } else if is_idle && std::mem::take(&mut self.freed) {
+        } else if self.freed.take_if(|latest| latest.elapsed() >= RETRY / 2).is_some() {
+            // Consumers have paused, so the file can give back the space that they freed.
             match self.store.database()?.compact(CompactionMode::Balanced).map_err(redb::Error::from) {
                 Err(error) if is_full(&error) => self.reopen()?,
                 other => _ = other?,
