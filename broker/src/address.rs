@@ -71,14 +71,13 @@ impl Address {
     /// Whether some name matches both patterns.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let (mut ours, mut theirs) = (self.name.split('.'), other.name.split('.'));
-        while self.kind == other.kind {
+        loop {
             match (ours.next(), theirs.next()) {
-                (Some(">"), _) | (_, Some(">")) | (None, None) => return true,
+                (Some(">"), _) | (_, Some(">")) | (None, None) => return self.kind == other.kind,
                 (Some(a), Some(b)) if a == b || a == "*" || b == "*" => {}
-                _ => break,
+                _ => return false,
             }
         }
-        false
     }
 
     /// The segments before the first wildcard, with no final dot.

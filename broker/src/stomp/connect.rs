@@ -30,7 +30,7 @@ pub(crate) async fn serve(broker: &Shared, socket: TcpStream, remote: SocketAddr
     let opening = Box::pin(async {
         let greeting = async {
             let link = link.insert(handshake(broker, socket, remote).await?);
-            let read = first_frame(link, |frame| Greeting::read(frame)).await;
+            let read = first_frame(link, Greeting::read).await;
             let greeting = read.inspect_err(|why| broker.guard.refuse_stranger(remote, why)).map_err(Some)?;
             greeting.admit(broker, link, remote).map_err(Some)
         };
