@@ -219,7 +219,7 @@ impl Change<'_> {
             not_before: 0,
             previous_key: None,
             token: token.digest.clone(),
-            fetched: 0,
+            fetched: self.view.state.last_revocation,
         })
     }
 
@@ -264,8 +264,9 @@ impl Change<'_> {
         });
         self.store.run(
             "INSERT INTO nodes
-                 (uid, tenant, agent, key, previous_key, token, hosts, replica, leaf, not_before, not_after, enrolled)
-             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12)
+                 (uid, tenant, agent, key, previous_key, token, hosts, replica, leaf, not_before, not_after, enrolled,
+                  fetched)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
              ON CONFLICT (uid) DO UPDATE SET key = ?4, previous_key = ?5, token = ?6, hosts = ?7, replica = ?8,
                  leaf = ?9, not_before = ?10, not_after = ?11",
             (
@@ -282,6 +283,7 @@ impl Change<'_> {
                 node.not_before.max(validity.not_before),
                 node.not_after.max(validity.not_after),
                 now,
+                node.fetched,
             ),
         )?;
         let event = event.leaf(&leaf);

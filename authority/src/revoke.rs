@@ -35,9 +35,12 @@ impl Change<'_> {
                 let found = nodes::select(store, view, "WHERE tenant = ?", [tenant.as_str()])?;
                 (found, tokens.is_some(), format!("node or token of tenant '{tenant}'"))
             }
-            Target::Uid(uid) => {
-                (nodes::select(store, view, "WHERE uid = ?", [uid.as_str()])?, false, format!("UID {uid}"))
-            }
+            // A region that was restored may have lost the enrolment, whose leaf still holds.
+            Target::Uid(uid) => (
+                nodes::select(store, view, "WHERE uid = ?", [uid.as_str()])?,
+                view.state.floor > 0,
+                format!("UID {uid}"),
+            ),
         };
         if found.is_empty() && !known {
             let message = format!("region '{}' has no {what}; `tenantry list` shows its nodes", view.state.name);
@@ -58,6 +61,13 @@ impl Change<'_> {
         } else {
             for node in &nodes {
                 added.nodes.insert(node.uid.clone(), self.bar(node)?);
+            }
+            if let Target::Uid(uid) = target
+                && nodes.is_empty()
+                && self.view.state.floor > 0
+            {
+                added.nodes.insert(uid.clone(), self.last_signature()?);
+                self.audit(Event::new(Kind::Revoked).uid(uid));
             }
         }
         if added != Revocations::default() {

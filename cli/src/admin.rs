@@ -176,7 +176,7 @@ impl Revoke {
             ("revoked", region.revoke(&target)?)
         };
         if nodes.is_empty() {
-            eprintln!("no node that matches is left to revoke");
+            eprintln!("no enrolled node that matches was left to revoke");
         }
         nodes.iter().try_for_each(|node| print(format!("{verb} {} {}", node.identity, node.uid)))
     }

@@ -150,7 +150,7 @@ impl SigningKey {
 
     /// Takes the first private key of a PEM file, in PKCS#8 or SEC1.
     pub fn from_pem(file: &[u8]) -> Result<Self> {
-        let block = text::pem_blocks(file)?.into_iter().find(|block| block.tag().ends_with("PRIVATE KEY"));
+        let block = text::pem_blocks(file).into_iter().flatten().find(|block| block.tag().ends_with("PRIVATE KEY"));
         let block = block.ok_or_else(unusable_key)?;
         let der = Zeroizing::new(block.into_contents());
         let key = p256::SecretKey::from_der(&der).map_err(|_| unusable_key())?;

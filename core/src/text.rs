@@ -52,7 +52,10 @@ pub fn to_pem(label: &str, der: &[u8]) -> String {
 /// The PEM blocks in a file, whatever text surrounds them.
 pub(crate) fn pem_blocks(file: &[u8]) -> Result<Vec<pem::Pem>> {
     crate::error::check_size("the PEM file", file.len(), 1 << 20)?;
-    pem::parse_many(file).map_err(|_| ErrorKind::Malformed.because("a PEM block is damaged; copy the file again"))
+    // The parser takes a blank line within a block for the end of its headers.
+    let lines = file.split_inclusive(|byte| *byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
+    let file = zeroize::Zeroizing::new(lines.collect::<Vec<_>>().concat());
+    pem::parse_many(&file).map_err(|_| ErrorKind::Malformed.because("a PEM block is damaged; copy the file again"))
 }
 
 /// "; did you mean ...?" when one of `known` is close to `given`, or else the list of them.

@@ -38,6 +38,7 @@ impl Caller {
 
 impl Service {
     fn calling_service(&self, request: &Request) -> Result<(Fingerprint, Caller)> {
+        self.catch_up()?;
         let (key, caller) = statement::read_key_signed::<Caller>(request.statement()?)?;
         if caller.aud != self.view().fingerprint() {
             return Err(ErrorKind::WrongDestination.because("the request is for a global with another key"));

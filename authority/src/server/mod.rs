@@ -88,6 +88,19 @@ impl Service {
         self.current.borrow().view.clone()
     }
 
+    /// Takes up the store's revision if it is new, whoever wrote it.
+    fn catch_up(&self) -> Result<()> {
+        // The reader's lock keeps two callers from publishing out of order.
+        self.read(|store| {
+            let known = self.view();
+            let view = View::load(store, Some(&known))?;
+            if !Arc::ptr_eq(&view, &known) {
+                self.current.send_replace(Current::new(view));
+            }
+            Ok(())
+        })
+    }
+
     /// Reads what is committed. In WAL mode that waits for no writer.
     fn read<T>(&self, work: impl FnOnce(&Store) -> Result<T>) -> Result<T> {
         work(&lock(&self.reader))

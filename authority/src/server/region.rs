@@ -191,6 +191,8 @@ impl Service {
 
     /// Like [`known`](Self::known), and takes note of how much the caller knows.
     async fn caller(&self, leaf: &Leaf, Position { sequence, .. }: Position) -> Result<Option<NodeInfo>> {
+        // So that a refresh right after `tenantry revoke` has returned always sees the revocation.
+        self.catch_up()?;
         let view = self.view();
         let merged = || self.read(|store| recovery::is_merged(store, sequence));
         if sequence != 0 && sequence != view.record()?.sequence && !merged()? {

@@ -13,7 +13,7 @@ use tenantry_node::audit::Event;
 use tenantry_node::now;
 use tokio::sync::oneshot;
 
-use super::{Current, Service, lock};
+use super::{Service, lock};
 use crate::admin;
 use crate::store::Store;
 use crate::view::{Change, View};
@@ -165,13 +165,9 @@ impl Writer {
         answers.into_iter().for_each(|answer| answer(committed.clone()));
     }
 
-    /// Publishes the store's revision, if it is new.
     fn follow(&self) {
-        let known = self.service.view();
-        match View::load(&self.store, Some(&known)) {
-            Ok(view) if Arc::ptr_eq(&view, &known) => {}
-            Ok(view) => drop(self.service.current.send_replace(Current::new(view))),
-            Err(error) => self.note(Some(error)),
+        if let Err(error) = self.service.catch_up() {
+            self.note(Some(error));
         }
     }
 

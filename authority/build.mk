@@ -1,0 +1,6 @@
+.PHONY: bench-mesh bench-region
+
+bench:: bench-mesh bench-region
+
+bench-mesh bench-region: bench-%:
+	cargo bench --locked -p tenantry-authority --bench $*

@@ -1,0 +1,258 @@
+use std::collections::BTreeSet;
+
+use tenantry_core::mesh::{Batch, Edge, GlobalRecord, Merged, Mesh, Viewpoint};
+use tenantry_core::root::Root;
+use tenantry_core::{Fingerprint, SigningKey, statement};
+
+use crate::{DAY, Issuer, NOW, parse};
+
+const SOURCE: Fingerprint = Fingerprint([7; 32]);
+
+pub(crate) fn edge(key: Fingerprint, tenants: &str) -> Edge {
+    Edge { key, tenants: parse(tenants), certificate: None }
+}
+
+pub(crate) struct Global {
+    pub(crate) key: SigningKey,
+    pub(crate) record: GlobalRecord,
+}
+
+impl Global {
+    pub(crate) fn new(name: &str) -> Self {
+        let record = GlobalRecord { global: parse(name), sequence: 1, regions: [].into(), peers: [].into() };
+        Self { key: SigningKey::generate().unwrap(), record }
+    }
+
+    pub(crate) fn pin(&self) -> Fingerprint {
+        self.key.public().fingerprint()
+    }
+
+    fn grant(&mut self, region: &Issuer, tenants: &str) -> &mut Edge {
+        self.record.sequence += 1;
+        self.record.regions.entry(region.record.region.clone()).insert_entry(edge(region.pin(), tenants)).into_mut()
+    }
+
+    fn list(&mut self, peer: &Self, tenants: &str) {
+        self.record.sequence += 1;
+        self.record.peers.insert(peer.record.global.clone(), edge(peer.pin(), tenants));
+    }
+
+    fn withdraw(&mut self, name: &str) {
+        self.record.sequence += 1;
+        self.record.regions.remove(name);
+        self.record.peers.remove(name);
+    }
+}
+
+fn peer(a: &mut Global, b: &mut Global, tenants: &str) {
+    a.list(b, tenants);
+    b.list(a, tenants);
+}
+
+/// A region's service.
+struct Viewer {
+    from: Viewpoint,
+    mesh: Mesh,
+}
+
+impl Viewer {
+    fn new(region: &Issuer, joined: Vec<Edge>) -> Self {
+        let mut mesh = Mesh::default();
+        mesh.publish_region(&region.record, &region.key, 1).unwrap();
+        Self {
+            from: Viewpoint { name: region.record.region.clone(), key: region.pin(), joined: Some(joined), root: None },
+            mesh,
+        }
+    }
+
+    fn hear(&mut self, globals: &[&Global], regions: &[&Issuer]) -> Merged {
+        let globals = globals.iter().map(|it| statement::sign_with_key(&it.record, &it.key).unwrap().into()).collect();
+        let batch = Batch { globals, regions: regions.iter().map(|it| it.signed().into()).collect() };
+        self.mesh.merge(&self.from, &batch, SOURCE, 1)
+    }
+
+    fn scope(&self, region: &str) -> Option<String> {
+        self.mesh.regions().get(region)?.scope.as_ref().map(ToString::to_string)
+    }
+}
+
+/// East and west under one global that carries everything for east, as east sees them.
+fn pair(west_tenants: &str) -> (Viewer, Global, Issuer) {
+    let (east, west, mut global) = (Issuer::new("east"), Issuer::new("west"), Global::new("g1"));
+    global.grant(&east, "*");
+    global.grant(&west, west_tenants);
+    (Viewer::new(&east, vec![edge(global.pin(), "*")]), global, west)
+}
+
+#[test]
+fn every_end_of_every_edge_on_a_path_narrows() {
+    let (east, west) = (Issuer::new("east"), Issuer::new("west"));
+    let [mut g1, mut g2] = ["g1", "g2"].map(Global::new);
+    let mut viewer = Viewer::new(&east, vec![edge(g1.pin(), "all,b,c,d,e")]);
+    g1.grant(&east, "all,a,c,d,e");
+    g1.list(&g2, "all,a,b,d,e");
+    g2.list(&g1, "all,a,b,c,e");
+    g2.grant(&west, "all,a,b,c,d");
+    viewer.hear(&[&g2, &g1], &[&west]);
+    assert_eq!(viewer.scope("west").unwrap(), "all");
+    assert_eq!(viewer.scope("east").unwrap(), "*");
+}
+
+#[test]
+fn paths_unite_and_a_withdrawal_does_not_live_on_in_a_cycle() {
+    let (east, west) = (Issuer::new("east"), Issuer::new("west"));
+    let [mut g1, mut g2, mut g3, mut g4] = ["g1", "g2", "g3", "g4"].map(Global::new);
+    let mut viewer = Viewer::new(&east, vec![edge(g1.pin(), "*")]);
+    g1.grant(&east, "*");
+    g4.grant(&west, "*");
+    peer(&mut g1, &mut g2, "acme");
+    peer(&mut g1, &mut g3, "globex");
+    peer(&mut g2, &mut g3, "*");
+    peer(&mut g3, &mut g4, "*");
+    peer(&mut g4, &mut g2, "*");
+    viewer.hear(&[&g4, &g3, &g2, &g1], &[&west]);
+    assert_eq!(viewer.scope("west").unwrap(), "acme,globex");
+
+    g1.withdraw("g3");
+    viewer.hear(&[&g1], &[]);
+    assert_eq!(viewer.scope("west").unwrap(), "acme");
+    g2.withdraw("g1");
+    viewer.hear(&[&g2], &[]);
+    assert_eq!(viewer.scope("west"), None);
+}
+
+#[test]
+fn a_peering_needs_both_ends_and_a_stranger_is_not_kept() {
+    let (mut viewer, mut g1, _) = pair("acme");
+    let (mut g2, south) = (Global::new("g2"), Issuer::new("south"));
+    g2.grant(&south, "*");
+    g2.list(&g1, "*");
+    viewer.hear(&[&g1, &g2], &[&south]);
+    assert!(viewer.mesh.globals().len() == 1 && !viewer.mesh.regions().contains_key("south"));
+
+    g1.list(&g2, "*");
+    viewer.hear(&[&g1], &[]);
+    assert!(viewer.mesh.misses(&viewer.from).contains(&g2.pin()));
+    viewer.hear(&[&g2], &[]);
+    assert_eq!(viewer.scope("south").unwrap(), "*");
+    assert!(viewer.mesh.misses(&viewer.from).contains(&south.pin()));
+}
+
+#[test]
+fn a_region_that_its_global_no_longer_lists_sees_nobody() {
+    let (mut viewer, mut global, west) = pair("acme");
+    viewer.hear(&[&global], &[&west]);
+    assert!(viewer.scope("west").is_some());
+    global.grant(&Issuer::new("east"), "*");
+    viewer.hear(&[&global], &[]);
+    assert_eq!((viewer.scope("west"), viewer.scope("east")), (None, Some("*".into())));
+}
+
+#[test]
+fn old_records_change_nothing() {
+    let (mut viewer, mut global, mut west) = pair("acme");
+    let old = Batch {
+        globals: vec![statement::sign_with_key(&global.record, &global.key).unwrap().into()],
+        regions: vec![west.signed().into()],
+    };
+    west.record.sequence += 1;
+    viewer.hear(&[&global], &[&west]);
+    global.withdraw("west");
+    viewer.hear(&[&global], &[]);
+    let cursor = viewer.mesh.cursor();
+    viewer.mesh.merge(&viewer.from, &old, SOURCE, 1);
+    assert_eq!((viewer.mesh.cursor(), viewer.scope("west")), (cursor, None));
+}
+
+#[test]
+fn a_bad_record_is_skipped_alone_and_reported() {
+    let (mut viewer, global, west) = pair("acme");
+    let globals = vec!["a.b.c".into(), statement::sign_with_key(&global.record, &global.key).unwrap().into()];
+    let batch = Batch { globals, regions: vec!["".into(), west.signed().into()] };
+    assert_eq!(viewer.mesh.merge(&viewer.from, &batch, SOURCE, 1).problems.len(), 2);
+    assert!(viewer.mesh.regions()["west"].record.is_some());
+}
+
+#[test]
+fn a_second_key_is_reported_once_and_refused_until_the_first_is_dropped() {
+    let (mut viewer, mut global, west) = pair("acme");
+    viewer.hear(&[&global], &[&west]);
+    let mut second = Issuer::new("west");
+    second.record.sequence = 99;
+    global.grant(&second, "*");
+    assert!(viewer.hear(&[&global], &[&second]).problems[0].to_string().contains("pinned"));
+    global.grant(&second, "acme,globex");
+    assert_eq!(viewer.hear(&[&global], &[&second]).problems, []);
+    let member = &viewer.mesh.regions()["west"];
+    assert_eq!((member.key, &member.scope, member.record.as_ref().unwrap().sequence), (west.pin(), &None, 1));
+
+    assert_eq!(viewer.mesh.drop_pin(&parse("west"), 1), Some(west.pin()));
+    viewer.mesh.recompute(&viewer.from, 1);
+    assert_eq!(viewer.mesh.misses(&viewer.from), BTreeSet::from([second.pin()]));
+    assert_eq!(viewer.scope("west").unwrap(), "acme,globex");
+}
+
+#[test]
+fn under_a_root_a_global_can_neither_introduce_nor_widen() {
+    let (mut viewer, mut global, west) = pair("*");
+    let [root, other_root] = [(); 2].map(|()| Root::generate(NOW, DAY).unwrap());
+    viewer.from.root = Some(root.certificate.key());
+    let certify = |root: &Root, name, region: &Issuer| {
+        Some(root.certify(&parse(name), region.key.public(), parse("acme"), NOW).unwrap().statement)
+    };
+    let impostor = Issuer::new("west");
+    for certificate in [
+        None,
+        certify(&other_root, "west", &impostor),
+        certify(&root, "south", &impostor),
+        certify(&root, "west", &west),
+    ] {
+        global.grant(&impostor, "*").certificate = certificate;
+        viewer.hear(&[&global], &[&impostor]);
+        assert!(!viewer.mesh.regions().contains_key("west"));
+    }
+    global.grant(&west, "*").certificate = certify(&root, "west", &west);
+    viewer.hear(&[&global], &[&west]);
+    assert_eq!(viewer.scope("west").unwrap(), "acme");
+
+    viewer.from.root = Some(other_root.certificate.key());
+    viewer.mesh.recompute(&viewer.from, 1);
+    assert_eq!(viewer.scope("west"), None);
+}
+
+#[test]
+fn an_agent_hears_only_of_regions_that_matter_to_its_tenant() {
+    let (mut viewer, mut global, west) = pair("acme,globex");
+    viewer.hear(&[&global], &[&west]);
+    let told = |mesh: &Mesh, since, tenant| {
+        let regions = mesh.update(since, Some(&parse(tenant))).regions.into_iter();
+        regions.filter(|it| it.region.as_str() == "west").map(|it| (it.scope.is_some(), it.record.is_some())).next()
+    };
+    assert_eq!((told(&viewer.mesh, 0, "acme"), told(&viewer.mesh, 0, "initech")), (Some((true, true)), None));
+
+    let since = viewer.mesh.cursor();
+    assert_eq!(told(&viewer.mesh, since, "acme"), None);
+    global.grant(&west, "acme");
+    viewer.hear(&[&global], &[]);
+    assert_eq!(
+        (told(&viewer.mesh, since, "globex"), told(&viewer.mesh, since, "initech")),
+        (Some((false, false)), None)
+    );
+}
+
+#[test]
+fn one_change_costs_a_node_one_record_however_many_regions_there_are() {
+    for others in [0, 50] {
+        let (mut viewer, mut global, mut west) = pair("acme");
+        let crowd: Vec<_> = (0..others).map(|n| Issuer::new(&format!("r{n}"))).collect();
+        for region in &crowd {
+            global.grant(region, "acme");
+        }
+        viewer.hear(&[&global], &crowd.iter().chain([&west]).collect::<Vec<_>>());
+        let since = viewer.mesh.cursor();
+        west.record.sequence += 1;
+        viewer.hear(&[&global], &[&west]);
+        assert_eq!(viewer.mesh.update(0, None).regions.len(), others + 2);
+        assert_eq!(viewer.mesh.update(since, None).regions.len(), 1);
+    }
+}

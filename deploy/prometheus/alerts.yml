@@ -1,0 +1,51 @@
+# For services that are scraped under job names that start with "tenantry".
+groups:
+  - name: tenantry-services
+    rules:
+      - alert: TenantryDown
+        expr: up{job=~"tenantry.*"} == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer. While a region is down, its leaves run out."
+      - alert: TenantryUnhealthy
+        expr: tenantry_healthy == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} cannot do its job; /healthz says why."
+      - alert: TenantryRevocationNotFetched
+        expr: tenantry_brokers_behind > 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "A broker still admits a revoked node; `tenantry status` names the broker."
+      - alert: TenantryKeyConflict
+        expr: tenantry_key_conflicts > 0
+        labels: {severity: page}
+        annotations:
+          summary: "A global grants a region's name to a second key; `tenantry status` names the region."
+      - alert: TenantryNodeNotRenewing
+        expr: tenantry_first_leaf_expiry_timestamp_seconds - time() < tenantry_leaf_ttl_seconds / 4
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "A node has missed its renewal, or was shut down; `tenantry status` names it."
+      - alert: TenantryGlobalUnreachable
+        expr: tenantry_global_up == 0
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} exchanges no revocations with global {{ $labels.global }}."
+      - alert: TenantryCaNotRolledOver
+        expr: tenantry_ca_expiry_timestamp_seconds - time() < 2 * tenantry_leaf_ttl_seconds
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The CA of {{ $labels.instance }} ends within two leaf lifetimes."
+      - alert: TenantryManyRefusals
+        expr: rate(tenantry_refusals_total[10m]) > 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} refuses many requests; run `tenantry audit summarize`."

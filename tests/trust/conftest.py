@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def east(world):
+    return world.region()
