@@ -141,11 +141,12 @@ impl Authority {
         let record: GlobalRecord = statement::verify_pinned(&signed, key)?;
         let granted = edges(&record, role).get(&view.state.name).filter(|edge| edge.key == view.fingerprint());
         let granted = granted.ok_or_else(|| ErrorKind::Untrusted.because("the global's reply holds no grant"))?;
+        // This end keeps to what was agreed now, so the global alone can never widen it.
         let carried = granted.tenants.intersect(tenants);
 
         self.change(|change| {
             let (name, endpoint, joined) = (record.global.clone(), token.endpoint.clone(), change.millis);
-            change.add_link(Link { name, endpoint, tenants: tenants.clone(), joined, leaving: false })?;
+            change.add_link(Link { name, endpoint, tenants: carried.clone(), joined, leaving: false })?;
             change.note("join", format!("global {} for {carried}", record.global));
             change.merge(&Batch { globals: vec![signed.into()], regions: Vec::new() }, key)
         })?;
@@ -277,6 +278,11 @@ impl Change<'_> {
             Certified::verify(join.certificate.as_ref().ok_or_else(none)?, root, name, key)?;
         }
         token.spend(self.store)?;
+        // The caller dials from now on, and a goodbye that it was still owed must not end this peering.
+        self.edit(|state, _| {
+            state.links.retain(|link| link.endpoint.key != key);
+            Ok(())
+        })?;
         let certificate = join.certificate.filter(|certificate| Certified::is_about(certificate, name, key));
         self.set_edge(*role, name, Some(Edge { key, tenants: tenants.intersect(&join.tenants), certificate }))
     }

@@ -172,7 +172,7 @@ impl Change<'_> {
     pub(crate) fn publish_after(&mut self, seen: u64, added: &Revocations) -> Result<()> {
         let (view, millis) = (self.view.clone(), self.millis);
         let (previous, mut revoked) = view.record().map(|it| (it.sequence, it.revoked.clone())).unwrap_or_default();
-        revoked.merge(added, self.store.get("settled")?);
+        revoked.merge(added, self.now.min(self.store.get("settled")?));
         let record = Record {
             region: view.state.name.clone(),
             sequence: next_sequence(previous.max(seen), millis),

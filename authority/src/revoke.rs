@@ -54,8 +54,12 @@ impl Change<'_> {
         let nodes = self.targets(target)?;
         let mut added = Revocations::default();
         if let Target::Tenant(tenant) = target {
-            let cutoff = nodes.iter().map(|node| node.not_before).fold(self.now.saturating_sub(BACKDATE), u64::max);
-            added.tenants.insert(tenant.clone(), TenantRevocation { cutoff, until: self.last_signature()? });
+            let (cutoff, until) = (self.now.saturating_sub(BACKDATE), self.last_signature()?);
+            // A leaf from before the clock was stepped back starts after the cut-off.
+            added
+                .nodes
+                .extend(nodes.iter().filter(|node| node.not_before > cutoff).map(|node| (node.uid.clone(), until)));
+            added.tenants.insert(tenant.clone(), TenantRevocation { cutoff, until });
             self.bar_tenant(tenant)?;
             self.audit(Event::new(Kind::Revoked).identity(format!("{tenant}|{}|*", self.view.state.name)));
         } else {
@@ -108,11 +112,11 @@ impl Change<'_> {
 
     /// Forgets lapsed nodes, expired tokens and ended revocations. Revoked keys are kept for good.
     pub(crate) fn prune(&mut self, settled: u64) -> Result<()> {
-        self.store.set("settled", settled)?;
+        self.store.set("settled", settled.max(self.store.get("settled")?))?;
         let settings = &self.view.state.settings;
         let horizon = settled.saturating_sub(settings.grace.max(settings.max_message_age));
         self.store.run("DELETE FROM nodes WHERE revoked IS NULL AND not_after < ?", [horizon])?;
-        self.store.run("DELETE FROM tokens WHERE expires < ?", [horizon])?;
+        self.store.run("DELETE FROM tokens WHERE expires < ?1 OR uses = 0 AND created < ?1 * 1000", [horizon])?;
         let Ok(record) = self.view.record() else { return Ok(()) };
         let old = horizon.saturating_sub(settings.leaf_ttl);
         // The newest of the old ones stays, as the mark below which all count as merged.

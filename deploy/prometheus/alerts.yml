@@ -49,3 +49,27 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.instance }} refuses many requests; run `tenantry audit summarize`."
+  - name: tenantry-broker
+    rules:
+      - alert: TenantryBrokerLeafEnding
+        expr: tenantry_leaf_expiry_timestamp_seconds - time() < 6 * 3600 # a quarter of the default lifetime
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} has missed its renewal, and will refuse clients when its leaf ends."
+      - alert: TenantryBrokerDiskFull
+        expr: tenantry_broker_disk_full == 1
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} refuses persistent messages."
+      - alert: TenantryBrokerUplinkDown
+        expr: tenantry_broker_uplink_up == 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Messages of tenant {{ $labels.tenant }} wait at {{ $labels.instance }}."
+      - alert: TenantryBrokerNotEnforcing
+        expr: tenantry_broker_enforcing == 0
+        for: 7d
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} has not enforced policy for a week."

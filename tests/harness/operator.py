@@ -57,8 +57,10 @@ def request(url, method="GET", body=None, ca=None):
     if parts.scheme == "http":
         connection = http.client.HTTPConnection(parts.netloc, timeout=PATIENCE)
     else:
-        context = ssl.create_default_context(cafile=ca)
-        if not ca:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if ca:
+            context.load_verify_locations(ca)
+        else:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         connection = http.client.HTTPSConnection(parts.netloc, timeout=PATIENCE, context=context)
     try:

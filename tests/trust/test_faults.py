@@ -55,12 +55,17 @@ def test_a_region_whose_clock_is_stepped_both_ways_forgets_nothing(world):
     revoked, honest, token = east.enroll("acme"), east.enroll("acme"), east.token("--tenant", "acme")
     east.revoke(revoked)
 
+    create = ["token", "create", "--dir", east.dir, "--tenant", "globex", "--agent", "g1"]
     for offset in 800 * DAY, -800 * DAY, 0:
         cas = len(status(east.dir)["cas"])
         clock.set(offset)
         wait_until(lambda cas=cas: len(status(east.dir)["cas"]) > cas)
         east.kill()
         serve(world, east, env=environment)
+        assert offset == 0 or "clock" in refusal("refresh", "--dir", honest.dir)
+        if offset > 0:
+            dated_ahead, ahead_token = world.dir / "ahead", attempt(*create, env=clock.env).stdout
+            attempt("enroll", "--dir", dated_ahead, "--token", ahead_token, env=clock.env).check_returncode()
 
     broker = Identity(world.dir / "late", "acme", "east", "late")
     tenantry("enroll", "--dir", broker.dir, "--agent", "late", "--token", token)
@@ -69,6 +74,11 @@ def test_a_region_whose_clock_is_stepped_both_ways_forgets_nothing(world):
     east.revoke(honest)
     broker.refresh()
     assert judgement(broker, honest) == "revocation"
+
+    tenantry("revoke", "--dir", east.dir, "--tenant", "globex", "--all")
+    reborn = east.enroll("globex")
+    assert judgement(reborn, reborn) == "allowed"
+    assert judgement(reborn, Identity(dated_ahead, "globex", "east", "g1")) == "revocation"
 
 
 def test_kill_9_of_a_region_loses_nothing_that_was_acknowledged(east, tmp_path):

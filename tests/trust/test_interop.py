@@ -156,7 +156,9 @@ def test_an_export_is_key_store_and_trust_store_for_a_stock_java_client(east, wo
     world.own(Server(world.dir / "server")).spawn(command, "ACCEPT", cwd=broker.dir).ready()
     (world.dir / "Client.java").write_text(STOCK_CLIENT)
     store = store.rename(world.dir / "a1.p12")
-    flags = [f"-Djavax.net.ssl.{kind}Store{it}" for kind in ("key", "trust") for it in (f"={store}", "Password=open sesame")]
+    flags = [
+        f"-Djavax.net.ssl.{kind}Store{it}" for kind in ("key", "trust") for it in (f"={store}", "Password=open sesame")
+    ]
     java = ["java", "-XX:TieredStopAtLevel=1", *flags, "Client.java", f"https://127.0.0.1:{port}/"]
     done = subprocess.run(java, cwd=world.dir, capture_output=True, text=True, timeout=3 * PATIENCE)
     assert "CN=a1, OU=east, O=acme" in done.stdout, done.stderr

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from harness.operator import judgement, refusal, scope, status, watch
-from harness.processes import OUT, ROOT, TENANTRY, Server, free_port, tenantry, wait_until
+from harness.processes import OUT, ROOT, TENANTRY, Server, free_port, wait_until
 from harness.trust import Identity
 
 

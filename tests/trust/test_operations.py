@@ -91,7 +91,10 @@ def test_summarize_lists_who_would_be_denied_what(tmp_path):
     for text in "\n".join(lines), "\ufeff" + "\r\n\r\n".join(lines) + "\r\n":
         log.write_bytes(text.encode())
         done = attempt("audit", "summarize", log, rotated, "--json")
-        assert [(row["identity"], row["count"]) for row in json.loads(done.stdout)] == [("acme|east|a1", 5), ("b|east|b1", 1)]
+        assert [(row["identity"], row["count"]) for row in json.loads(done.stdout)] == [
+            ("acme|east|a1", 5),
+            ("b|east|b1", 1),
+        ]
         assert done.stderr == ""
     table = tenantry("audit", "summarize", log)
     assert len(table.splitlines()) == 3 and "\x1b" not in table
@@ -125,7 +128,9 @@ def test_metrics_follow_the_region_and_cover_the_alert_rules(world):
     hub.kill()
     wait_until(lambda: metrics()['tenantry_global_up{global="g1"}'] == 0)
 
-    groups = {it["name"]: it["rules"] for it in yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]}
+    groups = {
+        it["name"]: it["rules"] for it in yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]
+    }
     used = {name for rule in groups["tenantry-services"] for name in re.findall(r"tenantry_\w+", rule["expr"])}
     names = {name.partition("{")[0] for name in seen}
     assert used and used <= names

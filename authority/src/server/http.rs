@@ -38,7 +38,7 @@ const UPLOAD_PATIENCE: Duration = Duration::from_secs(120);
 const LIFETIME: Duration = Duration::from_secs(3600);
 const LAST_REQUEST: Duration = Duration::from_secs(180);
 /// How far a caller's clock may be from the service's.
-const MAX_SKEW: u64 = 300;
+pub(super) const MAX_SKEW: u64 = 300;
 const FAILURES_ALLOWED: u32 = 20;
 const FAILURE_WINDOW: Duration = Duration::from_secs(10);
 const FAILURE_ADDRESSES: usize = 10_000;

@@ -78,6 +78,7 @@ impl Service {
     }
 
     pub(super) fn metrics(&self) -> Result<String> {
+        self.catch_up()?;
         let (view, counters, mut page) = (self.view(), &self.counters, Page::default());
         page.single("healthy", "Whether the health check passes.", u8::from(self.health().is_ok()));
         page.single("refusals_total", "Requests and records that were refused.", counters.refused.load(Relaxed));

@@ -13,7 +13,7 @@ use tenantry_node::now;
 use tenantry_node::wire::{self, Enrol, Found, Issued, Lookup, MAX_WAIT, Poll, Position, Renew};
 use tokio::time::{Instant, timeout_at};
 
-use super::http::{Request, check_clock};
+use super::http::{MAX_SKEW, Request, check_clock};
 use super::{Current, Service, lock};
 use crate::nodes::{self, Applicant, Issue, NodeInfo};
 use crate::recovery;
@@ -126,9 +126,18 @@ impl Service {
         let node = self.caller(&leaf, position).await?;
         let current = self.current();
         if let Some(Err(refusal)) = node.as_ref().map(|node| node.check_standing(&current.view, now())) {
+            if refusal.kind() == ErrorKind::Expired {
+                check_clock(iat)?;
+            }
             // A revoked node gets the record that says so, and nothing of other regions.
             let unaware = refusal.kind() == ErrorKind::Revoked && position.sequence < current.view.record()?.sequence;
             return if unaware { current.own_update(position.since).map(Bytes::from) } else { Err(refusal) };
+        }
+        if position.since > current.view.mesh.cursor().max((now() + MAX_SKEW) * 1000) {
+            return Err(ErrorKind::Clock.because(
+                "the node's bundle dates from a time when the region's clock was ahead, which a restore has lost; \
+                 delete the node's bundle.json and start it again",
+            ));
         }
         let tenant = &node.as_ref().map_or(leaf.identity(), |node| &node.identity).tenant;
         let deadline = Instant::now() + Duration::from_secs(wait.min(MAX_WAIT));

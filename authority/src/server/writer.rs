@@ -180,3 +180,13 @@ impl Writer {
         }
     }
 }
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.note(Some(
+                ErrorKind::Internal.because("the thread that writes the store has failed; restart the service"),
+            ));
+        }
+    }
+}

@@ -3,10 +3,13 @@
 mod directory;
 mod enrolment;
 mod mesh;
+#[path = "../../examples/crowd/peer.rs"]
+mod peer;
 mod recovery;
 mod renewal;
 mod revocation;
 mod rollover;
+mod tls;
 
 use std::fs;
 use std::net::{SocketAddr, TcpListener};

@@ -142,7 +142,7 @@ fn chains_certificates_and_hosts_have_limits() {
     let (bundle, leaf) = (east.bundle(vec![]), east.issue("acme"));
     assert!(bundle.verify(&[leaf.der(); MAX_CHAIN], NOW).is_ok());
     assert_eq!(kind(bundle.verify(&[leaf.der(); MAX_CHAIN + 1], NOW)), ErrorKind::TooLarge);
-    assert_eq!(kind(bundle.verify(&[leaf.der(); 0], NOW)), ErrorKind::Untrusted);
+    assert_eq!(kind(bundle.verify(&Vec::<&[u8]>::new(), NOW)), ErrorKind::Untrusted);
     assert_eq!(kind(Leaf::from_der(&[0x30; MAX_CERTIFICATE + 1])), ErrorKind::TooLarge);
     assert!(east.issue_at("_broker", &["mq"; MAX_HOSTS], NOW).is_ok());
     assert_eq!(kind(east.issue_at("_broker", &["mq"; MAX_HOSTS + 1], NOW)), ErrorKind::TooLarge);

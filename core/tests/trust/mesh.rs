@@ -29,7 +29,8 @@ impl Global {
 
     fn grant(&mut self, region: &Issuer, tenants: &str) -> &mut Edge {
         self.record.sequence += 1;
-        self.record.regions.entry(region.record.region.clone()).insert_entry(edge(region.pin(), tenants)).into_mut()
+        self.record.regions.insert(region.record.region.clone(), edge(region.pin(), tenants));
+        self.record.regions.get_mut(&region.record.region).unwrap()
     }
 
     fn list(&mut self, peer: &Self, tenants: &str) {

@@ -20,7 +20,7 @@ const SERVICES: usize = GLOBALS + 5;
 type Words = BTreeMap<(usize, usize), u8>;
 
 enum Keys {
-    Global(Global),
+    Global(Box<Global>),
     Region(Box<Issuer>),
 }
 
@@ -87,7 +87,7 @@ impl World {
             let (keys, key) = if n < GLOBALS {
                 let global = Global::new(name(n).as_str());
                 let key = global.pin();
-                (Keys::Global(global), key)
+                (Keys::Global(global.into()), key)
             } else {
                 let region = Issuer::new(name(n).as_str());
                 let key = region.pin();
@@ -115,7 +115,8 @@ impl World {
         let (globals, regions) = (edges(0..GLOBALS), edges(GLOBALS..SERVICES));
         let Service { keys, from, mesh, .. } = &mut self.services[service];
         match keys {
-            Keys::Global(Global { key, record }) => {
+            Keys::Global(global) => {
+                let Global { key, record } = global.as_mut();
                 (record.peers, record.regions, record.sequence) = (globals, regions, record.sequence + 1);
                 mesh.publish_global(record.clone(), key, self.clock).unwrap();
             }
