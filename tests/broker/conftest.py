@@ -1,8 +1,8 @@
 import functools
 
 import pytest
-
 from broker.wire import Wire
+
 from harness.world import World
 
 

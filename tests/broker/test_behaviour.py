@@ -7,9 +7,9 @@ import functools
 import time
 
 import pytest
-
 from broker.libraries import StompJs, StompPy
 from broker.wire import frame
+
 from harness.clients import Refused
 from harness.processes import wait_until
 from harness.world import World

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-
 from broker.wire import frame
+
 from harness.clients import Refused
 from harness.processes import PATIENCE, Exited, wait_until
 

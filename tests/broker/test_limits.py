@@ -1,12 +1,13 @@
 """A tenant at a limit, or a client that misbehaves, hurts only itself."""
 
+import contextlib
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-
 from broker.wire import frame
+
 from harness.clients import Refused
 from harness.processes import PATIENCE, wait_until
 
@@ -156,7 +157,8 @@ def test_frames_just_under_and_far_over_each_limit(standalone, wire):
         (b"PUBLISH\n\n\0", b"\n", "unknown STOMP command"),
     ]:
         client = wire(broker)
-        succeeds(lambda client=client, data=start + filler * (11 * MIB // len(filler)): client.write(data))
+        with contextlib.suppress(Refused):
+            client.write(start + filler * (11 * MIB // len(filler)))
         assert cause in client.last_words()
     with pytest.raises(Refused, match="more than 1024 bytes"):
         bystander.send("/queue/" + "T.acme.".ljust(9000, "x"), "")

@@ -6,8 +6,8 @@ import shutil
 import subprocess
 
 import pytest
-
 from broker.wire import Wire
+
 from harness.clients import Refused
 from harness.processes import PATIENCE, TENANTRY, Exited, Server, free_port, tenantry, wait_until
 from harness.standalone import Standalone

@@ -5,8 +5,8 @@ import socket
 import threading
 
 import pytest
-
 from broker.wire import Wire
+
 from harness.clients import Refused
 from harness.processes import wait_until
 
