@@ -53,7 +53,8 @@ const uint8_t *bytes(const std::string &text) { return reinterpret_cast<const ui
 bsl::optional<bmqt::AuthnCredential> credential(const tenantry_node *node, const char *audience) {
     try {
         const auto login = call(tenantry_string_free, tenantry_login, node, audience);
-        return bmqt::AuthnCredential("TENANTRY", bsl::vector<char>(&*login, &*login + std::strlen(&*login)));
+        const bsl::vector<char> data(login.get(), login.get() + std::strlen(login.get()));
+        return bsl::optional<bmqt::AuthnCredential>(bsl::in_place, "TENANTRY", data);
     } catch (const std::exception &error) {
         std::cerr << "cannot log in: " << error.what() << std::endl;
         return bsl::nullopt;

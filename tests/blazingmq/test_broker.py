@@ -17,6 +17,7 @@ pytestmark = [
     pytest.mark.xdist_group("blazingmq"),
 ]
 SESSION_SECONDS = 8
+SLACK = 4
 GENERIC = "the login was refused; the broker's log has the reason"
 
 
@@ -62,7 +63,8 @@ def assert_refused(broker, credential, words):
     """The client learns nothing and is cut off, and the log gains the reason."""
     client, seen = RawClient(broker), len(broker.log())
     status = client.authenticate(credential)["status"]
-    assert (status["category"], status["message"], client.read()) == ("E_REFUSED", GENERIC, None)
+    assert status["category"] == "E_REFUSED" and status["message"].endswith(f"error: {GENERIC}")
+    assert client.read() is None
     line = f"refused a login from 127.0.0.1.*{re.escape(words)}"
     wait_until(lambda: re.search(line, broker.log()[seen:]), what=words)
 
@@ -107,16 +109,17 @@ def test_the_sdk_posts_and_consumes_on_one_connection_past_the_end_of_its_first_
 
 def test_a_revoked_session_ends_within_one_lifetime(example, east, start):
     broker, victim, bystander = start(), east.enroll("acme"), east.enroll("acme")
-    idle = logged_in(broker, login(victim))
-    assert idle.negotiate()
-    began = time.monotonic()
     with Sdk(example, broker, victim) as sdk:
         assert sdk.round_trip("before")
+        idle = logged_in(broker, login(victim))
+        assert idle.negotiate()
         east.revoke(victim)
+        deadline = time.monotonic() + SESSION_SECONDS + SLACK
+        # One never logs in again, and its session runs out. The SDK does, and is refused.
+        assert idle.read() is None
         broker.wait_for_log(f"{victim} is revoked")
+        assert time.monotonic() < deadline
         assert not sdk.round_trip("after")
-    assert idle.read() is None
-    assert time.monotonic() - began < 2 * SESSION_SECONDS + 10
     assert_refused(broker, login(victim), "[revoked]")
     with Sdk(example, broker, bystander) as sdk:
         assert sdk.round_trip("still served")

@@ -17,7 +17,7 @@ def region(module_world):
     return module_world.region()
 
 
-@pytest.fixture(scope="module", params=["activemq"])
+@pytest.fixture(scope="module", params=["activemq", "standalone"])
 def broker(request, module_world, region):
     return getattr(module_world, request.param)(region).start()
 
