@@ -42,7 +42,7 @@ fn measure(regions: usize) -> Result<Measured> {
     let ((global, _g), (region, _r)) = (service(dir.path(), Role::Global)?, service(dir.path(), Role::Region)?);
     let mut crowd = peer::Crowd::join(&global, regions, 5)?;
     region.join(&global.invite(Role::Region, &"region".parse()?, TenantSet::All, None)?, &TenantSet::All)?;
-    while region.status()?.regions.iter().any(|region| region.record_age.is_none()) {
+    while region.status()?.regions.iter().filter(|region| region.record_age.is_some()).count() <= regions {
         std::thread::sleep(Duration::from_millis(100));
     }
 
