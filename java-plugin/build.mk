@@ -5,7 +5,7 @@ JAVA_SOURCES = $(shell find java-plugin/src java-plugin/examples tests demo benc
 JAVA_FORMAT := build/google-java-format-1.28.0-all-deps.jar
 JAVAC := javac -Xlint:all,-path -Werror -proc:none -cp '$(JAR):build/activemq-6.2.7/*'
 
-.PHONY: jar java-tools format-java bench-java
+.PHONY: jar java-tools format-java bench-java soak
 
 build:: jar
 
@@ -48,3 +48,6 @@ bench-java: $(VENV)/ready
 	rm -rf build/bench-java
 	taskset -c 0 java -cp build/java:$(JAR) SigningSpeed target/release/examples/ring_speed build/bench-java
 	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/plugin.py
+
+soak: java-tools build
+	PYTHONPATH=tests $(PYTHON) bench/soak.py
