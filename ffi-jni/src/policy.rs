@@ -117,7 +117,7 @@ natives! {
     ) -> Vec<String> {
         let other = creator.0.as_deref().map_or(Creator::Unknown, Creator::Other);
         let (action, creator) = (action(wanted)?, if own { Creator::ThisConnection } else { other });
-        Ok(answer(policy.current().decide_temporary(&who, action, creator), &who, action, &name))
+        Ok(answer(policy.current().decide_named_temporary(&who, action, &name, creator), &who, action, &name))
     }
 
     "decideOperation" fn decide_operation(

@@ -23,6 +23,7 @@ def pair(module_world):
     right = module_world.activemq(region, {"bridge_tenants": "east/left=acme,initech"}, "right")
     for broker in (left, right):
         broker.ports["tcp"] = free_port()
+    right.attributes["schedulerSupport"] = "true"
     left.bridge_to(right, inside=PUSHED, duplex="true")
     start_all(left, right)
     return SimpleNamespace(region=region, left=left, right=right)
@@ -61,6 +62,9 @@ def test_a_refused_message_is_quarantined_and_the_bridge_stays_up(pair, world):
     kept = operator.receive()
     assert (kept.text, kept.headers["tenantry_destination"]) == ("globex", "queue://T.globex.pushed")
     assert (kept.headers["tenantry_bridge"], kept.stamps[1]) == ("_broker|east|left", None)
+    tenant = world.stomp(pair.left, pair.region.enroll("acme"))
+    tenant.send("/queue/T.acme.pushed", "unreadable delay", headers={"AMQ_SCHEDULED_DELAY": "soon"}, persistent=True)
+    assert "the broker rejected the message" in operator.receive().headers["tenantry_reason"]
     operator.subscribe("/queue/T.acme.pushed")
     sender.send("/queue/T.acme.pushed", "still up", persistent=True)
     assert operator.receive().text == "still up"
@@ -109,3 +113,26 @@ def test_one_connector_for_each_tenant_strands_nothing(world, carried):
         sender.send(f"/queue/T.{tenant}.inbox", tenant, persistent=True, times=5)
     assert sorted(relay.receive().text for _ in range(10)) == ["acme"] * 5 + ["globex"] * 5
     assert left.queue("T.initech.inbox", "DispatchCount") == 0
+
+
+def test_a_bridges_durable_wildcard_brings_only_its_tenants_after_an_outage(world):
+    region = world.region()
+    left = world.activemq(region, {"bridge_tenants": "east=acme"}, "left")
+    right = world.activemq(region, name="right")
+    left.bridge_to(right, prefetchSize="2")
+    start_all(left, right)
+    subscriber, sender = world.closing(right.local(client_id="relay")), world.closing(left.local())
+    subscriber.subscribe("/topic/T.*.news", durable="d")
+    wait_until(lambda: sender.send("/topic/T.acme.news", "warm-up") or subscriber.poll(0.2))
+    for broker in (right, left):
+        broker.stop()
+    sender = world.closing(left.start().local())
+    sender.send("/topic/T.globex.news", "globex", persistent=True, times=5)
+    sender.send("/topic/T.acme.news", "acme", persistent=True)
+    subscriber = world.closing(right.start().local(client_id="relay"))
+    subscriber.subscribe("/topic/T.*.news", durable="d")
+    received = [subscriber.receive()]
+    while received[-1].text != "acme":
+        received.append(subscriber.receive())
+    sender.send("/topic/T.acme.news", "marker", persistent=True)
+    assert {it.text for it in received + subscriber.receive_through("marker")} <= {"warm-up", "acme", "marker"}

@@ -1,5 +1,6 @@
 """The plugin over time: first start, renewals, rollovers and outages."""
 
+import contextlib
 import socket
 import time
 
@@ -93,9 +94,40 @@ def test_a_broker_enrols_on_its_first_start_and_a_steady_producer_stays_out_of_j
         counts.append(broker.status("NativeDecisions"))
     assert 0 < counts[0] == counts[1]
 
-    broker.call("add_listener", uri=(late := f"ssl://127.0.0.1:{free_port()}") + "?transport.needClientAuth=true")
-    with pytest.raises(Refused, match="added after the broker started"):
-        world.jms(broker, region.enroll("acme"), url=late)
+
+def test_a_listener_that_starts_later_is_guarded_too(world):
+    region = world.region()
+    broker, identity = world.activemq(region).start(), region.enroll("acme")
+    late = f"ssl://127.0.0.1:{free_port()}"
+    broker.call("add_listener", uri=f"{late}?transport.needClientAuth=true")
+    broker.call("restart_listener", name="ssl")
+
+    def connect(url):
+        with contextlib.suppress(Refused):
+            return world.jms(broker, identity, url=url)
+
+    for url in (late, broker.url()):
+        client = wait_until(lambda url=url: connect(url))
+        with pytest.raises(Refused, match="connection id is in use"):
+            world.jms(broker, region.enroll("globex"), url=url, connection_id=client.connection_id)
+        client.send("/queue/T.acme.x", "still connected")
+
+
+def test_the_redelivery_plugin_keeps_working(world):
+    region = world.region()
+    broker = world.activemq(region)
+    broker.attributes["schedulerSupport"] = "true"
+    broker.other_plugins = """<redeliveryPlugin sendToDlqIfMaxRetriesExceeded="true"><redeliveryPolicyMap>
+      <redeliveryPolicyMap><defaultEntry>
+        <redeliveryPolicy maximumRedeliveries="1" initialRedeliveryDelay="1000" redeliveryDelay="1000"/>
+      </defaultEntry></redeliveryPolicyMap></redeliveryPolicyMap></redeliveryPlugin>"""
+    broker.start()
+    sender, worker = world.jms(broker, region.enroll("acme", "a1")), world.stomp(broker, region.enroll("acme"))
+    worker.subscribe("/queue/T.acme.jobs", reject=True)
+    sender.subscribe("/queue/T.acme.jobs.DLQ")
+    sender.send("/queue/T.acme.jobs", "poison", persistent=True)
+    deliveries = [worker.receive(), worker.receive(), sender.receive()]
+    assert [message.stamps for message in deliveries] == [("acme|east|a1", "acme")] * 3
 
 
 def test_a_folder_that_cannot_run_the_library_is_named_with_the_property_that_moves_it(world):

@@ -30,7 +30,7 @@ class Stomp(Client, stomp.ConnectionListener):
             self._notice_the_end()
         try:
             self.connection.connect(user, password, headers={"client-id": client_id} if client_id else {})
-        except stomp.exception.StompException as error:
+        except (stomp.exception.StompException, OSError) as error:
             raise Refused("the connection failed") from error
         try:
             self._answer()
@@ -82,7 +82,7 @@ class Stomp(Client, stomp.ConnectionListener):
         """Sends a frame and waits for its receipt."""
         try:
             self.connection.send_frame(command, {**headers, "receipt": f"r{next(self._numbers)}"}, body)
-        except stomp.exception.NotConnectedException as error:
+        except (stomp.exception.NotConnectedException, OSError) as error:
             raise Refused("the broker closed the connection") from error
         self._answer()
 

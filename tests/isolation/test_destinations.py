@@ -139,6 +139,17 @@ def test_dead_letters_stay_in_the_subtree(connect, name):
     assert (letter.text, letter.stamps) == ("poison", ("acme|east|a1", "acme"))
 
 
+def test_a_wildcard_does_not_meet_its_own_dead_letters_again(connect, name):
+    worker, reader = connect("acme"), connect("acme", "a2")
+    worker.subscribe(f"/queue/T.acme.{name}.>", reject=True)
+    for text in ("first", "second"):
+        reader.send(f"/queue/T.acme.{name}.job", text, persistent=True)
+        assert worker.receive().text == text
+    reader.subscribe(f"/queue/T.acme.{name}.*.DLQ")
+    assert [reader.receive().text, reader.receive().text] == ["first", "second"]
+    assert worker.poll(0) is None
+
+
 def test_client_ids_and_durable_subscriptions_are_per_tenant(connect, name):
     acme = connect("acme", client_id=name)
     acme.subscribe(f"/topic/T.acme.{name}", durable="same")

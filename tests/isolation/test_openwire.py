@@ -172,3 +172,28 @@ def test_no_name_carries_a_message_between_tenants(connect, name):
         received = client.receive_through("marker")
         assert len(received) > 5
         assert {message.stamps for message in received} == {(f"{tenant}|east|a1", tenant)}
+
+
+@pytest.mark.parametrize("prefix", ["activemq.Scheduler.Management", "ActiveMQ.Statistics.Subscription", "T.acme.x"])
+def test_a_temporary_name_cannot_pose_as_the_brokers_or_another_tenants(connect, name, prefix):
+    with pytest.raises(Refused, match="DENY WRITE"):
+        connect("globex", connection_id=f"{prefix}-{name}").temporary_queue()
+    own = connect("globex", connection_id=f"my.app-{name}")
+    assert_undisturbed(own, own.temporary_queue())
+
+
+def test_an_offline_durable_is_not_mistaken_for_a_later_consumer_with_its_id(connect, name):
+    topic = f"/topic/T.acme.{name}"
+    acme = connect("acme", client_id=name)
+    acme.subscribe(topic, durable="d")
+    acme.close()
+    connect("acme").send(topic, "kept")
+    globex = connect("globex", connection_id=acme.connection_id)
+    globex.subscribe(f"/topic/T.globex.{name}")
+    assert_undisturbed(globex, f"/topic/T.globex.{name}")
+    globex.close()
+    acme = connect("acme", client_id=name)
+    acme.subscribe(topic, durable="d")
+    assert acme.receive().text == "kept"
+    with pytest.raises(Refused, match="connection id is in use"):
+        connect("globex", connection_id="OFFLINE")

@@ -142,6 +142,24 @@ impl TenantPolicy {
         })
     }
 
+    /// Like [`decide_temporary`](Self::decide_temporary), on a broker that lets clients choose the name. Parts of ActiveMQ
+    /// act on a name whatever its type, so it must look like neither the broker's nor another tenant's.
+    pub fn decide_named_temporary(
+        &self,
+        who: &Principal,
+        action: Action,
+        name: &str,
+        creator: Creator<'_>,
+    ) -> Decision {
+        let brokers = name.get(..9).is_some_and(|start| start.eq_ignore_ascii_case("ActiveMQ."));
+        match &who.standing {
+            Standing::Tenant(me) if brokers || self.owner(name).is_some_and(|owner| owner != me.tenant.as_str()) => {
+                Decision(Reason::OutsideSubtree)
+            }
+            _ => self.decide_temporary(who, action, creator),
+        }
+    }
+
     /// Decides an operation that names no destination.
     pub fn decide_operation(&self, who: &Principal, operation: Operation) -> Decision {
         Decision(match (who.role(), operation) {

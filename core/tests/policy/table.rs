@@ -146,6 +146,9 @@ fn a_temporary_destination_is_read_by_its_creator_and_written_by_its_tenant() {
     assert_eq!(may(Creator::Other(&peer)), [false, true]);
     assert_eq!(may(Creator::Other(&other)), [false, false]);
     assert_eq!(may(Creator::Unknown), [false, false]);
+    let named = |name| policy.decide_named_temporary(&me, Action::Write, name, Creator::ThisConnection).is_allowed();
+    assert!(named("ID:host.example-1:1:1") && named("T.acme.app:1"));
+    assert!(!named("activemq.Scheduler.Management:1") && !named("T.globex.x:1"));
 }
 
 #[test]

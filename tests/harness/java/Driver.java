@@ -70,6 +70,10 @@ public final class Driver {
         broker.startNetworkConnector(
             broker.addNetworkConnector(request.path("uri").asText()), null);
         return null;
+      case "restart_listener":
+        broker.getConnectorByName(request.path("name").asText()).stop();
+        broker.getConnectorByName(request.path("name").asText()).start();
+        return null;
       case "add_listener":
         broker.startTransportConnector(broker.addConnector(request.path("uri").asText()));
         return null;

@@ -66,12 +66,6 @@ final class Client {
   /** A bridge's consumers, as they were narrowed. One with no destination was left out. */
   final Map<ConsumerId, ConsumerInfo> narrowed = new ConcurrentHashMap<>(1);
 
-  /**
-   * Whether the connection's thread is inside a send, where the broker may open a transaction in
-   * its name.
-   */
-  boolean sending;
-
   /** Whether it is a bridge that has subscribed to a wildcard. */
   volatile boolean wildcards;
 

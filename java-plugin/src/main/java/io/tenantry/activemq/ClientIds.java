@@ -3,14 +3,20 @@ package io.tenantry.activemq;
 import io.tenantry.Action;
 import java.util.List;
 import java.util.Map;
+import java.util.UUID;
 import java.util.concurrent.ConcurrentHashMap;
 import org.apache.activemq.broker.Broker;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.region.DurableTopicSubscription;
 import org.apache.activemq.broker.region.RegionBroker;
+import org.apache.activemq.broker.region.Subscription;
 import org.apache.activemq.broker.region.TopicRegion;
 import org.apache.activemq.command.ActiveMQDestination;
+import org.apache.activemq.command.ConnectionId;
 import org.apache.activemq.command.ConnectionInfo;
+import org.apache.activemq.command.ConsumerId;
+import org.apache.activemq.command.ConsumerInfo;
+import org.apache.activemq.command.SessionId;
 import org.apache.activemq.util.SubscriptionKey;
 
 /** Keeps client ids, and the durable subscriptions that they name, apart by tenant. */
@@ -62,6 +68,27 @@ final class ClientIds {
     info.setClientId(scoped);
     context.setClientId(scoped);
     Internals.setMqttClientId(client.connection.getTransport(), scoped);
+  }
+
+  /**
+   * An offline durable subscription keeps its last consumer id, in a table that all clients share.
+   * It gets a new one before another consumer, which may be any tenant's, would be mistaken for it.
+   */
+  void makeRoom(ConnectionContext context, ConsumerInfo newcomer) {
+    Subscription holder = topics.getSubscriptions().get(newcomer.getConsumerId());
+    if (holder instanceof DurableTopicSubscription) {
+      DurableTopicSubscription durable = (DurableTopicSubscription) holder;
+      SubscriptionKey key =
+          new SubscriptionKey(context.getClientId(), newcomer.getSubscriptionName());
+      if (!durable.isActive()
+          && !(newcomer.isDurable() && key.equals(durable.getSubscriptionKey()))) {
+        ConsumerId unused =
+            new ConsumerId(new SessionId(new ConnectionId(UUID.randomUUID().toString()), 1), 1);
+        durable.getConsumerInfo().setConsumerId(unused);
+        topics.getSubscriptions().put(unused, durable);
+        topics.getSubscriptions().remove(newcomer.getConsumerId(), durable);
+      }
+    }
   }
 
   void release(Client client, String clientId) {

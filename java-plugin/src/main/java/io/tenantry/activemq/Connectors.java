@@ -12,24 +12,51 @@ import org.apache.activemq.transport.Transport;
 import org.apache.activemq.transport.TransportAcceptListener;
 import org.apache.activemq.transport.TransportServer;
 import org.apache.activemq.transport.TransportServerFilter;
+import org.apache.activemq.transport.TransportServerSupport;
 
 /**
  * Gives the broker's listeners and bridges their TLS context, and puts a {@link Gate} on every
  * socket.
  */
 final class Connectors {
-  private Connectors() {}
+  private final BrokerService service;
+  private final Guard guard;
+  private final SslContext original;
 
-  /** Audit mode keeps a context that the broker already has, as its clients still rely on that. */
-  static void supplyTls(BrokerService service, Guard guard) {
-    if (guard.settings.regionalCa && (guard.enforcing || service.getSslContext() == null)) {
+  /** Audit mode keeps keys that the broker already has, as its clients still rely on them. */
+  Connectors(BrokerService service, Guard guard) {
+    this.service = service;
+    this.guard = guard;
+    this.original = service.getSslContext();
+    boolean hasKeys = original != null || System.getProperty("javax.net.ssl.keyStore") != null;
+    if (guard.settings.regionalCa && (guard.enforcing || !hasKeys)) {
       SslContext context = new SslContext();
       context.setSSLContext(Tls.context(guard.node, Tls.ANY_REGION, guard::checkHandshake));
       service.setSslContext(context);
     }
   }
 
-  static void guard(BrokerService service, Guard guard) throws IOException, URISyntaxException {
+  void stop() {
+    service.setSslContext(original);
+  }
+
+  /**
+   * Gates the listeners that were added or restarted while the broker runs. Until then they admit
+   * nobody.
+   */
+  void catchUp() {
+    for (TransportConnector connector : service.getTransportConnectors()) {
+      TransportServer server = Internals.serverOf(connector);
+      if (server instanceof TransportServerSupport) {
+        TransportAcceptListener listener = ((TransportServerSupport) server).getAcceptListener();
+        if (listener != null && !(listener instanceof Gating)) {
+          server.setAcceptListener(new Gating(listener));
+        }
+      }
+    }
+  }
+
+  void start() throws IOException, URISyntaxException {
     for (TransportConnector connector : service.getTransportConnectors()) {
       URI uri = connector.getUri();
       if ("vm".equals(uri.getScheme())) {
@@ -38,7 +65,7 @@ final class Connectors {
       connector.setBrokerService(service);
       connector.setUri(
           askingForCertificates(uri, guard.enforcing && guard.settings.requireClientAuth));
-      connector.setServer(gated(connector.getServer(), guard));
+      connector.setServer(gated(connector.getServer()));
     }
   }
 
@@ -59,23 +86,30 @@ final class Connectors {
             + "ClientAuth=true");
   }
 
-  private static TransportServer gated(TransportServer server, Guard guard) {
+  private TransportServer gated(TransportServer server) {
     return new TransportServerFilter(server) {
       @Override
       public void setAcceptListener(TransportAcceptListener listener) {
-        super.setAcceptListener(
-            new TransportAcceptListener() {
-              @Override
-              public void onAccept(Transport transport) {
-                listener.onAccept(new Gate(transport, guard));
-              }
-
-              @Override
-              public void onAcceptError(Exception error) {
-                listener.onAcceptError(error);
-              }
-            });
+        super.setAcceptListener(new Gating(listener));
       }
     };
+  }
+
+  private final class Gating implements TransportAcceptListener {
+    private final TransportAcceptListener next;
+
+    Gating(TransportAcceptListener next) {
+      this.next = next;
+    }
+
+    @Override
+    public void onAccept(Transport transport) {
+      next.onAccept(new Gate(transport, guard));
+    }
+
+    @Override
+    public void onAcceptError(Exception error) {
+      next.onAcceptError(error);
+    }
   }
 }

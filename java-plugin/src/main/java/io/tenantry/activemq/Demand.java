@@ -9,6 +9,7 @@ import java.util.stream.Collectors;
 import java.util.stream.Stream;
 import org.apache.activemq.advisory.AdvisorySupport;
 import org.apache.activemq.command.ActiveMQDestination;
+import org.apache.activemq.command.ActiveMQMessage;
 import org.apache.activemq.command.ConsumerInfo;
 import org.apache.activemq.command.Message;
 import org.apache.activemq.command.MessageDispatch;
@@ -70,8 +71,20 @@ final class Demand {
       }
     } else if (!bridge.decide(Action.READ, Deliveries.placeOf(message)).allowed) {
       // It was matched while the subscription was offline, under wider rights or none.
-      dispatch.setMessage(null);
+      dispatch.setMessage(blank(message, bridge.narrowed.get(dispatch.getConsumerId())));
     }
+  }
+
+  /** It seems to come from the peer, so the bridge acknowledges it and forwards nothing. */
+  private static Message blank(Message withheld, ConsumerInfo subscription) {
+    Message blank = new ActiveMQMessage();
+    blank.setMessageId(withheld.getMessageId());
+    blank.setProducerId(withheld.getProducerId());
+    if (subscription != null) {
+      blank.setDestination(subscription.getDestination());
+      blank.setBrokerPath(subscription.getBrokerPath());
+    }
+    return blank;
   }
 
   /** What to tell a bridge of a consumer, given the advisory topics that it listens to. */

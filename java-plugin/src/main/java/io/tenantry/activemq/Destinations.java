@@ -22,10 +22,12 @@ final class Destinations implements DestinationInterceptor {
   private static final Pattern VIRTUAL_TOPIC =
       Pattern.compile("(T\\.[^.*>]+\\.)(VirtualTopic\\.[^*>]+)");
 
+  private final Guard guard;
   private final Quotas quotas;
   private final boolean virtualTopics;
 
-  private Destinations(Quotas quotas, boolean virtualTopics) {
+  private Destinations(Guard guard, Quotas quotas, boolean virtualTopics) {
+    this.guard = guard;
     this.quotas = quotas;
     this.virtualTopics = virtualTopics;
   }
@@ -37,13 +39,19 @@ final class Destinations implements DestinationInterceptor {
     DestinationInterceptor[] interceptors =
         Arrays.copyOf(all.getInterceptors(), all.getInterceptors().length + 1);
     interceptors[interceptors.length - 1] =
-        new Destinations(quotas, guard.enforcing && next.getBrokerService().isUseVirtualTopics());
+        new Destinations(
+            guard, quotas, guard.enforcing && next.getBrokerService().isUseVirtualTopics());
     all.setInterceptors(interceptors);
   }
 
   @Override
   public Destination intercept(Destination destination) {
     quotas.created(destination);
+    if (guard.enforcing
+        && destination.getActiveMQDestination().isQueue()
+        && destination.getName().equals(guard.rules.deadLetterQueue(destination.getName()))) {
+      return new DeadLetterQueue(destination, guard);
+    }
     Matcher name = VIRTUAL_TOPIC.matcher(destination.getName());
     if (!virtualTopics
         || destination.getActiveMQDestination().getDestinationType()

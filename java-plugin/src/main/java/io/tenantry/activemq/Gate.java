@@ -18,6 +18,12 @@ import org.apache.activemq.transport.TransportFilter;
  * Sees a socket's commands first, and checks the two that ActiveMQ acts on before any plugin runs.
  */
 final class Gate extends TransportFilter implements BrokerServiceAware {
+  /**
+   * The connection id under which ActiveMQ files the durable subscriptions that it finds in its
+   * store.
+   */
+  private static final String STORED_SUBSCRIPTIONS = "OFFLINE";
+
   private final Guard guard;
   private volatile boolean tookForeignId;
   private volatile boolean shut;
@@ -34,8 +40,7 @@ final class Gate extends TransportFilter implements BrokerServiceAware {
   static void checkPassed(Connection connection) {
     Gate gate = Origin.transport(connection).narrow(Gate.class);
     if (gate == null) {
-      throw new SecurityException(
-          "this transport connector was added after the broker started; add it before");
+      throw new SecurityException("the transport connector has only just started; connect again");
     }
     if (gate.tookForeignId) {
       throw new SecurityException("the connection id is in use");
@@ -56,15 +61,16 @@ final class Gate extends TransportFilter implements BrokerServiceAware {
 
   /** A connection id changes hands only within one identity, as when a client fails over. */
   private void checkId(ConnectionInfo info) {
-    Client holder =
-        info.getConnectionId() == null ? null : guard.client(info.getConnectionId().getValue());
+    String id = info.getConnectionId() == null ? null : info.getConnectionId().getValue();
+    Client holder = guard.client(id);
+    tookForeignId |= STORED_SUBSCRIPTIONS.equals(id);
     if (holder == null || Origin.isTranslated(this)) {
       return;
     }
     try {
       String newcomer =
           guard.identify(Guard.chainOf(info), info.getUserName(), info.getPassword()).identity;
-      tookForeignId =
+      tookForeignId |=
           Origin.transport(holder.connection) == this || !newcomer.equals(holder.identity());
     } catch (RuntimeException unidentified) {
       tookForeignId = true;

@@ -57,7 +57,9 @@ final class Guard {
     this.ownIdentity = node == null ? local.identity : node.call(Native::nodeIdentity);
   }
 
-  void start() {
+  /** Starts watching, and runs {@code alongside} as often. */
+  void start(Runnable alongside) {
+    watcher.scheduleWithFixedDelay(alongside, 0, WATCH_MILLIS, TimeUnit.MILLISECONDS);
     watcher.scheduleWithFixedDelay(this::watch, 0, WATCH_MILLIS, TimeUnit.MILLISECONDS);
     watcher.scheduleWithFixedDelay(report::flush, FLUSH_SECONDS, FLUSH_SECONDS, TimeUnit.SECONDS);
   }

@@ -4,10 +4,12 @@ import java.lang.reflect.Field;
 import java.lang.reflect.Method;
 import java.util.List;
 import org.apache.activemq.broker.ConnectionContext;
+import org.apache.activemq.broker.TransportConnector;
 import org.apache.activemq.command.ActiveMQDestination;
 import org.apache.activemq.network.DemandForwardingBridgeSupport;
 import org.apache.activemq.transport.Transport;
 import org.apache.activemq.transport.TransportFilter;
+import org.apache.activemq.transport.TransportServer;
 import org.apache.activemq.transport.vm.VMTransport;
 
 /**
@@ -80,6 +82,11 @@ final class Internals {
     } catch (ReflectiveOperationException error) {
       throw unsupported(error);
     }
+  }
+
+  /** Null while the connector is stopped, where its own getter would bind the port. */
+  static TransportServer serverOf(TransportConnector connector) {
+    return (TransportServer) get(TransportConnector.class, connector, "server");
   }
 
   private static Object get(Class<?> type, Object owner, String name) {

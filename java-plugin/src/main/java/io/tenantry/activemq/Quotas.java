@@ -160,9 +160,7 @@ final class Quotas {
     }
     for (ActiveMQDestination member : Client.members(message.getDestination())) {
       Usage usage = usage(client, member);
-      if (!member.isTemporary()) {
-        reserve(client, usage, member);
-      }
+
       // The rate is charged where a message enters the mesh.
       if (tenant && limits.maxRate > 0 && !spend(usage == nobody ? usage(client) : usage)) {
         refuse(client, Action.WRITE, member, "tenant_max_rate", limits.maxRate);
@@ -170,12 +168,18 @@ final class Quotas {
       if (usage != nobody && limits.maxBytes > 0 && !hold(usage, message.getSize())) {
         refuse(client, Action.WRITE, member, "tenant_max_bytes", limits.maxBytes);
       }
+      if (!member.isTemporary()) {
+        reserve(client, usage, member);
+      }
     }
   }
 
   void created(Destination destination) {
     ActiveMQDestination name = destination.getActiveMQDestination();
-    Usage usage = limits.maxDestinations + limits.maxBytes == 0 ? nobody : ownerOf(name);
+    Usage usage =
+        limits.maxDestinations + limits.maxBytes == 0
+            ? nobody
+            : owners.getOrDefault(name, ownerOf(name));
     if (usage != nobody) {
       add(usage, usage.names, name, Long.MAX_VALUE);
       usage.destinations.put(name, destination);
@@ -197,10 +201,20 @@ final class Quotas {
     if (limits.maxDestinations == 0 || usage == nobody || owners.containsKey(name)) {
       return;
     }
-    if (add(usage, usage.names, name, limits.maxDestinations)) {
+    if (add(usage, usage.names, name, limits.maxDestinations)
+        || dropUnused(usage) && add(usage, usage.names, name, limits.maxDestinations)) {
       owners.put(name, usage);
     } else {
       refuse(client, Action.WRITE, name, "tenant_max_destinations", limits.maxDestinations);
+    }
+  }
+
+  /** Frees the names that were reserved for a command that then failed. */
+  private boolean dropUnused(Usage usage) {
+    synchronized (usage) {
+      return usage.names.size() > usage.destinations.size()
+          && usage.names.removeIf(
+              name -> !usage.destinations.containsKey(name) && owners.remove(name) != null);
     }
   }
 

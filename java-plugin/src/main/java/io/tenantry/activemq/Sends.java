@@ -172,7 +172,28 @@ final class Sends {
       message.setReplyTo(new ActiveMQQueue(NO_REPLY));
     }
     message.setDataStructure(null);
-    deliver(exchange, message);
+    try {
+      deliver(exchange, message);
+    } catch (IOException | InterruptedException outage) {
+      throw outage;
+    } catch (Exception rejection) {
+      // The bridge would fail, and bring the same message again.
+      if (!bridge.fragile
+          || next.getBrokerService().isStopping()
+          || bridge.closedBecause() != null) {
+        throw rejection;
+      }
+      Message copy = message.copy();
+      copy.setDestination(destination);
+      String reason = "the broker rejected the message: " + rejection.getClass().getSimpleName();
+      guard.report.denied(
+          bridge,
+          Action.WRITE,
+          Client.uri(destination),
+          reason,
+          "QUARANTINE from " + bridge.identity() + " : " + reason);
+      quarantine(bridge, copy, claimed, reason);
+    }
   }
 
   /** Why a bridge may not deliver the message, or null. */

@@ -18,6 +18,7 @@ import org.apache.activemq.broker.region.Subscription;
 import org.apache.activemq.command.ActiveMQDestination;
 import org.apache.activemq.command.ConnectionInfo;
 import org.apache.activemq.command.ConsumerControl;
+import org.apache.activemq.command.ConsumerId;
 import org.apache.activemq.command.ConsumerInfo;
 import org.apache.activemq.command.DestinationInfo;
 import org.apache.activemq.command.LocalTransactionId;
@@ -40,6 +41,13 @@ final class TenantBroker extends BrokerFilter {
   private final Sends sends;
   private final Demand demand;
   private final Status status;
+  private final Connectors connectors;
+
+  /**
+   * The client whose checked message this thread is handling. What the broker then does in its name
+   * is the broker's doing.
+   */
+  private final ThreadLocal<Client> actingFor = new ThreadLocal<>();
 
   TenantBroker(Broker next, Guard guard) {
     super(next);
@@ -49,16 +57,16 @@ final class TenantBroker extends BrokerFilter {
     sends = new Sends(next, guard, quotas);
     demand = new Demand(guard);
     status = new Status(guard);
-    Connectors.supplyTls(next.getBrokerService(), guard);
+    connectors = new Connectors(next.getBrokerService(), guard);
     Destinations.install(next, guard, quotas);
   }
 
   @Override
   public void start() throws Exception {
-    Connectors.guard(getBrokerService(), guard);
+    connectors.start();
     super.start();
     quotas.start();
-    guard.start();
+    guard.start(connectors::catchUp);
     status.register(getBrokerService());
     Report.LOG.info("Tenantry guards broker '{}' as {}", getBrokerName(), guard.ownIdentity);
   }
@@ -68,6 +76,7 @@ final class TenantBroker extends BrokerFilter {
     try {
       super.stop();
     } finally {
+      connectors.stop();
       status.unregister();
       guard.stop();
     }
@@ -163,22 +172,28 @@ final class TenantBroker extends BrokerFilter {
   @Override
   public void send(ProducerBrokerExchange exchange, Message message) throws Exception {
     Client client = client(exchange.getConnectionContext());
-    if (client == null) {
+    Client outer = actingFor.get();
+    if (client == null || client == outer && !client.isLocal()) {
       sends.forward(exchange, message);
       return;
     }
     checkTransaction(client, message.getTransactionId());
-    client.sending = true;
+    actingFor.set(client);
     try {
       sends.send(client, exchange, message);
     } finally {
-      client.sending = false;
+      actingFor.set(outer);
     }
   }
 
   @Override
   public Subscription addConsumer(ConnectionContext context, ConsumerInfo info) throws Exception {
     Client client = restricted(context);
+    if (guard.enforcing
+        && client(context) != null
+        && client(context).id.equals(info.getConsumerId().getConnectionId())) {
+      clientIds.makeRoom(context, info);
+    }
     if (client == null) {
       return super.addConsumer(context, info);
     }
@@ -294,9 +309,22 @@ final class TenantBroker extends BrokerFilter {
   /** There is no exchange for a consumer of another connection. */
   @Override
   public void processConsumerControl(ConsumerBrokerExchange exchange, ConsumerControl control) {
-    if (exchange != null || !guard.enforcing) {
-      super.processConsumerControl(exchange, control);
+    if (guard.enforcing) {
+      if (exchange == null) {
+        return;
+      }
+      // The broker creates whichever destination the command names.
+      ConsumerId id = control.getConsumerId();
+      control.setDestination(
+          exchange
+              .getConnectionContext()
+              .getConnectionState()
+              .getSessionState(id.getParentId())
+              .getConsumerState(id)
+              .getInfo()
+              .getDestination());
     }
+    super.processConsumerControl(exchange, control);
   }
 
   /**
@@ -402,12 +430,18 @@ final class TenantBroker extends BrokerFilter {
         && message.getRegionDestination() instanceof BaseDestination) {
       DeadLetters.install((BaseDestination) message.getRegionDestination(), guard.rules);
     }
-    return super.sendToDeadLetterQueue(context, message, subscription, cause);
+    Client outer = actingFor.get();
+    actingFor.set(context == null ? null : guard.client(context));
+    try {
+      return super.sendToDeadLetterQueue(context, message, subscription, cause);
+    } finally {
+      actingFor.set(outer);
+    }
   }
 
   private void checkTransaction(ConnectionContext context, TransactionId id) {
     Client client = restricted(context);
-    if (client != null && !client.sending) {
+    if (client != null && client != actingFor.get()) {
       checkTransaction(client, id);
     }
   }

@@ -50,7 +50,7 @@ class EmbeddedTest {
   }
 
   @Test
-  void tenantsAreConfinedAndLocalClientsAreNot() throws Exception {
+  void tenantsAreConfinedAndLocalClientsAreNotAlsoAfterARestart() throws Exception {
     try (RegionCa ca = RegionCa.generate("east");
         Node acme = Node.open(enrol(ca, "acme|east|a1"))) {
       TenantryPlugin plugin = new TenantryPlugin();
@@ -63,19 +63,24 @@ class EmbeddedTest {
       TransportConnector connector = new TransportConnector();
       connector.setUri(URI.create("ssl://127.0.0.1:0"));
       broker.addConnector(connector);
-      broker.start();
-      try {
-        ActiveMQConnectionFactory remote =
-            new TenantryConnectionFactory(
-                acme, "ssl://127.0.0.1:" + connector.getConnectUri().getPort());
-        assertEquals("acme|east|a1", senderOfRoundTrip(remote, "T.acme.x"));
-        assertThrows(JMSSecurityException.class, () -> senderOfRoundTrip(remote, "T.globex.x"));
-        assertEquals(
-            "_broker|east|mq",
-            senderOfRoundTrip(
-                new ActiveMQConnectionFactory(broker.getVmConnectorURI()), "T.globex.x"));
-      } finally {
-        broker.stop();
+      for (int run = 0; run < 2; run++) {
+        broker.start(true);
+        try {
+          ActiveMQConnectionFactory remote =
+              new TenantryConnectionFactory(
+                  acme,
+                  "ssl://127.0.0.1:"
+                      + broker.getTransportConnectors().get(0).getConnectUri().getPort());
+          assertEquals("acme|east|a1", senderOfRoundTrip(remote, "T.acme.x"));
+          assertThrows(JMSSecurityException.class, () -> senderOfRoundTrip(remote, "T.globex.x"));
+          assertEquals(
+              "_broker|east|mq",
+              senderOfRoundTrip(
+                  new ActiveMQConnectionFactory(broker.getVmConnectorURI()), "T.globex.x"));
+        } finally {
+          broker.stop();
+          broker.waitUntilStopped();
+        }
       }
     }
   }

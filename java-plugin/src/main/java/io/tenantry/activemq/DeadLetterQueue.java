@@ -1,0 +1,46 @@
+package io.tenantry.activemq;
+
+import io.tenantry.internal.Principal.Role;
+import java.util.Set;
+import java.util.concurrent.ConcurrentHashMap;
+import java.util.stream.Stream;
+import org.apache.activemq.broker.ConnectionContext;
+import org.apache.activemq.broker.region.Destination;
+import org.apache.activemq.broker.region.DestinationFilter;
+import org.apache.activemq.broker.region.Subscription;
+
+/**
+ * Keeps dead letters from a wildcard that does not ask for them. It would fail on them again, and
+ * they would be gone.
+ */
+final class DeadLetterQueue extends DestinationFilter {
+  private final Guard guard;
+  private final Set<Subscription> skipped = ConcurrentHashMap.newKeySet();
+
+  DeadLetterQueue(Destination next, Guard guard) {
+    super(next);
+    this.guard = guard;
+  }
+
+  @Override
+  public void addSubscription(ConnectionContext context, Subscription subscription)
+      throws Exception {
+    Client client = guard.client(context);
+    boolean asked =
+        Stream.of(Client.members(subscription.getActiveMQDestination()))
+            .anyMatch(member -> member.getPhysicalName().endsWith(".DLQ"));
+    if (!asked && client != null && (client.is(Role.TENANT) || client.is(Role.BRIDGE))) {
+      skipped.add(subscription);
+    } else {
+      super.addSubscription(context, subscription);
+    }
+  }
+
+  @Override
+  public void removeSubscription(
+      ConnectionContext context, Subscription subscription, long lastDelivered) throws Exception {
+    if (!skipped.remove(subscription)) {
+      super.removeSubscription(context, subscription, lastDelivered);
+    }
+  }
+}
