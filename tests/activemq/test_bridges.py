@@ -62,8 +62,9 @@ def test_a_refused_message_is_quarantined_and_the_bridge_stays_up(pair, world):
     kept = operator.receive()
     assert (kept.text, kept.headers["tenantry_destination"]) == ("globex", "queue://T.globex.pushed")
     assert (kept.headers["tenantry_bridge"], kept.stamps[1]) == ("_broker|east|left", None)
-    tenant = world.stomp(pair.left, pair.region.enroll("acme"))
-    tenant.send("/queue/T.acme.pushed", "unreadable delay", headers={"AMQ_SCHEDULED_DELAY": "soon"}, persistent=True)
+    tenant = world.jms(pair.left, pair.region.enroll("acme"))
+    for command in ("session", "producer", "message"):
+        tenant.probe(command, destination="/queue/T.acme.pushed", headers={"AMQ_SCHEDULED_DELAY": "unreadable"})
     assert "the broker rejected the message" in operator.receive().headers["tenantry_reason"]
     operator.subscribe("/queue/T.acme.pushed")
     sender.send("/queue/T.acme.pushed", "still up", persistent=True)

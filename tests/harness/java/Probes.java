@@ -1,4 +1,5 @@
 import com.fasterxml.jackson.databind.JsonNode;
+import java.io.IOException;
 import java.nio.charset.StandardCharsets;
 import org.apache.activemq.ActiveMQConnection;
 import org.apache.activemq.command.ActiveMQTextMessage;
@@ -39,7 +40,7 @@ final class Probes {
     return null;
   }
 
-  private static Command command(ConnectionId own, JsonNode request) {
+  private static Command command(ConnectionId own, JsonNode request) throws IOException {
     ConnectionId claimed = request.has("as") ? new ConnectionId(request.get("as").asText()) : own;
     var destination =
         request.has("destination")
@@ -66,6 +67,9 @@ final class Probes {
         message.setMessageId(
             new MessageId(new ProducerId(new SessionId(claimed, 1000), 1), System.nanoTime()));
         message.setDestination(destination);
+        for (var header : request.path("headers").properties()) {
+          message.setProperty(header.getKey(), header.getValue().asText());
+        }
         return message;
       case "pull":
         MessagePull pull = new MessagePull();
