@@ -64,6 +64,11 @@ impl Config {
         Ok(config)
     }
 
+    /// The policy settings and tenant limits.
+    pub fn settings(&self) -> &Arc<Settings> {
+        &self.settings
+    }
+
     /// Checks TOML text. An empty one gives the defaults.
     pub fn parse(text: &str) -> Result<Self> {
         // The error's own text would quote the line, which may hold the shared secret.

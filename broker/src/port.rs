@@ -1,5 +1,6 @@
 //! One connection's way into the broker, whatever its protocol: it checks requests, and applies them in batches.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use tenantry_core::policy::{Action, Creator, NO_REPLY_ACROSS_BRIDGE, QUARANTINE};
@@ -21,6 +22,7 @@ pub(crate) enum Request {
     Settle(Settle),
     /// Nothing is left to do but answer, in order.
     Done(Result<()>),
+    Close(Option<Error>),
 }
 
 pub(crate) struct Port<'a> {
@@ -30,7 +32,7 @@ pub(crate) struct Port<'a> {
     pub(crate) share: Arc<Share>,
     pub(crate) wake: Arc<Notify>,
     pub(crate) ids: MessageId,
-    pending: Vec<(Request, Option<Box<str>>)>,
+    pending: VecDeque<(Request, Option<Box<str>>)>,
 }
 
 impl<'a> Port<'a> {
@@ -39,24 +41,51 @@ impl<'a> Port<'a> {
         let joined = broker.hub.lock().connect(account, caller.principal.clone(), name, wake.clone());
         let (id, share) = joined.map_err(|why| broker.guard.refuse(&caller, why))?;
         broker.guard.connected(&caller);
-        Ok(Self { broker, caller, id, share, wake, ids: MessageId { producer: id, sequence: 0 }, pending: Vec::new() })
+        Ok(Self {
+            broker,
+            caller,
+            id,
+            share,
+            wake,
+            ids: MessageId { producer: id, sequence: 0 },
+            pending: VecDeque::new(),
+        })
     }
 
     pub(crate) fn submit(&mut self, request: Request, receipt: Option<Box<str>>) {
-        self.pending.push((request, receipt));
+        self.pending.push_back((request, receipt));
     }
 
-    /// The engine, with every request so far applied.
-    pub(crate) fn engine(&mut self) -> Locked<'a> {
+    /// Whether requests are left for another turn.
+    pub(crate) fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// The engine, ahead of any pending request. A [`turn`](Self::turn) must follow.
+    pub(crate) fn engine(&self) -> Locked<'a> {
         let mut engine = self.broker.hub.lock_for(&self.share);
         engine.begin_turn(self.id);
-        for (request, receipt) in self.pending.drain(..) {
+        engine
+    }
+
+    /// Applies as many requests as is fair, and takes the next events if there is room for them.
+    pub(crate) fn turn(&mut self, events: Option<&mut Vec<Event>>) -> Status {
+        let mut engine = self.engine();
+        while let Some((request, receipt)) = self.pending.pop_front() {
             let is_send = matches!(request, Request::Send(_));
+            if (is_send || matches!(request, Request::Commit(..))) && !engine.may_publish(self.id) {
+                self.pending.push_front((request, receipt));
+                break;
+            }
             let outcome = match request {
                 Request::Send(message) => engine.publish(self.id, &[message], &[]),
                 Request::Commit(messages, settles) => engine.publish(self.id, &messages, &settles),
                 Request::Settle(settle) => engine.settle(self.id, &settle),
                 Request::Done(outcome) => outcome,
+                Request::Close(why) => {
+                    engine.close(self.id, why);
+                    continue;
+                }
             };
             match outcome {
                 // A bridge sends again from the refused message on, so none behind it may get through first.
@@ -64,16 +93,12 @@ impl<'a> Port<'a> {
                 outcome => engine.reply(self.id, receipt, outcome),
             }
         }
-        engine
+        engine.drain(self.id, events)
     }
 
-    /// Applies the requests, and takes the next events if there is room for them. It must follow any use of the engine.
-    pub(crate) fn turn(&mut self, events: Option<&mut Vec<Event>>) -> Status {
-        self.engine().drain(self.id, events)
-    }
-
+    /// Closes the connection once the requests so far have been applied.
     pub(crate) fn close(&mut self, why: Option<Error>) {
-        self.engine().close(self.id, why);
+        self.submit(Request::Close(why), None);
     }
 
     /// Gives back the memory of a burst.
@@ -146,6 +171,8 @@ impl Drop for Port<'_> {
         if std::thread::panicking() && self.broker.hub.has_failed() {
             return;
         }
+        // The socket may have failed with acknowledgements or a reason to close still pending.
+        self.turn(None);
         let mut engine = self.engine();
         let why = engine.why_closed(self.id);
         engine.disconnect(self.id);

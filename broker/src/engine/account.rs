@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use tenantry_core::{ErrorKind, Result};
@@ -15,9 +15,9 @@ pub(super) const MAX_CACHED: usize = 64 << 20;
 /// Bytes of queue messages that a tenant's consumers may hold unacknowledged.
 pub(super) const MAX_IN_FLIGHT: usize = 256 << 20;
 /// Bytes waiting for a tenant's sockets, past which its publishers are paused.
-pub(super) const MAX_BACKLOG: usize = 256 << 20;
+const MAX_BACKLOG: usize = 256 << 20;
 /// Bytes waiting for the next commit, past which a tenant's publishers are paused.
-pub(super) const MAX_WRITING: usize = 2 << 20;
+const MAX_WRITING: usize = 2 << 20;
 /// Bytes in a tenant's open transactions.
 const MAX_STAGED: usize = 256 << 20;
 /// Large frames that a tenant may be half-way through at once.
@@ -57,6 +57,15 @@ pub(super) struct Account {
 }
 
 impl Account {
+    pub(super) fn is_swamped(&self) -> bool {
+        self.backlog > MAX_BACKLOG && !self.is_bridge
+    }
+
+    /// Whether so much is on its way to the disk or to sockets that no connection may add to it.
+    pub(super) fn is_pressed(&self) -> bool {
+        self.is_swamped() || self.writing > MAX_WRITING
+    }
+
     /// Refuses to let `wanted` pass `limit`.
     pub(super) fn check(&self, setting: &str, wanted: u64, limit: Option<u64>) -> Result<()> {
         let Some(limit) = limit.filter(|limit| wanted > *limit && !self.is_bridge) else { return Ok(()) };
@@ -111,14 +120,13 @@ pub(crate) struct Share {
     resting_until: AtomicU64,
     large_frames: AtomicUsize,
     staged: AtomicUsize,
-    pressed: AtomicBool,
 }
 
 impl Share {
     fn new(rate: Option<u64>) -> Self {
         let interval = rate.map_or(0, |rate| 1_000_000_000u64.div_ceil(rate));
-        let (paid_until, resting_until, large_frames, staged, pressed) = Default::default();
-        Self { start: Instant::now(), interval, paid_until, resting_until, large_frames, staged, pressed }
+        let (paid_until, resting_until, large_frames, staged) = Default::default();
+        Self { start: Instant::now(), interval, paid_until, resting_until, large_frames, staged }
     }
 
     fn nanos(&self, at: Instant) -> u64 {
@@ -133,17 +141,6 @@ impl Share {
         let (now, burst) = (self.nanos(now), BURST.as_nanos() as u64);
         let paid = self.paid_until.fetch_update(Relaxed, Relaxed, |paid| Some(paid.max(now) + self.interval)).ok()?;
         (paid > now + burst).then(|| self.start + Duration::from_nanos(paid - burst))
-    }
-
-    /// Whether the tenant has so much on its way to the disk or to sockets that no connection should add to it.
-    pub(crate) fn is_pressed(&self) -> bool {
-        self.pressed.load(Relaxed)
-    }
-
-    pub(super) fn set_pressed(&self, pressed: bool) {
-        if pressed != self.is_pressed() {
-            self.pressed.store(pressed, Relaxed);
-        }
     }
 
     /// Makes the tenant wait for as long as it has just kept everyone else waiting.

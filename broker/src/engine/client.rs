@@ -9,7 +9,7 @@ use tenantry_core::text::Quoted;
 use tenantry_core::{Error, ErrorKind, Result};
 use tokio::sync::Notify;
 
-use super::account::{Account, MAX_BACKLOG, MAX_WRITING, Share};
+use super::account::{Account, Share};
 use super::queue::Purpose;
 use super::subscribe::Subscription;
 use super::{AccountId, ClientId, Engine, Subscriber, SubscriptionId};
@@ -24,6 +24,8 @@ pub(super) const OVERFLOWING: usize = 256 << 20;
 const MAX_REPLIES: usize = 8 << 20;
 /// Bytes that one call drains, so that no connection holds the lock or a thread for long.
 const DRAIN: usize = 256 << 10;
+/// The routing work after which a turn ends, in selector steps: about 8,000 deliveries.
+const TURN_STEPS: usize = 128 << 10;
 
 pub(super) struct Client {
     pub(super) account: AccountId,
@@ -41,7 +43,7 @@ pub(super) struct Client {
     /// A congested subscriber that it has sent to.
     pub(super) behind: Option<ClientId>,
     paused: bool,
-    /// Whether it held a send back in this turn.
+    /// Whether it had a send to make in this turn, and made none.
     waiting: bool,
     pub(super) closed: bool,
     why_closed: Option<Error>,
@@ -289,15 +291,19 @@ impl Engine {
         }
     }
 
-    /// Pauses a client that has a send to make, for as long as its tenant is pressed.
-    pub(crate) fn wait_to_publish(&mut self, id: ClientId) {
-        if let Some(client) = self.clients.get_mut(&id) {
-            (client.publishing, client.waiting) = (true, true);
+    /// Whether a client may make another send in this turn. While its tenant is pressed, it is paused instead.
+    pub(crate) fn may_publish(&mut self, id: ClientId) -> bool {
+        let Some(client) = self.clients.get_mut(&id).filter(|client| !client.closed) else { return true };
+        if self.accounts[client.account].is_pressed() {
+            (client.publishing, client.waiting) = (true, self.steps == 0);
+            return false;
         }
+        self.steps < TURN_STEPS
     }
 
     /// Marks the start of a client's turn, during which it need not be woken.
     pub(crate) fn begin_turn(&mut self, id: ClientId) {
+        self.steps = 0;
         if let Some(client) = self.clients.get_mut(&id) {
             client.outbox.woken = true;
         }
@@ -367,11 +373,8 @@ impl Engine {
             return Status { closed: true, finished: true, ..Status::default() };
         };
         let (account, outbox) = (&mut self.accounts[client.account], &mut client.outbox);
-        let swamped = account.backlog > MAX_BACKLOG && !account.is_bridge;
-        let pressed = swamped || account.writing > MAX_WRITING;
-        account.share.set_pressed(pressed);
         let had_turn = !std::mem::take(&mut client.waiting);
-        client.publishing &= behind || pressed;
+        client.publishing &= behind || account.is_pressed();
         if !behind {
             client.behind = None;
         }
@@ -385,7 +388,7 @@ impl Engine {
         Status {
             paused: client.publishing || outbox.replies > MAX_REPLIES,
             more: has_room && outbox.is_ready(self.journal.finished),
-            congested: outbox.backlog > if swamped { 0 } else { CONGESTED / 2 },
+            congested: outbox.backlog > if account.is_swamped() { 0 } else { CONGESTED / 2 },
             closed: client.closed,
             finished: client.closed && outbox.items.is_empty(),
         }

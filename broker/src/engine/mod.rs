@@ -80,6 +80,8 @@ pub(crate) struct Engine {
     /// The latest route. Any change of queues or subscriptions drops it.
     route: Option<publish::Route>,
     plan: publish::Plan,
+    /// The routing work of the current turn.
+    steps: usize,
     /// Queues to dispatch before the lock is released.
     dirty: Vec<QueueId>,
     /// Queues to dispatch at the next tick.
@@ -113,6 +115,7 @@ impl Engine {
             wildcards: Patterns::default(),
             route: None,
             plan: Vec::new(),
+            steps: 0,
             dirty: Vec::new(),
             stalled: HashSet::new(),
             expired: Vec::new(),

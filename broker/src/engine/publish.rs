@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tenantry_core::policy::{Action, Mode};
+use tenantry_core::policy::{Action, Mode, Role};
 use tenantry_core::{ErrorKind, Result};
 
 use super::client::{CONGESTED, OVERFLOWING};
@@ -16,6 +16,8 @@ use crate::selector::Selector;
 
 /// The most work for one send or commit, in selector steps.
 const MAX_STEPS: usize = 16 << 20;
+/// The most bytes that one send or commit may add to queues, since other tenants wait for the same sync.
+const MAX_COPIED: usize = 1 << 30;
 /// What one delivery counts as.
 const DELIVERY_STEPS: usize = 16;
 /// Bytes that may wait for a topic subscriber that acknowledges, past which it is closed.
@@ -50,6 +52,7 @@ impl Engine {
             // One may be gone already: a later cumulative acknowledgement covers an earlier one.
             settles.iter().for_each(|settle| _ = self.settle(id, settle));
         }
+        self.steps += steps;
         plan.clear();
         plan.shrink_to(4096);
         self.plan = plan;
@@ -105,12 +108,17 @@ impl Engine {
                 }
                 Target::Queue(id) => {
                     let Some(Queue { purpose, feed, .. }) = self.queues.get(&id) else { continue };
-                    // A durable subscription's pattern was allowed as a whole: see `Guard::check_durable`.
+
                     let reader = if let Purpose::Private(it) = purpose { Some(it.client) } else { None };
                     (reader, &feed.selector, feed.except)
                 }
             };
-            let allowed = !pattern.is_wildcard() || reader.is_none_or(|reader| self.may_read(reader, address));
+            let allowed = match reader {
+                _ if !pattern.is_wildcard() => true,
+                Some(reader) => self.reaches(reader, pattern, address),
+                // A durable subscription's pattern was allowed as a whole, for its owner's names alone.
+                None => self.policy.owner(&pattern.name).is_none_or(|it| self.policy.owner(&address.name) == Some(it)),
+            };
             if allowed && except != Some(envelope.producer) {
                 route.hops.push((*target, selector.clone()));
             }
@@ -126,15 +134,19 @@ impl Engine {
         self.temporaries.get(address).map(|(_, queue)| *queue).ok_or_else(gone)
     }
 
-    /// Whether a destination that a client's wildcard meets is one that it may read.
-    pub(super) fn may_read(&self, client: ClientId, address: &Address) -> bool {
+    /// Whether a client's pattern takes a destination that it matches: one that the client may read, and no
+    /// dead-letter queue unless it asks for those, or it would be given the message that it has just rejected.
+    pub(super) fn reaches(&self, client: ClientId, pattern: &Address, address: &Address) -> bool {
         let who = self.clients.get(&client).and_then(|client| client.principal.as_deref());
-        self.policy.settings().mode() != Mode::Enforce
-            || who.is_some_and(|who| self.policy.decide(who, Action::Read, address.for_policy()).is_allowed())
+        let is_unasked =
+            address.kind == Kind::Queue && address.name.ends_with(".DLQ") && !pattern.name.ends_with(".DLQ");
+        let may_read = |who| self.policy.decide(who, Action::Read, address.for_policy()).is_allowed();
+        (!is_unasked || who.is_some_and(|who| who.role() == Role::Superuser))
+            && (self.policy.settings().mode() != Mode::Enforce || who.is_some_and(may_read))
     }
 
     fn check_plan(&self, plan: &Plan) -> Result<()> {
-        let mut wanted: Vec<(AccountId, u64)> = Vec::new();
+        let (mut wanted, mut total) = (Vec::<(AccountId, u64)>::new(), 0);
         for (target, message) in plan {
             let Target::Queue(id) = target else { continue };
             let Some(queue) = self.queues.get(id).filter(|it| !matches!(it.purpose, Purpose::Private(_))) else {
@@ -148,6 +160,11 @@ impl Engine {
                 wanted.push((queue.account, account.usage.bytes));
                 wanted.len() - 1
             });
+            total += message.size();
+            if total > MAX_COPIED {
+                let message = format!("the copies of this would pass {MAX_COPIED} bytes, the limit; send less at once");
+                return Err(ErrorKind::TooLarge.because(message));
+            }
             wanted[at].1 += message.size() as u64;
             account.check("tenant_max_bytes", wanted[at].1, self.limits.bytes)?;
         }

@@ -236,11 +236,10 @@ impl Engine {
             self.check_destinations(account)?;
         }
         let id = self.add_queue(Purpose::Named(address.clone()), account);
-        let matching: Vec<_> = self.wildcards.matching(address).map(|(_, subscriber)| *subscriber).collect();
-        for subscriber in matching {
-            if self.may_read(subscriber.client, address) {
-                self.attach(subscriber, id, false);
-            }
+        let reaching =
+            self.wildcards.matching(address).filter(|(pattern, it)| self.reaches(it.client, pattern, address));
+        for subscriber in reaching.map(|(_, subscriber)| *subscriber).collect::<Vec<_>>() {
+            self.attach(subscriber, id, false);
         }
         Ok(id)
     }

@@ -165,7 +165,9 @@ impl Engine {
             match address.kind {
                 Kind::Queue if address.is_wildcard() || request.browse => {
                     let matching = self.queues_matching(address).into_iter();
-                    queues.extend(matching.filter(|(_, it)| self.may_read(client, it)).map(|(id, _)| (id, false)));
+                    queues.extend(
+                        matching.filter(|(_, it)| self.reaches(client, address, it)).map(|(id, _)| (id, false)),
+                    );
                 }
                 Kind::Queue => {
                     if address.is_virtual_consumer() && !self.named.contains_key(&address.name) {

@@ -223,3 +223,24 @@ fn a_subscriber_of_another_tenant_is_closed_rather_than_waited_for() {
     }
     assert!(rig.engine.why_closed(stuck).unwrap().to_string().contains("slow consumer"));
 }
+
+#[test]
+fn a_turn_ends_after_a_wide_send_and_a_pressed_tenant_waits_for_its_commit() {
+    let mut rig = Rig::new();
+    let (client, other) = (rig.connect(), rig.engine.connect("globex", None, None, Arc::default()).unwrap().0);
+    while rig.engine.may_publish(client) {
+        rig.engine.publish(client, &[rig.message(1, 4, true)], &[]).unwrap();
+    }
+    assert!(rig.engine.drain(client, None).paused && rig.engine.may_publish(other));
+    rig.run_out(client);
+    assert!(!rig.engine.drain(client, None).paused && rig.engine.may_publish(client));
+
+    let topic = Address::new(Kind::Topic, "T.acme.t");
+    for _ in 0..10_000 {
+        rig.engine.subscribe(client, Subscribe { addresses: vec![topic.clone()], ..Subscribe::default() }).unwrap();
+    }
+    rig.engine.publish(client, &[Message::sample(&topic, 1, &[]).into()], &[]).unwrap();
+    assert!(!rig.engine.may_publish(client));
+    rig.engine.begin_turn(client);
+    assert!(rig.engine.may_publish(client));
+}

@@ -9,9 +9,9 @@ use crate::address::Kind;
 
 impl Queue {
     fn is_unused(&self) -> bool {
-        matches!(&self.purpose, Purpose::Named(it) if it.kind == Kind::Queue && !it.is_virtual_consumer())
-            && self.backlog.messages == 0
+        self.backlog.messages == 0
             && !self.consumers.iter().any(|consumer| consumer.by_name)
+            && matches!(&self.purpose, Purpose::Named(it) if it.kind == Kind::Queue && !it.is_virtual_consumer())
     }
 }
 

@@ -39,6 +39,8 @@ struct Pump<'l> {
     parser: Parser,
     heart_beat: HeartBeat,
     status: Status,
+    /// Whether requests that were parsed earlier are still to be applied.
+    has_pending: bool,
     events: Vec<Event>,
     /// How much of the link's input has been parsed.
     parsed: usize,
@@ -72,6 +74,7 @@ pub(crate) async fn pump<'a>(link: &mut Link, parser: Parser, heart_beat: HeartB
         parser,
         heart_beat,
         status: Status::default(),
+        has_pending: false,
         events: Vec::new(),
         parsed: 0,
         has_frames: true,
@@ -102,7 +105,7 @@ pub(crate) async fn pump<'a>(link: &mut Link, parser: Parser, heart_beat: HeartB
 
 impl Pump<'_> {
     fn may_read(&self) -> bool {
-        !self.status.closed && !self.status.paused && self.held_until.is_none()
+        !self.status.closed && !self.status.paused && !self.has_pending && self.held_until.is_none()
     }
 
     /// Says whether there is more to do at once, or gives `None` at the end.
@@ -139,6 +142,7 @@ impl Pump<'_> {
             self.last_write = now;
             self.flush(now)?;
         }
+        self.has_pending = peer.port().has_pending();
         if self.status.closed {
             let closed_at = *self.closed_at.get_or_insert(now);
             if self.status.finished || self.link.is_blocked() && now >= closed_at + FAREWELL {
@@ -146,7 +150,7 @@ impl Pump<'_> {
             }
         }
         let has_input = self.may_read() && (self.has_frames || self.link.ended || was_busy);
-        Ok(Some(has_input || self.status.more && !self.link.is_blocked()))
+        Ok(Some(has_input || self.has_pending && !self.status.paused || self.status.more && !self.link.is_blocked()))
     }
 
     fn flush(&mut self, now: Instant) -> io::Result<()> {
@@ -181,19 +185,18 @@ impl Pump<'_> {
             return Ok(());
         }
         let clock = now_millis();
-        for _ in 0..MAX_FRAMES {
+        for count in 0..MAX_FRAMES {
             let (frame, length) = self.parser.parse(&self.link.input[self.parsed..])?;
             let Some(frame) = frame else {
                 (self.parsed, self.has_frames) = (self.parsed + length, false);
                 break;
             };
+            // These use the engine at once, so they wait for a turn with nothing before them.
+            if count > 0 && matches!(frame.command, "SUBSCRIBE" | "UNSUBSCRIBE") {
+                return Ok(());
+            }
             if frame.command == "SEND" {
-                let port = peer.port();
-                if port.share.is_pressed() {
-                    port.engine().wait_to_publish(port.id);
-                    return Ok(());
-                }
-                self.held_until = if self.is_booked { None } else { port.share.book(now) };
+                self.held_until = if self.is_booked { None } else { peer.port().share.book(now) };
                 self.is_booked = self.held_until.is_some();
                 if self.is_booked {
                     return Ok(());

@@ -24,7 +24,7 @@ pub(super) struct Export<'a> {
 }
 
 impl<'a> Export<'a> {
-    pub(super) fn start(mut port: Port<'a>, half: &Half, own: &Identity, peer: &Identity) -> Result<Self> {
+    pub(super) fn start(port: Port<'a>, half: &Half, own: &Identity, peer: &Identity) -> Result<Self> {
         // A queue's message that came from the peer stays here for a local consumer.
         let selector = Selector::parse(&not_through(peer))?.map(Arc::new);
         for pattern in &half.patterns {
@@ -46,8 +46,7 @@ impl<'a> Export<'a> {
         let (envelope, path) = (&message.envelope, message.properties.get(PATH).unwrap_or_default());
         if path.contains(&self.peer_mark) {
             let settle = Settle { subscription: Some(subscription), message: message.id(), verdict: Verdict::Ack };
-            self.port.submit(Request::Settle(settle), None);
-            return self.port.wake.notify_one();
+            return self.port.submit(Request::Settle(settle), None);
         }
         out.raw("SEND\n").header("destination", &spell(&envelope.destination));
         out.header("receipt", &format!("{subscription}/{}", message.id()));
