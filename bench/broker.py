@@ -13,9 +13,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Union
 
 from harness.activemq import ActiveMQ
 from harness.processes import OUT, Server, free_port
+from harness.standalone import Standalone
 from harness.trust import Identity, Region
 from harness.world import World
 
@@ -31,14 +33,15 @@ class Nats(Server):
     def __init__(self, directory: Path, identity: Identity) -> None:
         super().__init__(directory)
         self.identity = identity
-        self.port = free_port()
+        self.nats_port = free_port()
 
     def launch(self) -> Server:
         program = shutil.which("nats-server", path=os.environ["PATH"] + ":/usr/sbin")
         assert program, "install Debian's nats-server package"
         files = {"--tlscert": "cert.pem", "--tlskey": "key.pem", "--tlscacert": "ca.pem"}
         tls = [f"{flag}={self.identity.dir / name}" for flag, name in files.items()]
-        return self.spawn([program, "--addr=127.0.0.1", f"--port={self.port}", "--tlsverify", *tls], "Server is ready")
+        self.spawn([program, "--addr=127.0.0.1", f"--port={self.nats_port}", "--tlsverify", *tls], "Server is ready")
+        return self
 
 
 class BareActiveMQ(ActiveMQ):
@@ -59,17 +62,20 @@ class BareActiveMQ(ActiveMQ):
         return f"{super().url(scheme)}?transport.needClientAuth=true"
 
     def _xml(self) -> str:
-        xml = super()._xml().replace('prioritizedMessages="true"', "")
+        xml: str = super()._xml().replace('prioritizedMessages="true"', "")
         return xml.replace('expireMessagesPeriod="500"', "")
 
 
-def command(broker: Server, client: Identity, kind: str, *mode: object) -> list[str]:
-    protocol, port = ("nats", broker.port) if isinstance(broker, Nats) else ("stomp", broker.stomp_port)
+Broker = Union[Standalone, ActiveMQ, Nats]
+
+
+def command(broker: Broker, client: Identity, kind: str, *mode: object) -> list[str]:
+    protocol, port = ("nats", broker.nats_port) if isinstance(broker, Nats) else ("stomp", broker.stomp_port)
     destination = f"/{kind}/T.{client.tenant}.bench{next(_numbers)}"
     return list(map(str, [OUT / "examples" / "load", protocol, port, client.dir, destination, *mode]))
 
 
-def load(broker: Server, client: Identity, kind: str, *mode: object) -> float:
+def load(broker: Broker, client: Identity, kind: str, *mode: object) -> float:
     return float(subprocess.check_output(command(broker, client, kind, *mode), timeout=120))
 
 
@@ -77,7 +83,7 @@ def spread(figures: list[float]) -> str:
     return f"{statistics.median(figures):,.0f} ({min(figures):,.0f} to {max(figures):,.0f})"
 
 
-def compare(title: str, brokers: dict[str, Server], client: Identity, kind: str, mode: str, *rest: int) -> None:
+def compare(title: str, brokers: dict[str, Broker], client: Identity, kind: str, mode: str, *rest: int) -> None:
     """The first broker against each of the others, in interleaved rounds."""
     figures: dict[str, list[float]] = {name: [] for name in brokers}
     for _ in range(ROUNDS):
@@ -109,8 +115,9 @@ def throughput(world: World, region: Region, client: Identity, wanted: set[str])
 
 def idle(world: World, region: Region, client: Identity) -> None:
     broker = world.standalone(region, name="idle").start()
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command(broker, client, "topic", "idle", 10_000), **pipes) as clients:
+    opening = command(broker, client, "topic", "idle", 10_000)
+    with subprocess.Popen(opening, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as clients:
+        assert clients.stdout
         count = int(clients.stdout.readline())
         assert broker.metric("broker_connections", tenant=client.tenant) == count
         print(f"{count:,} idle connections, each subscribed: {broker.memory('VmHWM') / 1e6:.0f} MB at the peak")

@@ -1,6 +1,7 @@
 STOMPJS := tests/broker/stompjs
+FUZZ_SECONDS ?= 300
 
-.PHONY: bench-broker
+.PHONY: bench-broker fuzz-broker
 
 $(STOMPJS)/node_modules/ready: $(STOMPJS)/package-lock.json
 	cd $(STOMPJS) && npm ci --silent --ignore-scripts
@@ -8,9 +9,20 @@ $(STOMPJS)/node_modules/ready: $(STOMPJS)/package-lock.json
 
 check:: $(STOMPJS)/node_modules/ready
 
+lint::
+	rustfmt --check --edition 2024 $(wildcard broker/fuzz/fuzz_targets/*.rs)
+
 bench:: bench-broker
 
 bench-broker: $(VENV)/ready
 	cargo build --locked --release --workspace --bins --examples
 	$(MAKE) PROFILE=release java-tools
 	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/broker.py
+
+# Needs `cargo install cargo-fuzz`.
+fuzz-broker:
+	cp Cargo.lock broker/fuzz/
+	for target in frames selectors; do \
+		cargo fuzz run --fuzz-dir broker/fuzz --sanitizer none --codegen-units 16 $$target -- \
+			-dict=broker/fuzz/words.dict -max_total_time=$(FUZZ_SECONDS) -timeout=10 -rss_limit_mb=1024 || exit; \
+	done

@@ -30,7 +30,7 @@ impl Writer {
     pub(crate) fn start(store: Store, hub: Arc<Hub>) -> Result<Self> {
         let stopping = Arc::new(AtomicBool::new(false));
         let mut worker = Worker { store, hub: hub.clone(), full_since: None, freed: None };
-        if !worker.make_reserve(1) {
+        if !worker.make_reserve() {
             worker.report_full(Batch::default());
         }
         let stop = stopping.clone();
@@ -91,7 +91,9 @@ impl Worker {
     }
 
     fn apply(&mut self, batch: Batch) -> Outcome<()> {
-        if !batch.ops.is_empty() && !self.commit(&batch.ops)? {
+        // A failed commit gives up the reserve, which is there for removals.
+        let tries = if batch.ops.iter().any(|op| matches!(op, Op::Put { .. })) { 1 } else { 2 };
+        if !batch.ops.is_empty() && !self.commit_within(tries, &batch.ops)? {
             self.report_full(batch);
             // Its removals come round again at once, and may fail again.
             thread::sleep(RETRY / 10);
@@ -101,8 +103,18 @@ impl Worker {
             self.freed = Some(Instant::now());
         }
         let pages = batch.loads.iter().map(|load| self.store.load(load)).collect::<Outcome<_>>()?;
-        self.hub.lock().batch_landed(&batch, pages);
+        let mut engine = self.hub.lock();
+        engine.batch_landed(&batch, pages);
+        let has_spent_reserve = self.full_since.is_some() && engine.check_space().is_ok();
+        drop(engine);
+        if has_spent_reserve {
+            self.report_full(Batch::default());
+        }
         Ok(())
+    }
+
+    fn commit_within(&mut self, tries: usize, ops: &[Op]) -> Outcome<bool> {
+        Ok(self.commit(ops)? || tries > 1 && self.commit_within(tries - 1, ops)?)
     }
 
     /// Says whether the changes landed. Any error but a full disk leaves the file in doubt, and stops the broker.
@@ -128,7 +140,7 @@ impl Worker {
     }
 
     fn report_full(&mut self, failed: Batch) {
-        (self.full_since, self.freed) = (Some(Instant::now()), None);
+        self.full_since = Some(Instant::now());
         let mut engine = self.hub.lock();
         let is_news = engine.check_space().is_ok();
         engine.batch_failed(failed);
@@ -140,8 +152,7 @@ impl Worker {
 
     fn look_for_space(&mut self) -> Outcome<()> {
         self.full_since = Some(Instant::now());
-        // Twice the reserve must fit, or the very next send would fill the disk again.
-        if self.make_reserve(2) {
+        if self.make_reserve() {
             self.full_since = None;
             self.hub.lock().space_found();
             tracing::info!("the disk of {} has room again", self.store.dir.display());
@@ -155,10 +166,10 @@ impl Worker {
         Ok(())
     }
 
-    /// Writes the reserve, if the disk has room for `times` its size.
-    fn make_reserve(&self, times: usize) -> bool {
+    /// Writes the reserve, if twice its size fits, so that the very next send does not fill the disk again.
+    fn make_reserve(&self) -> bool {
         // Random bytes, since a file system that compresses would store zeros in no space.
-        let mut bytes = vec![0; RESERVE_BYTES * times];
+        let mut bytes = vec![0; RESERVE_BYTES * 2];
         fastrand::fill(&mut bytes);
         let written = File::create(self.store.dir.join(RESERVE)).and_then(|mut file| {
             file.write_all(&bytes)?;
