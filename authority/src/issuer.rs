@@ -28,8 +28,10 @@ pub(crate) enum Stage {
 /// A restored region's wait for its newest record, during which it issues nothing.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Recovery {
-    /// The first node that reported its record. It may itself be revoked, so a second must report too.
+    /// The first node that reported. If it brought nothing new, it may be revoked and hiding that, so a second must.
     pub(crate) witness: Option<Uid>,
+    /// Whether a record from after the backup has come back.
+    pub(crate) merged: bool,
 }
 
 impl State {

@@ -249,7 +249,7 @@ impl Change<'_> {
         let NodeInfo { identity, uid, hosts, .. } = node;
         if self.view.state.recovery.is_some() {
             return Err(ErrorKind::Unavailable.because(
-                "the region was restored, and issues nothing until a global or two nodes have given it its newest \
+                "the region was restored, and issues nothing until a global or its nodes have given it its newest \
                  record; to end the wait, run `tenantry region resume` there",
             ));
         }

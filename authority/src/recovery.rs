@@ -48,7 +48,7 @@ impl Authority {
     /// Makes a region in a new directory out of a backup.
     ///
     /// Every token in the backup is void, since it may have been spent or revoked since. The region issues nothing
-    /// until it has its newest record back, from a global, from two nodes, or through [`resume`](Self::resume).
+    /// until it has its newest record back, from a global, from its nodes, or through [`resume`](Self::resume).
     pub fn restore(dir: impl AsRef<Path>, from: &Path) -> Result<Self> {
         let mut backup = File::open(from).map_err(files::cannot("read", from))?;
         Store::install(dir.as_ref(), |path| {
@@ -96,12 +96,12 @@ impl Change<'_> {
         self.recompute()
     }
 
-    /// Notes that a node in good standing holds no record that the region lacks.
+    /// Notes that a node holds no record that the region lacks.
     pub(crate) fn witness(&mut self, uid: Uid) -> Result<()> {
-        let first = self.edit(|state, _| {
-            Ok(state.recovery.as_mut().map(|recovery| recovery.witness.get_or_insert_with(|| uid.clone()).clone()))
+        let enough = self.edit(|state, _| {
+            Ok(state.recovery.as_mut().is_some_and(|it| it.merged || *it.witness.get_or_insert(uid.clone()) != uid))
         })?;
-        if first.is_some_and(|first| first != uid) { self.end_recovery("two nodes") } else { Ok(()) }
+        if enough { self.end_recovery("its nodes") } else { Ok(()) }
     }
 
     pub(crate) fn end_recovery(&mut self, source: &str) -> Result<()> {
@@ -120,6 +120,10 @@ impl Change<'_> {
         }
         self.remember(lost.sequence)?;
         self.note("merge record", lost.sequence);
+        self.edit(|state, _| {
+            state.recovery.iter_mut().for_each(|recovery| recovery.merged = true);
+            Ok(())
+        })?;
         self.store.run("DELETE FROM tokens WHERE created < ?", [lost.sequence])?;
         let revoked = self.bar_again(&lost.revoked)?;
         self.take_back_cas(lost)?;

@@ -51,7 +51,7 @@ pub(crate) enum Command {
         /// The backup
         file: PathBuf,
     },
-    /// Let a restored region issue without waiting for a global or two nodes to bring its newest record
+    /// Let a restored region issue without waiting for a global or its nodes to bring its newest record
     #[command(after_help = "Example:\n  tenantry region resume --dir east --from ids/mq")]
     Resume {
         #[command(flatten)]
@@ -145,7 +145,7 @@ pub(crate) fn run(command: Command) -> Result<()> {
         Command::Backup { dir, file } => dir.open(Role::Region)?.backup(&file),
         Command::Restore { dir, file } => {
             Authority::restore(&dir.dir, &file)?;
-            print("restored; once it serves, a global or two nodes bring its newest record, and it issues again")
+            print("restored; once it serves, a global or its nodes bring its newest record, and it issues again")
         }
         Command::Resume { dir, from, .. } => {
             let records = from.iter().map(|node| own_record(node)).collect::<Result<Vec<_>>>()?;

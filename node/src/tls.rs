@@ -15,8 +15,8 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, DistinguishedName, OtherError, RootCertStore,
-    ServerConfig, SignatureScheme, WantsVerifier,
+    CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, DistinguishedName, NamedGroup, OtherError,
+    RootCertStore, ServerConfig, SignatureScheme, WantsVerifier,
 };
 use tenantry_core::bundle::ServerRegion;
 use tenantry_core::{Error, ErrorKind, Fingerprint, PublicKey, Region, Result, SigningKey, cert};
@@ -67,7 +67,10 @@ impl Node {
 
 /// A server configuration on ring that resumes no session.
 pub fn server(clients: Arc<dyn ClientCertVerifier>, own: Arc<dyn ResolvesServerCert>) -> Result<ServerConfig> {
-    let builder = ServerConfig::builder_with_provider(provider().into());
+    // rustls picks P-384 whenever both ends have it, which doubles the cost of a handshake whose keys are P-256.
+    let mut provider = provider();
+    provider.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+    let builder = ServerConfig::builder_with_provider(provider.into());
     let builder = builder.with_safe_default_protocol_versions().map_err(cannot_configure)?;
     let mut config = builder.with_client_cert_verifier(clients).with_cert_resolver(own);
     config.session_storage = Arc::new(NoServerSessionStorage {});
@@ -109,7 +112,7 @@ pub(crate) fn for_service(endpoint: &Endpoint) -> Result<ClientConfig> {
 /// The one provider of Tenantry's TLS: ring.
 #[allow(deprecated, reason = "rustls marks it because ring has no post-quantum key exchange")]
 pub fn provider() -> CryptoProvider {
-    // rustls puts P-384 first, which triples the cost of a handshake whose keys are P-256 anyway.
+    // A client sends a key share for the first group, so that is one which every server here takes.
     let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
     CryptoProvider { kx_groups, ..ring::default_provider() }
 }

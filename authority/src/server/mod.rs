@@ -64,6 +64,7 @@ struct Service {
     failures: http::Failures,
     /// Why the last write failed, until one succeeds.
     trouble: Mutex<Option<Error>>,
+    started: tokio::time::Instant,
     stopped: AtomicBool,
 }
 
@@ -131,6 +132,7 @@ impl Authority {
             counters: metrics::Counters::default(),
             failures: http::Failures::default(),
             trouble: None.into(),
+            started: tokio::time::Instant::now(),
             stopped: false.into(),
         });
         let mut writer = writer::Writer::new(service.clone(), store)?;

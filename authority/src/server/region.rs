@@ -11,7 +11,7 @@ use tenantry_core::statement::{self, Claims};
 use tenantry_core::{Bundle, ErrorKind, Leaf, Result, Tenant, ca};
 use tenantry_node::now;
 use tenantry_node::wire::{self, Enrol, Found, Issued, Lookup, MAX_WAIT, Poll, Position, Renew};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::http::{MAX_SKEW, Request, check_clock};
 use super::{Current, Service, lock};
@@ -22,6 +22,10 @@ use crate::view::View;
 
 /// The most bytes of signed updates that are kept for one revision.
 const CACHE: usize = 128 << 20;
+
+/// How long a restored region only collects records. Every running node retries within this, so a revoked one cannot
+/// end the wait by being first.
+const HEARING: Duration = Duration::from_secs(3);
 
 /// The signed updates of one revision, so that each is signed once however many nodes wait for it.
 #[derive(Default)]
@@ -209,6 +213,9 @@ impl Service {
                 "region '{}' does not know its own record {sequence}, and may have been restored; post it to /v1/record",
                 view.state.name
             )));
+        }
+        if view.state.recovery.is_some() {
+            sleep_until(self.started + HEARING).await;
         }
         let Some(node) = self.known(leaf)? else { return Ok(None) };
         let uid = node.uid.clone();

@@ -53,6 +53,23 @@ fn a_restored_region_waits_for_its_record_and_brings_no_revoked_node_back() {
 }
 
 #[test]
+fn a_revoked_tenant_cannot_end_the_wait_by_being_first() {
+    let mut east = Service::region("east");
+    let [first, second, honest] = [("globex", "g1"), ("globex", "g2"), ("acme", "a1")].map(|it| east.enrol(it.0, it.1));
+    let backup = east.backed_up();
+    east.revoke(&Target::Tenant(parse("globex"))).unwrap();
+    honest.refresh().unwrap();
+
+    east.restart_from(&backup);
+    std::thread::scope(|scope| {
+        let racers = [&first, &second].map(|node| scope.spawn(|| node.renew()));
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        honest.renew().unwrap();
+        assert_eq!(racers.map(|racer| kind(racer.join().unwrap())), [ErrorKind::Revoked; 2]);
+    });
+}
+
+#[test]
 fn a_restored_region_gets_its_record_from_a_global_and_no_withdrawn_grant() {
     let [mut global, mut east, west] = pair("acme");
     let south = Service::region("south");

@@ -23,6 +23,7 @@ fn handshake(server: &Arc<ServerConfig>, client: &Arc<ClientConfig>) -> Result<L
     }
     assert!(outcomes.iter().all(Result::is_ok), "{outcomes:?}");
     assert_eq!(client.handshake_kind(), Some(HandshakeKind::Full));
+    assert_eq!(client.negotiated_key_exchange_group().unwrap().name(), rustls::NamedGroup::X25519);
     Leaf::from_der(&client.peer_certificates().unwrap()[0])
 }
 
