@@ -25,6 +25,9 @@ pub(crate) struct Args {
     /// A setting of the broker's that differs from the default
     #[arg(long, value_name = "NAME=VALUE", value_parser = setting)]
     set: Vec<(String, String)>,
+    /// The standalone broker's settings file, in place of --set
+    #[arg(long, value_name = "FILE", conflicts_with = "set")]
+    config: Option<PathBuf>,
     /// What the client does
     #[arg(ignore_case = true)]
     action: Verb,
@@ -43,8 +46,11 @@ fn setting(text: &str) -> Result<(String, String), &'static str> {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let settings = Settings::new(args.set.iter().map(|(name, value)| (name.as_str(), value.as_str())))?;
-    let policy = TenantPolicy::new(settings.into(), identity::open(&args.dir)?.snapshot().bundle.clone());
+    let settings = match &args.config {
+        Some(file) => tenantry_broker::Config::read(file)?.settings().clone(),
+        None => Settings::new(args.set.iter().map(|(name, value)| (name.as_str(), value.as_str())))?.into(),
+    };
+    let policy = TenantPolicy::new(settings, identity::open(&args.dir)?.snapshot().bundle.clone());
     let chain = read_file(&args.cert, certificates_from_pem)?;
     let action = match args.action {
         Verb::Read => Action::Read,

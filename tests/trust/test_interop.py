@@ -87,8 +87,9 @@ def test_bad_requests_get_a_quick_answer_that_names_the_cause(east):
         for body in b"", b"{", b"\xff\xfe", b"a.b.c", b"[" * 65536:
             code, reply = request(url, "POST", body)
             assert (code, json.loads(reply)["error"]) == (400, "malformed")
-        code, reply = request(url, "POST", b" " * 65537)
-        assert code == 413 and "65536" in reply
+        for size in 65537, 4 << 20:
+            code, reply = request(url, "POST", b" " * size)
+            assert code == 413 and "65536" in reply
     assert request(f"{east.url}/v1/sync", "POST")[0] == request(f"{east.url}/metrics")[0] == 404
     east.enroll("acme")
 

@@ -34,6 +34,9 @@ def test_explain_walks_from_the_certificate_to_the_rule(east, world):
     ]:
         done = attempt(*explain, *arguments.split())
         assert (done.returncode, done.stdout.splitlines()[-1][: len(last)]) == (code, last), arguments
+    config = world.dir / "broker.toml"
+    config.write_text('legacy_destinations = "acme=orders"\n')
+    assert "ALLOW WRITE" in tenantry(*explain, "--config", config, "write", "/queue/orders")
     assert "did you mean" in refusal(*explain, "--set", "tenant_namespaceing=false", "read", "x")
 
     late = attempt(*explain, "read", "/queue/T.acme.x", env=Clock(world.dir / "clock", 2 * 86400).env)

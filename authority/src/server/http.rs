@@ -37,6 +37,8 @@ const UPLOAD_PATIENCE: Duration = Duration::from_secs(120);
 /// A connection is asked to end after this, and is cut a little later, so one that stopped reading cannot stay.
 const LIFETIME: Duration = Duration::from_secs(3600);
 const LAST_REQUEST: Duration = Duration::from_secs(180);
+/// A request that is too large is let pass up to this size, since many clients read no reply until all is sent.
+const DRAIN: usize = 4 << 20;
 /// How far a caller's clock may be from the service's.
 pub(super) const MAX_SKEW: u64 = 300;
 const FAILURES_ALLOWED: u32 = 20;
@@ -66,7 +68,7 @@ impl Request {
         self.read(limit, UPLOAD_PATIENCE).await
     }
 
-    /// Lets a stranger's upload pass without keeping it, so that the stranger gets to read the reply.
+    /// Lets an unwanted body pass without keeping it, so that its sender gets to read the reply.
     pub(super) async fn discard(self, limit: usize) {
         let mut body = Limited::new(self.inner.into_body(), limit);
         let _ = timeout(PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} }).await;
@@ -74,10 +76,14 @@ impl Request {
 
     async fn read(self, limit: usize, patience: Duration) -> Result<String> {
         let too_large = || ErrorKind::TooLarge.because(format!("the request is past the limit of {limit} bytes"));
-        let body = self.inner.into_body();
-        if body.size_hint().lower() > limit as u64 {
+        let declared = self.inner.body().size_hint().lower();
+        if declared > limit as u64 {
+            if declared <= DRAIN as u64 {
+                self.discard(DRAIN).await;
+            }
             return Err(too_large());
         }
+        let body = self.inner.into_body();
         let bytes = match timeout(patience, Limited::new(body, limit).collect()).await {
             Ok(Ok(collected)) => collected.to_bytes(),
             Ok(Err(error)) if error.is::<LengthLimitError>() => return Err(too_large()),
