@@ -33,7 +33,9 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let whole = parse(input, usize::MAX, version, limits);
     assert_eq!(parse(input, usize::from(*piece) + 1, version, limits), whole);
     for (mut headers, body) in whole.0 {
-        headers.retain(|(name, _)| !name.is_empty());
+        // The broker never repeats a sender's count; it writes its own.
+        headers.retain(|(name, _)| !name.is_empty() && name != "content-length");
+        headers.push(("content-length".into(), body.len().to_string()));
         let mut out = Vec::new();
         let mut writer = Writer { out: &mut out, version: Version::V1_2 };
         writer.raw("MESSAGE\n");
