@@ -13,3 +13,8 @@ check:: build
 
 package::
 	$(PYTHON) -m maturin build --locked --profile $(PROFILE) --out dist
+
+.PHONY: test-packages
+
+test-packages:: build
+	$(PYTHON) -m pytest tests/packages/install_cargo_and_pip.py
