@@ -1,0 +1,46 @@
+"""Fills corpus/ with starting inputs, most of them from tests/vectors.json."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+
+HERE = Path(__file__).parent
+NAMES = ["acme|east|a1", "acme,globex", "/topic/T.acme.a.>,queue://T.acme.*.b?x=1", "topic://ActiveMQ.Advisory.Queue"]
+NAMES += ["west/mq=acme,globex;hub=*", "acme=orders,billing.>", "123e4567-e89b-42d3-a456-426614174000"]
+
+
+def seeds() -> Iterator[tuple[str, bytes]]:
+    vectors = json.loads((HERE.parent / "tests" / "vectors.json").read_text(encoding="utf-8"))
+    yield from (("names", name.encode()) for name in NAMES)
+    for url in (b"https://east.invalid:7443/path", b"https://[::1]"):
+        yield "tokens", b"\1" + bytes(64) + url
+    yield "tokens", b"token: tenantry1_AAAA\r\n"
+
+    bundle = json.loads(vectors["directory"]["bundle.json"])
+    yield "records", json.dumps(bundle).encode()
+    for name, region in bundle["regions"].items():
+        yield "records", json.dumps(region["record"]).encode()
+        update = {"since": 0, "cursor": 1, "regions": [{**region, "region": name, "record": bundle["own_record"]}]}
+        yield "records", json.dumps(update).encode()
+
+    for case in vectors["cases"]:
+        if "certificate" in case:
+            yield "statements", ssl.PEM_cert_to_DER_cert(case["certificate"])
+        if signature := case.get("signature"):
+            yield "statements", signature.encode()
+            if signature.count(".") == 2:
+                claims = base64.urlsafe_b64decode(signature.split(".")[1] + "==")
+                yield "statements", claims + "".join(signature.partition("~")[1:]).encode()
+        if sealed := bytes.fromhex(case.get("sealed", "")):
+            yield "sealed", sealed
+            yield "sealed", sealed[7 + int.from_bytes(sealed[5:7], "big") :]
+
+
+for target, data in seeds():
+    (HERE / "corpus" / target).mkdir(parents=True, exist_ok=True)
+    (HERE / "corpus" / target / hashlib.sha1(data).hexdigest()).write_bytes(data)
