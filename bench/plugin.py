@@ -10,7 +10,7 @@ from pathlib import Path
 
 from broker import BareActiveMQ, load
 
-from harness.activemq import ActiveMQ, start_all
+from harness.activemq import DEBIAN_HOME, ActiveMQ, start_all
 from harness.jms import java
 from harness.processes import free_port
 from harness.trust import Identity
@@ -35,6 +35,8 @@ def brokers(directory: Path, identity: Identity) -> dict[str, ActiveMQ]:
     found["plugin"].settings = {"legacy_destinations": ";".join(f"{it}=old-{it}.>" for it in TENANTS)}
     entries = (f'<authorizationEntry topic="T.{it}.&gt;" read="{it}" write="{it}" admin="{it}"/>' for it in TENANTS)
     found["authorization"].other_plugins = AUTHORIZATION.format("".join(entries))
+    # It needs one class, GroupPrincipal, which Debian's package has.
+    found["authorization"].flags.append(f"-Xbootclasspath/a:{DEBIAN_HOME}/lib/activemq-jaas.jar")
     return dict(found)
 
 
