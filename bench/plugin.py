@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import subprocess
 import tempfile
@@ -17,7 +18,7 @@ from harness.trust import Identity
 from harness.world import World
 
 TENANTS = [f"t{number}" for number in range(9_999)] + ["acme"]
-ROUNDS = 15
+ROUNDS = 18
 SECONDS = 1
 WARM_UP = 8
 AUTHORIZATION = """
@@ -43,7 +44,8 @@ def brokers(directory: Path, identity: Identity) -> dict[str, ActiveMQ]:
 def compare(protocol: str, running: dict[str, ActiveMQ], measure: Callable[[ActiveMQ, int], float]) -> None:
     for broker in running.values():
         measure(broker, WARM_UP)
-    rounds = [{name: measure(broker, SECONDS) for name, broker in running.items()} for _ in range(ROUNDS)]
+    orders = itertools.islice(itertools.cycle(itertools.permutations(running)), ROUNDS)
+    rounds = [{name: measure(running[name], SECONDS) for name in order} for order in orders]
     for name in running:
         low, median, high = statistics.quantiles([it["plugin"] / it[name] for it in rounds], n=4)
         rate = statistics.median(it[name] for it in rounds)

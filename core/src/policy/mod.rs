@@ -96,8 +96,8 @@ impl TenantPolicy {
         &self.bundle
     }
 
-    /// Decides one operation. A composite needs every member. It allocates nothing, and no cost grows with the
-    /// number of tenants.
+    /// Decides one operation. A composite needs every member. It allocates nothing, and only a bridge's
+    /// cost grows with the number of tenants, by their logarithm.
     ///
     /// A temporary destination is denied here, since its name says nothing: use
     /// [`decide_temporary`](Self::decide_temporary).
