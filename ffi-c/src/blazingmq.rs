@@ -79,6 +79,7 @@ pub unsafe extern "C" fn tenantry_bmq_authenticate(
     unsafe {
         guard(error, || {
             let Gate { gate, node, .. } = handle("broker", broker)?;
+            node.check_current()?;
             let session = gate.authenticate(&*node.verifier()?, items("login", login, length)?, now())?;
             Ok(owned(Session { principal: c_string(session.principal().to_string()), session }))
         })

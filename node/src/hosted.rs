@@ -7,7 +7,7 @@ use std::path::Path;
 use tenantry_core::{Bundle, ErrorKind, Identity, Leaf, Result, ca};
 
 use crate::client::Endpoint;
-use crate::directory::{Directory, ENROL_KEY, Home};
+use crate::directory::{Directory, ENROL_KEY, Home, own_record};
 use crate::wire::Issued;
 use crate::{files, is_enrolled, now};
 
@@ -76,6 +76,11 @@ fn check_successor(old: &Bundle, new: &Bundle) -> Result<()> {
     }
     if new.cursor() < old.cursor() {
         return Err(ErrorKind::Replayed.because("the bundle is older than the installed one; get the CA's newest"));
+    }
+    let still_revoked = |uid| own_record(new).is_some_and(|record| record.revoked.nodes.contains_key(uid));
+    if let Some(uid) = own_record(old).and_then(|record| record.revoked.nodes.keys().find(|uid| !still_revoked(*uid))) {
+        let message = format!("the bundle takes back the revocation of {uid}; make one with the whole list");
+        return Err(ErrorKind::Replayed.because(message));
     }
     Ok(())
 }

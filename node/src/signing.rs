@@ -108,6 +108,19 @@ impl Node {
         Ok(tools)
     }
 
+    /// Fails once this node's own leaf has ended. Its bundle is then too old to judge by: it may lack revocations.
+    pub fn check_current(&self) -> Result<()> {
+        let snapshot = self.snapshot();
+        let leaf = snapshot.credential.leaf();
+        if now() > leaf.validity().not_after {
+            return Err(ErrorKind::Expired.because(format!(
+                "the certificate of this node, {}, has expired, so it may have missed revocations; run `tenantry refresh`",
+                leaf.identity(),
+            )));
+        }
+        Ok(())
+    }
+
     /// Who this node is.
     pub fn identity(&self) -> Identity {
         self.snapshot().credential.leaf().identity().clone()
@@ -120,6 +133,7 @@ impl Node {
 
     /// Judges a PEM chain, leaf first: its issuer, that issuer's scope, revocation and time.
     pub fn verify_chain(&self, pem: &[u8]) -> Result<Peer> {
+        self.check_current()?;
         self.snapshot().bundle.verify(&certificates_from_pem(pem)?, now())
     }
 
@@ -130,6 +144,7 @@ impl Node {
 
     /// Succeeds if a broker would let `peer` do this now. A refusal by policy is `Denied`, with the broker's log line.
     pub fn authorize(&self, peer: &Peer, action: Action, destination: &str) -> Result<()> {
+        self.check_current()?;
         let tools = self.tools()?;
         let policy = tools.verifier.policy();
         let who = policy.admit_peer(peer.clone())?;
@@ -169,6 +184,7 @@ impl Node {
         destination: &str,
         max_age: Option<u64>,
     ) -> Result<Signer> {
+        self.check_current()?;
         self.tools()?.verifier.verify(digest, signature, destination, Freshness { now: now(), max_age })
     }
 
@@ -195,6 +211,7 @@ impl Node {
 
     /// Verifies a sealed message, and opens it with this node's current key or a retired one.
     pub fn unseal(&self, sealed: &[u8], destination: &str, max_age: Option<u64>) -> Result<(Vec<u8>, Signer)> {
+        self.check_current()?;
         let tools = self.tools()?;
         let Snapshot { credential, retired_keys, .. } = &*tools.snapshot;
         let keys = std::iter::once(credential.key()).chain(retired_keys).map(Arc::as_ref);

@@ -101,9 +101,14 @@ def test_bad_logins_are_refused_with_their_reason(host, open_gate, bad_logins):
     gate, node = open_gate(), host.node("acme", "a1")
     for login, words in bad_logins(node.directory):
         assert words in reason(gate.present, login)
-    expiring = host.enroll("acme", "a2", lifetime=1)
+    expiring = host.enroll("acme", "a2", lifetime=4)
     wait_until(lambda: "expired at" in reason(gate.present, jose_sign(expiring, "tenantry-login", aud=AUDIENCE)))
     assert gate.log_in(node)
+
+
+def test_a_broker_whose_own_certificate_has_ended_admits_nobody(host, open_gate):
+    gate, node = open_gate(identityDir=host.enroll("_broker", "brief", lifetime=4)), host.node("acme", "a1")
+    assert "may have missed revocations" in wait_until(lambda: reason(gate.log_in, node))
 
 
 def test_who_may_log_in(host, open_gate):

@@ -160,6 +160,16 @@ def test_a_host_program_renews_and_revokes_its_nodes(host, a1, a2):
     tenantry.install(a2.directory, bundle=host.ca.bundle(revoked=[signer.uid]))
     wait_until(lambda: kind_of(a2.verify, b"", signature, DEST) == "revoked")
     assert kind_of(a2.authorize, signer, "read", DEST) == "revoked"
+    assert kind_of(tenantry.install, a2.directory, bundle=host.ca.bundle()) == "replayed"
+
+
+def test_a_node_whose_own_certificate_has_ended_judges_nobody_until_it_renews(host, a1):
+    node, signature = host.node("acme", "brief", lifetime=4), a1.sign(b"", DEST)
+    sealed = host.node("acme", "a3").seal(b"", DEST, [a1.certificate])
+    wait_until(lambda: kind_of(node.verify, b"", signature, DEST) == "expired")
+    assert kind_of(node.unseal, sealed, DEST) == kind_of(node.verify_chain, a1.certificate) == "expired"
+    host.enroll("acme", "brief")
+    wait_until(lambda: kind_of(node.verify, b"", signature, DEST) is None)
 
 
 def test_install_refuses_what_would_break_a_directory_and_changes_nothing(tmp_path, host, a1, a2, east):
