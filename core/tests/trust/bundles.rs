@@ -1,6 +1,6 @@
 use tenantry_core::bundle::RegionUpdate;
 use tenantry_core::ca::BACKDATE;
-use tenantry_core::record::{MAX_CAS, Revocations, TenantRevocation, next_sequence};
+use tenantry_core::record::{MAX_CAS, Record, Revocations, TenantRevocation, next_sequence};
 use tenantry_core::{Bundle, ErrorKind};
 
 use crate::{DAY, Issuer, NOW, kind, parse};
@@ -140,4 +140,26 @@ fn a_record_lists_a_limited_number_of_cas() {
 #[test]
 fn a_sequence_rises_whatever_the_clock_does() {
     assert_eq!((next_sequence(5, 1000), next_sequence(1000, 1000), next_sequence(1000, 5)), (1000, 1001, 1001));
+}
+
+#[test]
+fn merging_revocations_keeps_the_later_end_and_cutoff() {
+    let uid = Issuer::new("east").issue("acme").uid().clone();
+    let until = |time| Revocations {
+        nodes: [(uid.clone(), time)].into(),
+        tenants: [(parse("acme"), TenantRevocation { cutoff: time, until: time })].into(),
+        cas: [].into(),
+    };
+    for (first, second) in [(NOW + 1, NOW + 2), (NOW + 2, NOW + 1)] {
+        let mut merged = until(first);
+        merged.merge(&until(second), NOW);
+        assert_eq!(merged, until(NOW + 2));
+    }
+}
+
+#[test]
+fn a_record_counts_only_for_the_region_that_it_names() {
+    let west = Issuer::new("west");
+    assert!(Record::verify(&west.signed(), &parse("west"), west.pin()).is_ok());
+    assert_eq!(kind(Record::verify(&west.signed(), &parse("east"), west.pin())), ErrorKind::Untrusted);
 }

@@ -257,3 +257,40 @@ fn one_change_costs_a_node_one_record_however_many_regions_there_are() {
         assert_eq!(viewer.mesh.update(since, None).regions.len(), 1);
     }
 }
+
+#[test]
+fn a_peering_with_another_global_does_not_stand_in_for_the_missing_end() {
+    let (mut viewer, mut g1, _) = pair("acme");
+    let (mut g2, south) = (Global::new("g2"), Issuer::new("south"));
+    g2.grant(&south, "*");
+    g1.list(&g2, "*");
+    g2.list(&Global::new("g1"), "*");
+    viewer.hear(&[&g1, &g2], &[&south]);
+    assert_eq!(viewer.scope("south"), None);
+    g2.list(&g1, "*");
+    viewer.hear(&[&g2], &[&south]);
+    assert_eq!(viewer.scope("south").unwrap(), "*");
+}
+
+#[test]
+fn a_certificate_that_was_checked_for_one_key_does_not_count_for_another() {
+    let (mut viewer, mut global, west) = pair("*");
+    let root = Root::generate(NOW, DAY).unwrap();
+    viewer.from.root = Some(root.certificate.key());
+    let certificate = Some(root.certify(&parse("west"), west.key.public(), parse("acme"), NOW).unwrap().statement);
+    global.grant(&west, "*").certificate = certificate.clone();
+    viewer.hear(&[&global], &[&west]);
+    global.grant(&Issuer::new("west"), "*").certificate = certificate;
+    assert_eq!(viewer.hear(&[&global], &[]).problems, [], "an uncertified key is not even a conflict");
+}
+
+#[test]
+fn a_global_takes_its_own_record_from_nobody() {
+    let (mut global, mut mesh) = (Global::new("g1"), Mesh::default());
+    let from = Viewpoint { name: parse("g1"), key: global.pin(), joined: None, root: None };
+    mesh.publish_global(global.record.clone(), &global.key, 1).unwrap();
+    global.grant(&Issuer::new("west"), "*");
+    let globals = vec![statement::sign_with_key(&global.record, &global.key).unwrap().into()];
+    mesh.merge(&from, &Batch { globals, regions: vec![] }, SOURCE, 1);
+    assert!(mesh.regions().is_empty());
+}
