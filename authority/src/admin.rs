@@ -59,6 +59,7 @@ impl Authority {
             floor: 0,
             last_revocation: 0,
             recovery: None,
+            distrusted_at: 0,
         };
         Store::install(dir, |path| {
             let store = Store::format(path)?;

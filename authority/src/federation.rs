@@ -168,12 +168,12 @@ impl Authority {
         Ok(self.say_goodbye(global))
     }
 
-    /// Takes `tenants` out of a global's grant or peering, or with `None` ends it and voids its open invitations.
+    /// Takes `tenants` out of a global's grant or peering, or with `None` ends it. Open invitations are void.
     /// Returns the tenants that are left.
     pub fn withdraw(&self, role: Role, name: &Region, tenants: Option<&TenantSet>) -> Result<Option<TenantSet>> {
         self.change(|change| {
             let edge = edges(change.view.grants()?, role).get(name).cloned();
-            let invited = tenants.is_none() && change.void_invitations(role, name)?;
+            let invited = change.void_invitations(role, name)? && tenants.is_none();
             if edge.is_none() && !invited {
                 let message = format!("no {} '{name}' has joined here; `tenantry status` shows who has", role.name());
                 return Err(ErrorKind::InvalidArgument.because(message));

@@ -116,7 +116,11 @@ impl Change<'_> {
     pub(crate) fn replace_cas(&mut self) -> Result<()> {
         self.view.record()?;
         let age = self.view.state.settings.max_message_age;
-        let old = self.edit(|state, _| Ok(std::mem::take(&mut state.cas)))?;
+        let millis = self.millis;
+        let old = self.edit(|state, _| {
+            state.distrusted_at = millis;
+            Ok(std::mem::take(&mut state.cas))
+        })?;
         let cas = old.iter().map(|ca| (ca.certificate.key(), ca.certificate.validity().not_after + age)).collect();
         old.iter().for_each(|ca| self.note("distrust CA", ca.certificate.key()));
         self.add_ca(0)?;

@@ -125,8 +125,13 @@ impl Change<'_> {
             Ok(())
         })?;
         self.store.run("DELETE FROM tokens WHERE created < ?", [lost.sequence])?;
-        let revoked = self.bar_again(&lost.revoked)?;
-        self.take_back_cas(lost)?;
+        let mut revoked = self.bar_again(&lost.revoked)?;
+        if lost.sequence < self.view.state.distrusted_at {
+            // `rotate --now` meant these too, though the region had lost them.
+            let age = self.view.state.settings.max_message_age;
+            revoked.cas.extend(lost.cas.iter().map(|ca| (ca.key(), ca.validity().not_after + age)));
+        }
+        self.take_back_cas(lost, &revoked)?;
         self.publish_after(lost.sequence, &revoked)?;
         self.resend_bundle()
     }
@@ -156,10 +161,10 @@ impl Change<'_> {
     }
 
     /// Keeps trusting the CAs that were made since the backup, whose keys are lost, and drops those distrusted since.
-    fn take_back_cas(&mut self, lost: &Record) -> Result<()> {
+    fn take_back_cas(&mut self, lost: &Record, revoked: &Revocations) -> Result<()> {
         let last_leaf = self.last_leaf()?;
         let mut distrusted = self.view.record()?.revoked.cas.clone();
-        distrusted.extend(&lost.revoked.cas);
+        distrusted.extend(&revoked.cas);
         self.edit(|state, _| {
             for certificate in &lost.cas {
                 if state.cas.len() < MAX_CAS - 1 && state.cas.iter().all(|ca| ca.certificate != *certificate) {

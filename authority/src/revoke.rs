@@ -38,7 +38,7 @@ impl Change<'_> {
             // A region that was restored may have lost the enrolment, whose leaf still holds.
             Target::Uid(uid) => (
                 nodes::select(store, view, "WHERE uid = ?", [uid.as_str()])?,
-                view.state.floor > 0,
+                view.state.was_restored(),
                 format!("UID {uid}"),
             ),
         };
@@ -68,7 +68,7 @@ impl Change<'_> {
             }
             if let Target::Uid(uid) = target
                 && nodes.is_empty()
-                && self.view.state.floor > 0
+                && self.view.state.was_restored()
             {
                 added.nodes.insert(uid.clone(), self.last_signature()?);
                 self.audit(Event::new(Kind::Revoked).uid(uid));
@@ -80,9 +80,9 @@ impl Change<'_> {
         Ok(nodes)
     }
 
-    /// A time after which nothing that any leaf issued so far has signed can verify.
+    /// A time after which nothing that any leaf issued so far has signed can verify, and none can renew.
     pub(crate) fn last_signature(&self) -> Result<u64> {
-        Ok(self.last_leaf()? + self.view.state.settings.max_message_age)
+        Ok(self.last_leaf()? + self.view.state.settings.afterlife())
     }
 
     /// Bars a node's key and name, and returns how long the record must list it.
@@ -94,7 +94,7 @@ impl Change<'_> {
         )?;
         self.audit(Event::new(Kind::Revoked).identity(&node.identity).uid(&node.uid));
         let settings = &self.view.state.settings;
-        Ok(node.not_after.max(self.now + settings.leaf_ttl) + settings.max_message_age)
+        Ok(node.not_after.max(self.now + settings.leaf_ttl) + settings.afterlife())
     }
 
     pub(crate) fn bar_key(&self, node: &NodeInfo) -> Result<()> {
@@ -114,7 +114,7 @@ impl Change<'_> {
     pub(crate) fn prune(&mut self, settled: u64) -> Result<()> {
         self.store.set("settled", settled.max(self.store.get("settled")?))?;
         let settings = &self.view.state.settings;
-        let horizon = settled.saturating_sub(settings.grace.max(settings.max_message_age));
+        let horizon = settled.saturating_sub(settings.afterlife());
         self.store.run("DELETE FROM nodes WHERE revoked IS NULL AND not_after < ?", [horizon])?;
         self.store.run("DELETE FROM tokens WHERE expires < ?1 OR uses = 0 AND created < ?1 * 1000", [horizon])?;
         let Ok(record) = self.view.record() else { return Ok(()) };

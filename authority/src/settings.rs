@@ -68,6 +68,11 @@ impl Settings {
         }
     }
 
+    /// How long after a leaf's end its node can still matter: by a signature, or by renewing at a restored region.
+    pub(crate) fn afterlife(&self) -> u64 {
+        self.grace.max(self.max_message_age)
+    }
+
     pub(crate) fn overlap(&self) -> u64 {
         self.ca_overlap.min(self.ca_ttl / 2)
     }

@@ -65,9 +65,16 @@ pub(crate) struct State {
     /// The sequence of the first record that held the latest revocation.
     pub(crate) last_revocation: u64,
     pub(crate) recovery: Option<Recovery>,
+    /// When, in milliseconds, every earlier CA was last distrusted.
+    #[serde(default)]
+    pub(crate) distrusted_at: u64,
 }
 
 impl State {
+    pub(crate) fn was_restored(&self) -> bool {
+        self.floor > 0 || self.recovery.is_some()
+    }
+
     pub(crate) fn viewpoint(&self, key: Fingerprint) -> Viewpoint {
         let edge = |link: &Link| Edge { key: link.endpoint.key, tenants: link.tenants.clone(), certificate: None };
         let joined = self.links.iter().filter(|link| !link.leaving).map(edge).collect();

@@ -203,6 +203,15 @@ impl Directory {
         files::write(&self.0.join(BUNDLE), &bundle.to_json()?, PUBLIC)
     }
 
+    /// Keeps the key under `name` for unsealing, if it can be read and `issued` replaces it. Its leaf is not at hand.
+    pub(crate) fn retire(&self, name: &str, issued: &Issued, bundle: &Bundle) -> Result<()> {
+        let Some(key) = self.key(name).ok().filter(|key| key.public() != issued.leaf.key()) else { return Ok(()) };
+        let (mut keys, age) = (self.retired()?, own_record(bundle).map_or(0, |record| record.max_message_age));
+        keys.push(RetiredKey { until: issued.leaf.validity().not_after.saturating_add(age), key: key.to_pem() });
+        let json = Zeroizing::new(wire::to_json(&RetiredKeys { version: 1, keys })?);
+        files::write(&self.0.join(RETIRED), json.as_bytes(), SECRET)
+    }
+
     /// Puts a new leaf in place, and retires the key of `previous` if the leaf has another.
     pub(crate) fn install(&self, issued: &Issued, previous: Option<&Credential>, bundle: &Bundle) -> Result<()> {
         let mut keys = self.retired()?;

@@ -56,7 +56,15 @@ pub fn enroll_again(dir: &Path, token: &str, agent: Option<&Agent>) -> Result<Id
     if let Ok(previous) = directory.credential() {
         directory.settle(previous.leaf())?;
     }
-    request(&directory, &token, agent, &*directory.pending_key(ENROL_KEY)?)
+    let (left_over, attempt) =
+        (directory.has(ENROL_KEY), || request(&directory, &token, agent, &*directory.pending_key(ENROL_KEY)?));
+    match attempt() {
+        // The key of an enrolment whose reply was lost, and which was then revoked.
+        Err(error) if left_over && error.kind() == ErrorKind::Revoked => {
+            directory.discard(ENROL_KEY).and_then(|()| attempt())
+        }
+        outcome => outcome,
+    }
 }
 
 fn request(directory: &Directory, token: &Token, agent: Option<&Agent>, key: &SigningKey) -> Result<Identity> {
@@ -71,7 +79,11 @@ fn request(directory: &Directory, token: &Token, agent: Option<&Agent>, key: &Si
     let previous = directory.credential().ok();
     directory.write_home(&home)?;
     directory.write_bundle(&bundle)?;
+    if previous.is_none() {
+        directory.retire(KEY, &issued, &bundle)?;
+    }
     if directory.has(NEXT_KEY) {
+        directory.retire(NEXT_KEY, &issued, &bundle)?;
         directory.discard(NEXT_KEY)?;
     }
     directory.install(&issued, previous.as_ref(), &bundle)?;

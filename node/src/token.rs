@@ -134,6 +134,9 @@ fn find(text: &str) -> Result<&str> {
 
 /// The one token in a UTF-8 file, whatever text surrounds it.
 pub fn read_token(path: &Path) -> Result<Zeroizing<String>> {
+    if !path.exists() && path.to_str().is_some_and(|path| path.contains(PREFIX)) {
+        return Err(ErrorKind::InvalidArgument.because("a token was given in place of a file's name; use --token"));
+    }
     let bytes = Zeroizing::new(files::read(path, files::MAX_TEXT)?);
     let text = str::from_utf8(&bytes).map_err(|_| ErrorKind::Malformed.because("it is not UTF-8; save it as UTF-8"));
     text.and_then(find).map(|token| Zeroizing::new(token.to_owned())).map_err(|error| error.context(path.display()))

@@ -173,3 +173,21 @@ fn init_leaves_an_existing_service_as_it_is() {
     assert!(message(again).contains("already holds"));
     assert_eq!(east.status().unwrap().key, key);
 }
+
+#[test]
+fn replacing_keeps_a_good_key_for_unsealing_and_drops_a_revoked_pending_one() {
+    let east = Service::region("east");
+    let (node, revoked) = (east.enrol("acme", "a1"), east.enrol("acme", "a2"));
+    east.revoke_node(&revoked);
+    fs::copy(revoked.dir().join("key.pem"), node.dir().join("enrol-key.pem")).unwrap();
+    fs::write(node.dir().join("cert.pem"), "damaged").unwrap();
+    enroll_again(node.dir(), &east.token("acme", |_| {}), Some(&parse("a3"))).unwrap();
+    assert_eq!(open(node.dir()).snapshot().retired_keys[0].public(), leaf(&node).key());
+}
+
+#[test]
+fn a_token_given_as_a_file_name_is_not_echoed() {
+    let token = Service::region("east").token("acme", |_| {});
+    let refusal = message(tenantry_node::read_token(token.as_ref()));
+    assert!(refusal.contains("use --token") && !refusal.contains(&token[60..90]));
+}

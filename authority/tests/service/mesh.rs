@@ -44,7 +44,7 @@ fn narrowing_and_withdrawing_reach_the_nodes_on_both_sides() {
         (east.live("globex", "e1"), ["acme", "globex"].map(|it| leaf(&west.enrol(it, "w1"))));
     assert_eq!((verdict(&east_broker, &globex), verdict(&east_globex, &globex)), (Ok(()), Ok(())));
 
-    let name = parse("west");
+    let (name, spare) = (parse("west"), global.invitation(&west, "*"));
     assert!(message(global.withdraw(Role::Region, &name, Some(&parse("globx")))).contains("carries only"));
     global.withdraw(Role::Region, &name, Some(&parse("globex"))).unwrap();
     wait_until(|| {
@@ -52,6 +52,7 @@ fn narrowing_and_withdrawing_reach_the_nodes_on_both_sides() {
     });
     assert_eq!(verdict(&east_broker, &acme), Ok(()));
 
+    assert_eq!(kind(west.join(&spare, &TenantSet::All)), ErrorKind::Denied);
     let unused = global.invitation(&west, "*");
     global.withdraw(Role::Region, &name, None).unwrap();
     wait_until(|| verdict(&east_broker, &acme).is_err() && verdict(&west_broker, &leaf(&east_broker)).is_err());

@@ -187,3 +187,16 @@ fn a_second_service_on_a_directory_is_refused_and_harms_nothing() {
     assert!(message(east.serve(elsewhere.into())).contains("already serves"));
     assert_eq!([kind(node.renew()), kind(east.try_enrol(&token, "a3"))], [ErrorKind::Revoked, ErrorKind::Denied]);
 }
+
+#[test]
+fn rotating_now_after_a_restore_distrusts_the_cas_that_it_lost_too() {
+    let mut east = Service::region("east");
+    let backup = east.backed_up();
+    east.rotate_now().unwrap();
+    let newcomer = east.enrol("acme", "a1");
+    east.restart_from(&backup);
+    east.revoke(&Target::Uid(tenantry_core::Uid::random().unwrap())).unwrap();
+    east.rotate_now().unwrap();
+    east.resume(&[newcomer.snapshot().bundle.own_record().unwrap().to_owned()]).unwrap();
+    assert_eq!(verdict(&east.enrol("_broker", "mq"), &leaf(&newcomer)), Err(ErrorKind::Untrusted));
+}

@@ -99,8 +99,8 @@ fn a_misspelt_target_is_an_error_and_a_repeat_is_not() {
 }
 
 #[test]
-fn a_revocation_lasts_as_long_as_a_signature_could_verify() {
-    let east = Service::east(|settings| settings.max_message_age = 1000);
+fn a_revocation_lasts_as_long_as_a_signature_could_verify_or_the_node_renew() {
+    let east = Service::east(|settings| (settings.max_message_age, settings.grace) = (1000, 2000));
     let (broker, node) = (east.enrol("_broker", "mq"), east.enrol("acme", "a1"));
     east.configure(|settings| settings.leaf_ttl = 60).unwrap();
     node.renew().unwrap();
@@ -110,7 +110,7 @@ fn a_revocation_lasts_as_long_as_a_signature_could_verify() {
         broker.snapshot().bundle.get("east").unwrap().record.as_ref().unwrap().revoked.nodes[leaf(&node).uid()]
     };
     let longest_leaf = leaf(&broker).validity().not_after;
-    assert!(listed_until() >= longest_leaf + 1000);
+    assert!(listed_until() >= longest_leaf + 2000);
     east.configure(|settings| settings.max_message_age = 5000).unwrap();
     assert!(listed_until() >= longest_leaf + 5000);
 }

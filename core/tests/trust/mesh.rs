@@ -137,6 +137,8 @@ fn a_peering_needs_both_ends_and_a_stranger_is_not_kept() {
     viewer.hear(&[&g2], &[]);
     assert_eq!(viewer.scope("south").unwrap(), "*");
     assert!(viewer.mesh.misses(&viewer.from).contains(&south.pin()));
+    let asked_for = |keys: BTreeSet<_>| viewer.mesh.gossip(SOURCE, viewer.mesh.cursor(), &keys).globals.len();
+    assert_eq!((asked_for([].into()), asked_for([g2.pin()].into())), (0, 1));
 }
 
 #[test]
