@@ -17,6 +17,9 @@ use crate::record::{Record, next_sequence};
 use crate::statement::{self, Claims};
 use crate::{Fingerprint, Region, Result, SigningKey, Tenant, TenantSet};
 
+/// The most bytes of other regions' records in an update, which then fits [`MAX_BUNDLE`](crate::bundle::MAX_BUNDLE).
+const FOREIGN_RECORDS: usize = 32 << 20;
+
 /// One end's word on a grant or a peering.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Edge {
@@ -98,6 +101,12 @@ impl Member {
     fn new(key: Fingerprint) -> Self {
         let ever = TenantSet::NONE;
         Self { key, scope: None, record: None, conflict: None, dropped: false, ever, certified: None, changed: 0 }
+    }
+
+    /// The bytes of its record, if it is another region and trusted.
+    fn foreign_size(&self) -> usize {
+        let foreign = self.record.as_ref().filter(|held| held.source.is_some() && self.scope.is_some());
+        foreign.map_or(0, |held| held.signed.len())
     }
 
     fn update(&self, region: &Region, scope: Option<TenantSet>) -> RegionUpdate {
@@ -214,8 +223,27 @@ impl Mesh {
     pub fn update(&self, since: u64, tenant: Option<&Tenant>) -> Update {
         let matters = |tenants: &TenantSet| tenant.is_none_or(|tenant| tenants.contains(tenant.as_str()));
         let changed = self.regions.iter().filter(|(_, member)| member.changed > since && matters(&member.ever));
-        let regions = changed.map(|(region, member)| member.update(region, member.scope.clone().filter(matters)));
+        let too_large = self.first_size_over_budget();
+        let regions = changed.map(|(region, member)| {
+            member.update(
+                region,
+                member.scope.clone().filter(|scope| matters(scope) && member.foreign_size() < too_large),
+            )
+        });
         Update { since, cursor: self.cursor, regions: regions.collect() }
+    }
+
+    /// Records of this size and over do not fit. Their regions lose their scope at nodes, so that no flood of records
+    /// keeps the own region's revocations from them, and no region is trusted without its newest ones.
+    fn first_size_over_budget(&self) -> usize {
+        let mut sizes: Vec<_> = self.regions.values().map(|member| member.foreign_size()).collect();
+        sizes.sort_unstable();
+        let mut total = 0;
+        let over = sizes.into_iter().find(|size| {
+            total += size;
+            total > FOREIGN_RECORDS
+        });
+        over.unwrap_or(usize::MAX)
     }
 
     /// A complete update that trusts `region` and no other.

@@ -261,6 +261,23 @@ fn one_change_costs_a_node_one_record_however_many_regions_there_are() {
 }
 
 #[test]
+fn the_largest_regions_lose_their_scope_before_an_update_outgrows_its_limit() {
+    let (mut viewer, mut global, west) = pair("acme");
+    let revoked = (0..60_000).map(|n| (parse(&format!("00000000-0000-4000-8000-{n:012}")), NOW + DAY));
+    let revoked: std::collections::BTreeMap<_, _> = revoked.collect();
+    let mut trusted = Vec::new();
+    for number in 0..9 {
+        let mut bloated = Issuer::new(&format!("r{number}"));
+        bloated.record.revoked.nodes = revoked.clone();
+        global.grant(&bloated, "acme");
+        viewer.hear(&[&global], &[&bloated, &west]);
+        let update = viewer.mesh.update(0, None);
+        trusted.push(update.regions.iter().filter(|it| it.scope.is_some() && it.record.is_some()).count());
+    }
+    assert_eq!(trusted, [3, 4, 5, 6, 7, 8, 9, 10, 2]);
+}
+
+#[test]
 fn a_peering_with_another_global_does_not_stand_in_for_the_missing_end() {
     let (mut viewer, mut g1, _) = pair("acme");
     let (mut g2, south) = (Global::new("g2"), Issuer::new("south"));
