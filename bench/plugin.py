@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from broker import BareActiveMQ, load
-
 from harness.activemq import DEBIAN_HOME, ActiveMQ, start_all
 from harness.jms import java
 from harness.processes import free_port
