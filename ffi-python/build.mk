@@ -16,5 +16,5 @@ package::
 
 .PHONY: test-packages
 
-test-packages:: build
-	$(PYTHON) -m pytest tests/packages/install_cargo_and_pip.py
+test-packages:: build java-tools
+	$(PYTHON) -m pytest tests/packages/install_*.py
