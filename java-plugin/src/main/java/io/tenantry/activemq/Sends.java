@@ -147,18 +147,20 @@ final class Sends {
       next.send(exchange, message);
       return;
     }
-    if (refusal == null) {
-      try {
-        quotas.admitMessage(bridge, message);
-      } catch (SecurityException overLimit) {
-        if (!bridge.fragile) {
-          throw overLimit;
-        }
-        refusal = overLimit.getMessage();
-      }
-    }
     if (refusal != null) {
       quarantine(bridge, message, claimed, refusal);
+      return;
+    }
+    try {
+      quotas.admitMessage(bridge, message);
+    } catch (SecurityException overLimit) {
+      if (!bridge.fragile) {
+        throw overLimit;
+      }
+      // Only a non-persistent message comes with nobody waiting for the answer.
+      if (message.isResponseRequired()) {
+        throw HandBack.refusal(overLimit.getMessage());
+      }
       return;
     }
     if (claimed == null) {

@@ -291,6 +291,9 @@ final class TenantBroker extends BrokerFilter {
     if (ack.isInTransaction()) {
       checkTransaction(exchange.getConnectionContext(), ack.getTransactionId());
     }
+    if (HandBack.isRefusal(ack.getPoisonCause())) {
+      HandBack.narrow(ack);
+    }
     super.acknowledge(exchange, ack);
   }
 
@@ -430,8 +433,15 @@ final class TenantBroker extends BrokerFilter {
         && message.getRegionDestination() instanceof BaseDestination) {
       DeadLetters.install((BaseDestination) message.getRegionDestination(), guard.rules);
     }
+    Client client = context == null ? null : guard.client(context);
+    if (client != null
+        && client.fragile
+        && HandBack.isRefusal(cause)
+        && HandBack.keep(next, guard.rules, message.getMessage(), cause)) {
+      return true;
+    }
     Client outer = actingFor.get();
-    actingFor.set(context == null ? null : guard.client(context));
+    actingFor.set(client);
     try {
       return super.sendToDeadLetterQueue(context, message, subscription, cause);
     } finally {

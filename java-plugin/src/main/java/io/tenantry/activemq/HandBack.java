@@ -1,0 +1,62 @@
+package io.tenantry.activemq;
+
+import io.tenantry.internal.Rules;
+import org.apache.activemq.DestinationDoesNotExistException;
+import org.apache.activemq.broker.Broker;
+import org.apache.activemq.command.ActiveMQMessage;
+import org.apache.activemq.command.ActiveMQQueue;
+import org.apache.activemq.command.Message;
+import org.apache.activemq.command.MessageAck;
+import org.apache.activemq.util.BrokerSupport;
+
+/**
+ * Refuses one message of a bridge, which then stays up. The sending broker keeps the message as a
+ * dead letter, where it counts towards its tenant's limits until that tenant's producers are
+ * refused.
+ */
+final class HandBack {
+  /** The one refusal that a bridge survives is of a destination whose name starts with "temp-". */
+  private static final String MARK = "temp-refusal by Tenantry: ";
+
+  private HandBack() {}
+
+  /** What the receiving broker throws. */
+  static Exception refusal(String reason) {
+    return new DestinationDoesNotExistException(MARK + reason);
+  }
+
+  static boolean isRefusal(Throwable cause) {
+    return cause instanceof DestinationDoesNotExistException && cause.getMessage().startsWith(MARK);
+  }
+
+  /** As the bridge writes it, the rejection covers all that is in flight before the message too. */
+  static void narrow(MessageAck rejection) {
+    rejection.setFirstMessageId(rejection.getLastMessageId());
+  }
+
+  /**
+   * Stores a refused message at the sending broker, and says whether it did. ActiveMQ's own path
+   * would discard one that has been a dead letter before.
+   */
+  static boolean keep(Broker broker, Rules rules, Message refused, Throwable cause) {
+    String place = Deliveries.placeOf(refused).getPhysicalName();
+    if (!refused.isPersistent() || rules.deadLetterQueue(place) == null) {
+      return false;
+    }
+    try {
+      Message copy = refused.copy();
+      copy.setExpiration(0);
+      copy.setProperty(
+          ActiveMQMessage.DLQ_DELIVERY_FAILURE_CAUSE_PROPERTY,
+          cause.getMessage().substring(MARK.length()));
+      BrokerSupport.resendNoCopy(
+          BrokerSupport.getConnectionContext(broker).copy(),
+          copy,
+          new ActiveMQQueue(place + ".DLQ"));
+      return true;
+    } catch (Exception failure) {
+      // The bridge fails, and the message stays where it is.
+      throw new IllegalStateException("cannot keep a message that a bridge handed back", failure);
+    }
+  }
+}
