@@ -88,7 +88,10 @@ def test_asserted_identities_flat_names_and_legacy_names(world):
     assert "s3cret" not in broker.log() + broker.audit_log.read_text()
 
 
-def test_an_existing_pki_stays(world):
+@pytest.fixture
+def corporate(world):
+    """Makes a CA of the operator's own, with a server's stores, and gives a client's identity."""
+
     def openssl(arguments, *more):
         subprocess.run(["openssl", *arguments.split(), *more], cwd=world.dir, check=True, capture_output=True)
 
@@ -102,7 +105,23 @@ def test_an_existing_pki_stays(world):
     openssl("pkcs12 -export -inkey server/key.pem -in server/cert.pem -out keys.p12 -passout pass:secret")
     trust = ["keytool", "-importcert", "-noprompt", "-file", "ca.pem", "-keystore", "trust.p12", "-storepass", "secret"]
     subprocess.run(trust, cwd=world.dir, check=True, capture_output=True)
+    return Identity(world.dir / "client", "acme", "west", "a1")
 
+
+def test_audit_mode_keeps_the_key_store_of_the_jvm_and_enforcement_does_not(world, corporate):
+    broker, ca = world.activemq(world.region()), world.dir / "ca.pem"
+    for kind, file in [("key", "keys"), ("trust", "trust")]:
+        broker.properties[f"javax.net.ssl.{kind}Store"] = world.dir / f"{file}.p12"
+        broker.properties[f"javax.net.ssl.{kind}StorePassword"] = "secret"
+    broker.settings = {"broker_security_enabled": "audit"}
+    assert round_trip(world.stomp(broker.start(), corporate, ca=ca), "/queue/x").text == "there and back"
+    broker.stop()
+    broker.settings = {}
+    with pytest.raises(Refused):
+        world.stomp(broker.start(), corporate, ca=ca)
+
+
+def test_an_existing_pki_stays(world, corporate):
     broker = world.own(ActiveMQ(world.dir / "mq", None, {"security_regional_ca": "false", "broker_regions": "east"}))
     stores = " ".join(
         f'{kind}Store="file:{world.dir}/{file}.p12" {kind}StorePassword="secret"'
@@ -111,7 +130,7 @@ def test_an_existing_pki_stays(world):
     broker.extra = f"<sslContext><sslContext {stores}/></sslContext>"
     broker.start()
     ca = world.dir / "ca.pem"
-    client = world.stomp(broker, Identity(world.dir / "client", "acme", "west", "a1"), ca=ca)
+    client = world.stomp(broker, corporate, ca=ca)
     assert round_trip(client, "/queue/T.acme.x").stamps == ("acme|west|a1", "acme")
     for denied in ("T.globex.x", "T.acme.east_a1"):
         with pytest.raises(Refused, match="DENY READ"):

@@ -117,8 +117,8 @@ class ActiveMQ(Jvm):
     def status(self, attribute):
         return self.call("attribute", bean=f'io.tenantry:type=Plugin,broker="{self.name}"', name=attribute)
 
-    def queue(self, name, attribute):
-        bean = f"org.apache.activemq:type=Broker,brokerName={self.name},destinationType=Queue,destinationName={name}"
+    def queue(self, name, attribute, kind="Queue"):
+        bean = f"org.apache.activemq:type=Broker,brokerName={self.name},destinationType={kind},destinationName={name}"
         return self.call("attribute", bean=bean, name=attribute)
 
     @property

@@ -45,6 +45,16 @@ def test_another_clients_consumer_cannot_be_steered(connect, name):
     assert_undisturbed(victim, destination)
 
 
+@pytest.mark.only("activemq-6")
+def test_steering_ones_own_consumer_creates_no_other_destination(site, connect, name):
+    globex, own, other = connect("globex"), f"T.globex.{name}", f"ActiveMQ.Advisory.{name}"
+    globex.subscribe(f"/topic/{own}")
+    globex.probe("stall", destination=f"/topic/{other}")
+    assert site.broker.queue(own, "ConsumerCount", kind="Topic") == 1
+    with pytest.raises(Refused, match="InstanceNotFound"):
+        site.broker.queue(other, "ConsumerCount", kind="Topic")
+
+
 def test_a_connection_id_passes_only_within_one_identity(connect, name):
     victim = connect("acme")
     victim.subscribe(f"/queue/T.acme.{name}")
