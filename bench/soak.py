@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import tenantry
@@ -27,14 +28,24 @@ ROTATE_EVERY = 150
 JVM = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms192m", "-Xmx192m", "-XX:+AlwaysPreTouch"]
 # What each figure may rise by, as a share and then absolutely, between a quarter of the run and its end.
 SLACK = {"resident MB": (0.1, 4), "threads": (0, 8), "descriptors": (0, 8), "live heap MB": (0.1, 4)}
+GROWERS = 12
+
+
+def heap(server: Server) -> Counter[str]:
+    """The live bytes of each class, if it is a JVM."""
+    if not isinstance(server, Jvm):
+        return Counter()
+    assert server.process
+    table = subprocess.check_output(["jcmd", str(server.process.pid), "GC.class_histogram"], text=True)
+    return Counter({name: int(size) for size, name in re.findall(r"^ *\d+: +\d+ +(\d+) +(\S+)", table, re.MULTILINE)})
 
 
 def usage(server: Server) -> dict[str, float]:
+    assert server.process
     process = Path(f"/proc/{server.process.pid}")
     figures: dict[str, float] = {}
     if isinstance(server, Jvm):
-        classes = subprocess.check_output(["jcmd", process.name, "GC.class_histogram"], text=True)
-        figures["live heap MB"] = int(classes.split()[-1]) / 1e6
+        figures["live heap MB"] = sum(heap(server).values()) / 1e6
     resident = re.findall(r"VmRSS:\s*(\d+)", (process / "status").read_text())[0]
     figures["resident MB"] = int(resident) * 1024 / 1e6
     figures["threads"] = len(os.listdir(process / "task"))
@@ -78,7 +89,7 @@ def soak(world: World, minutes: float) -> list[str]:
     visitor = world.enter_context(tenantry.Node(regions[0].enroll("acme").dir))
     missing: set[str] = set()
     sent = visits = rollovers = 0
-    early = None
+    early, heaps = None, []
 
     def collect(patience: float) -> None:
         for client in ends:
@@ -92,7 +103,7 @@ def soak(world: World, minutes: float) -> list[str]:
             for region in regions:
                 region.run("rotate")
         if early is None and elapsed >= minutes * 15:
-            early = [usage(server) for server in servers]
+            early, heaps = [usage(server) for server in servers], [heap(broker) for broker in brokers]
         for _ in range(10):
             sent += 1
             missing.add(str(sent))
@@ -116,6 +127,9 @@ def soak(world: World, minutes: float) -> list[str]:
         print(f"| {server.dir.name} | {' | '.join(cells)} |")
         grown = (name for name in after if after[name] > before[name] * (1 + SLACK[name][0]) + SLACK[name][1])
         faults += [f"{server.dir.name}'s {name} grew" for name in grown]
+    for broker, classes in zip(brokers, heaps):
+        most = (heap(broker) - classes).most_common(GROWERS)
+        print(f"\n{broker.name}'s heap rose most in: {', '.join(f'{name} {size // 1000} kB' for name, size in most)}")
     return faults
 
 

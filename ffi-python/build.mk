@@ -6,7 +6,7 @@ build:: rust $(VENV)/ready
 	echo "$(abspath ffi-python/python)" > "$$($(PYTHON) -c 'import site; print(site.getsitepackages()[0])')/tenantry.pth"
 
 lint:: $(VENV)/ready
-	$(PYTHON) -m mypy $(PYTHON_PACKAGE) ffi-python/examples bench/signing.py
+	$(PYTHON) -m mypy $(PYTHON_PACKAGE) ffi-python/examples bench
 
 check:: build
 	$(PYTHON) -m mypy.stubtest --mypy-config-file pyproject.toml tenantry._native
