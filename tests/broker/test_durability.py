@@ -142,12 +142,12 @@ def small_disk(tmp_path):
         yield enter, mount, Path(f"/proc/{holder.pid}/root{mount}")
 
 
-def fill(client):
+def fill(client, size=100_000):
     """Sends until the broker refuses, and gives what it had receipted."""
     stored = []
     with pytest.raises(Refused, match="disk is full"):
         while True:
-            body = f"{len(stored)} ".ljust(100_000, "x")
+            body = f"{len(stored)} ".ljust(size, "x")
             client.send(QUEUE, body, **PERSISTENT)
             stored.append(body)
     assert len(stored) > 20
@@ -235,3 +235,88 @@ def test_the_store_of_the_first_release_opens_whole(standalone, wire):
     assert client.receive().text == "while away"
     client.send("/topic/T.acme.VirtualTopic.v", "virtual")
     assert drain(client, "/queue/T.acme.Consumer.A.VirtualTopic.v") == ["virtual"]
+
+
+@pytest.fixture
+def crashed(standalone, wire):
+    """A killed broker, whose last three messages are only in its file of recent changes."""
+    broker = standalone().start()
+    client = wire(broker)
+    for body in ("committed", "one", "precious", "three"):
+        client.send(QUEUE, body, **PERSISTENT)
+    broker.kill()
+    assert b"precious" not in (broker.data / "broker.redb").read_bytes()
+    return broker
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda file: file.unlink(), id="missing"),
+        pytest.param(lambda file: file.write_bytes(file.read_bytes()[:20_000]), id="cut"),
+        pytest.param(lambda file: file.write_bytes(file.read_bytes().replace(b"precious", b"precioua")), id="body"),
+    ],
+)
+def test_damaged_recent_changes_are_reported_and_never_dropped(crashed, wire, damage):
+    recent = crashed.data / "recent"
+    whole = recent.read_bytes()
+    damage(recent)
+    for _ in range(2):
+        with pytest.raises(Exited, match="recent.*it is damaged"):
+            crashed.start()
+    recent.write_bytes(whole)
+    assert drain(wire(crashed.start()), QUEUE) == ["committed", "one", "precious", "three"]
+
+
+def test_a_database_older_than_its_recent_changes_is_reported(crashed, wire):
+    database = crashed.data / "broker.redb"
+    older = database.read_bytes()
+    client = wire(crashed.start())
+    for body in ("committed again", "recent again"):
+        client.send(QUEUE, body, **PERSISTENT)
+    crashed.kill()
+    database.write_bytes(older)
+    with pytest.raises(Exited, match="newer than the database"):
+        crashed.start()
+
+
+def test_a_torn_last_change_is_left_out(crashed, wire):
+    recent = crashed.data / "recent"
+    recent.write_bytes(recent.read_bytes().replace(b"three", b"th\0\0\0"))
+    assert drain(wire(crashed.start()), QUEUE) == ["committed", "one", "precious"]
+
+
+def test_an_operator_can_give_up_the_recent_changes(crashed, wire):
+    (crashed.data / "recent").write_bytes(bytes(1_048_576))
+    assert drain(wire(crashed.start()), QUEUE) == ["committed"]
+
+
+def test_after_a_clean_stop_the_database_alone_is_a_backup(standalone, wire):
+    broker, restored, bodies = standalone().start(), standalone("restored"), [str(it) for it in range(150)]
+    client = wire(broker)
+    for body in bodies:
+        client.send(QUEUE, body, **PERSISTENT)
+    broker.stop()
+    restored.data.mkdir()
+    shutil.copy(broker.data / "broker.redb", restored.data)
+    assert drain(wire(restored.start()), QUEUE) == bodies
+
+
+def test_small_messages_that_fill_the_disk_are_all_kept(standalone, wire, small_disk):
+    broker = standalone()
+    broker.wrapper, broker.data, outside = small_disk
+    client = wire(broker.start())
+    client.send(QUEUE, "first", **PERSISTENT)
+    with pytest.raises(OSError, match="No space"):
+        (outside / "other").write_bytes(bytes(24 << 20))
+    stored = fill(client, 10_000)
+    broker.kill()
+    client = wire(broker.start())
+    client.subscribe(QUEUE)
+    assert [client.receive().text for _ in range(len(stored) + 1)] == ["first", *stored]
+
+
+def test_a_store_of_format_2_opens_whole(standalone, wire):
+    broker = standalone()
+    shutil.unpack_archive(Path(__file__).with_name("store-v2.tar.gz"), broker.data)
+    assert drain(wire(broker.start()), QUEUE) == ["committed", "one", "precious", "three"]

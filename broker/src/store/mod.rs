@@ -1,5 +1,6 @@
-//! The data directory: a redb file, written by one thread, a batch to a commit.
+//! The data directory: a redb file, and the latest small batches beside it, written by one thread.
 
+mod recent;
 mod record;
 mod writer;
 
@@ -9,6 +10,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use recent::Recent;
 use redb::{Builder, Database, ReadableDatabase, ReadableTable, TableDefinition};
 use tenantry_core::{Error, ErrorKind, Result};
 use tenantry_node::files;
@@ -17,7 +19,10 @@ pub(crate) use writer::Writer;
 
 use crate::engine::{Backlog, Definition, Engine, Load, Op, Page, QueueId};
 
-const FORMAT: u64 = 1;
+/// The format of a database that holds everything, as it does after a clean stop.
+const WHOLE: u64 = 1;
+/// The same, but changes since its last commit may be in the file of recent ones.
+const FOLLOWED: u64 = 2;
 const FILE: &str = "broker.redb";
 /// Space that is given up when the disk fills, so that consumers can still remove messages.
 const RESERVE: &str = "reserve";
@@ -50,6 +55,10 @@ pub(crate) struct Store {
     /// `None` after an error, until it is opened again.
     database: Option<Database>,
     commits: u64,
+    format: u64,
+    recent: Recent,
+    /// Where more recent changes go, once the format says so. There is none while the disk is full.
+    recent_file: Option<File>,
     _lock: File,
 }
 
@@ -65,15 +74,20 @@ impl Store {
             )),
             TryLockError::Error(error) => files::cannot("lock", dir)(error),
         })?;
-        let mut store = Self { dir: dir.into(), database: None, commits: 0, _lock: lock };
+        let (database, recent, recent_file) = Default::default();
+        let mut store = Self { dir: dir.into(), database, commits: 0, format: WHOLE, recent, recent_file, _lock: lock };
         store.give_up_reserve();
         if !dir.join(FILE).exists() {
             store.create()?;
         }
-        let format = store.meta("format").map_err(|error| store.explain(&error))?;
-        if format != FORMAT {
-            let message = format!("{} has format {format}, and this release reads {FORMAT}; upgrade", dir.display());
-            return Err(ErrorKind::UnsupportedVersion.because(message));
+        store.reread().map_err(|error| store.explain(&error))?;
+        match store.format {
+            WHOLE => {}
+            FOLLOWED => store.replay()?,
+            other => {
+                let message = format!("has format {other}, and this release reads up to {FOLLOWED}; upgrade");
+                return Err(ErrorKind::UnsupportedVersion.because(format!("{} {message}", dir.display())));
+            }
         }
         for (id, (definition, backlog)) in store.recover().map_err(|error| store.explain(&error))? {
             engine.restore(id, definition, backlog)?;
@@ -88,7 +102,7 @@ impl Store {
             File::create(&draft)?.set_permissions(fs::Permissions::from_mode(files::SECRET))?;
             let database = Database::create(&draft)?;
             let transaction = database.begin_write()?;
-            transaction.open_table(META)?.insert("format", FORMAT)?;
+            transaction.open_table(META)?.insert("format", WHOLE)?;
             transaction.open_table(QUEUES)?;
             transaction.open_table(MESSAGES)?;
             transaction.commit()?;
@@ -122,9 +136,31 @@ impl Store {
         Ok(self.database()?.begin_read()?.open_table(META)?.get(name)?.map_or(0, |value| value.value()))
     }
 
+    /// Takes up the state that the database has on disk, which after an error may be before a commit or after it.
+    fn reread(&mut self) -> Outcome<()> {
+        let (commits, format) = (self.meta("commits")?, self.meta("format")?);
+        if commits != self.commits {
+            self.recent = Recent::default();
+        }
+        (self.commits, self.format) = (commits, format);
+        Ok(())
+    }
+
+    /// Commits the recent changes that a crash left.
+    fn replay(&mut self) -> Result<()> {
+        self.recent = Recent::read(&self.dir, self.commits).map_err(|error| {
+            ErrorKind::Io.because(format!(
+                "cannot use {} ({error}); it is damaged: restore the whole folder from a backup, or give up the last \
+                 changes before the crash by putting {} zero bytes in its place",
+                self.dir.join(recent::FILE).display(),
+                recent::SIZE
+            ))
+        })?;
+        self.commit(&[]).map_err(|error| self.explain(&error))
+    }
+
     /// Sums up each lasting queue, and removes the messages that were on disk only for want of memory.
     fn recover(&mut self) -> Outcome<BTreeMap<QueueId, (Definition, Backlog)>> {
-        self.commits = self.meta("commits")?;
         let (mut queues, mut envelope, mut any_passing) = (BTreeMap::new(), None, false);
         {
             let transaction = self.database()?.begin_read()?;
@@ -153,12 +189,26 @@ impl Store {
         Ok(queues)
     }
 
-    /// Returns once the changes are synced.
+    /// Returns once the changes are synced, in the quickest place. Loads see them only after a commit.
+    fn write(&mut self, ops: &[Op]) -> Outcome<()> {
+        match self.recent_file.as_ref().filter(|_| self.format == FOLLOWED) {
+            Some(file) if self.recent.append(file, self.commits, ops)? => Ok(()),
+            _ => self.commit(ops),
+        }
+    }
+
+    /// Returns once the recent changes and these are synced in the database.
     fn commit(&mut self, ops: &[Op]) -> Outcome<()> {
-        let number = self.commits + 1;
+        let (number, format) = (self.commits + 1, if self.recent_file.is_some() { FOLLOWED } else { WHOLE });
         let transaction = self.database()?.begin_write()?;
         {
             let (mut messages, mut bytes) = (transaction.open_table(MESSAGES)?, Vec::new());
+            for (slot, record) in self.recent.changes() {
+                match record {
+                    Some(record) => messages.insert(slot, record)?,
+                    None => messages.remove(slot)?,
+                };
+            }
             for op in ops {
                 match op {
                     Op::Put { queue, key, message, .. } => {
@@ -176,10 +226,12 @@ impl Store {
                     }
                 }
             }
-            transaction.open_table(META)?.insert("commits", number)?;
+            let mut meta = transaction.open_table(META)?;
+            meta.insert("commits", number)?;
+            meta.insert("format", format)?;
         }
         transaction.commit()?;
-        self.commits = number;
+        (self.commits, self.format, self.recent) = (number, format, Recent::default());
         Ok(())
     }
 

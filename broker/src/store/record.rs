@@ -62,7 +62,7 @@ pub(super) fn decode(mut bytes: &[u8], previous: &mut Option<Arc<Envelope>>) -> 
     })
 }
 
-fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+pub(super) fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     bytes.split_off(..N)?.try_into().ok()
 }
 

@@ -1,6 +1,6 @@
 //! The thread that commits the engine's batches, and sees the store through a full disk.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use redb::CompactionMode;
 use tenantry_core::{ErrorKind, Result};
 
-use super::{Outcome, RESERVE, Store, is_full};
+use super::{FOLLOWED, Outcome, RESERVE, Store, WHOLE, is_full, recent};
 use crate::engine::{Batch, Op};
 use crate::hub::Hub;
 
@@ -20,6 +20,8 @@ const RESERVE_BYTES: usize = 4 << 20;
 const RETRY: Duration = Duration::from_secs(1);
 /// How long removals that nobody waits for are left for another commit to take along.
 const LINGER: Duration = Duration::from_millis(50);
+
+type Save = fn(&mut Store, &[Op]) -> Outcome<()>;
 
 pub(crate) struct Writer {
     thread: JoinHandle<Result<()>>,
@@ -79,7 +81,7 @@ impl Worker {
                 latest = Instant::now();
             }
             if is_last {
-                return Ok(());
+                return self.make_whole();
             }
             if self.full_since.is_some_and(|since| since.elapsed() >= RETRY) {
                 self.look_for_space()?;
@@ -93,7 +95,10 @@ impl Worker {
     fn apply(&mut self, batch: Batch) -> Outcome<()> {
         // A failed commit gives up the reserve, which is there for removals.
         let tries = if batch.ops.iter().any(|op| matches!(op, Op::Put { .. })) { 1 } else { 2 };
-        if !batch.ops.is_empty() && !self.commit_within(tries, &batch.ops)? {
+        let save = if batch.loads.is_empty() { Store::write } else { Store::commit };
+        let is_needed = !batch.ops.is_empty() || !batch.loads.is_empty() && !self.store.recent.is_empty();
+        if is_needed && !self.save_within(tries, save, &batch.ops)? {
+            self.make_whole()?;
             self.report_full(batch);
             // Its removals come round again at once, and may fail again.
             thread::sleep(RETRY / 10);
@@ -113,13 +118,25 @@ impl Worker {
         Ok(())
     }
 
-    fn commit_within(&mut self, tries: usize, ops: &[Op]) -> Outcome<bool> {
-        Ok(self.commit(ops)? || tries > 1 && self.commit_within(tries - 1, ops)?)
+    /// Moves the recent changes into the database, if there is room, and keeps no more apart from it.
+    fn make_whole(&mut self) -> Outcome<()> {
+        self.store.recent_file = None;
+        if self.store.format == FOLLOWED {
+            self.save_within(2, Store::commit, &[])?;
+        }
+        if self.store.format == WHOLE {
+            _ = fs::remove_file(self.store.dir.join(recent::FILE));
+        }
+        Ok(())
+    }
+
+    fn save_within(&mut self, tries: usize, save: Save, ops: &[Op]) -> Outcome<bool> {
+        Ok(self.save(save, ops)? || tries > 1 && self.save_within(tries - 1, save, ops)?)
     }
 
     /// Says whether the changes landed. Any error but a full disk leaves the file in doubt, and stops the broker.
-    fn commit(&mut self, ops: &[Op]) -> Outcome<bool> {
-        match self.store.commit(ops) {
+    fn save(&mut self, save: Save, ops: &[Op]) -> Outcome<bool> {
+        match save(&mut self.store, ops) {
             Ok(()) => Ok(true),
             Err(error) if is_full(&error) => {
                 let before = self.store.commits;
@@ -132,11 +149,10 @@ impl Worker {
 
     /// redb refuses all work after an error, until it has been opened again.
     fn reopen(&mut self) -> Outcome<()> {
-        self.store.database = None;
+        (self.store.database, self.store.recent_file) = (None, None);
         self.store.give_up_reserve();
         self.full_since = Some(Instant::now());
-        self.store.commits = self.store.meta("commits")?;
-        Ok(())
+        self.store.reread()
     }
 
     fn report_full(&mut self, failed: Batch) {
@@ -151,6 +167,7 @@ impl Worker {
     }
 
     fn look_for_space(&mut self) -> Outcome<()> {
+        self.make_whole()?;
         self.full_since = Some(Instant::now());
         if self.make_reserve() {
             self.full_since = None;
@@ -166,8 +183,9 @@ impl Worker {
         Ok(())
     }
 
-    /// Writes the reserve, if twice its size fits, so that the very next send does not fill the disk again.
-    fn make_reserve(&self) -> bool {
+    /// Writes the reserve, if twice its size fits, so that the very next send does not fill the disk again,
+    /// and then a new file of recent changes. Neither is made while the database still needs the last such file.
+    fn make_reserve(&mut self) -> bool {
         // Random bytes, since a file system that compresses would store zeros in no space.
         let mut bytes = vec![0; RESERVE_BYTES * 2];
         fastrand::fill(&mut bytes);
@@ -176,6 +194,11 @@ impl Worker {
             file.sync_data()?;
             file.set_len(RESERVE_BYTES as u64)
         });
-        written.inspect_err(|_| self.store.give_up_reserve()).is_ok()
+        if written.is_err() || self.store.format == FOLLOWED {
+            self.store.give_up_reserve();
+            return false;
+        }
+        self.store.recent_file = recent::create(&self.store.dir).ok();
+        true
     }
 }
