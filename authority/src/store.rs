@@ -94,6 +94,8 @@ impl Store {
         store.0.busy_timeout(PATIENCE).map_err(failed)?;
         store.0.set_prepared_statement_cache_capacity(64);
         store.batch("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 4194304")?;
+        // What undoes one step of a batch would otherwise spill to a temporary file.
+        store.batch("PRAGMA temp_store = MEMORY")?;
         Ok(store)
     }
 

@@ -15,8 +15,8 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, DistinguishedName, NamedGroup, OtherError,
-    RootCertStore, ServerConfig, SignatureScheme, WantsVerifier,
+    CertificateError, CipherSuite, ClientConfig, ConfigBuilder, DigitallySignedStruct, DistinguishedName, NamedGroup,
+    OtherError, RootCertStore, ServerConfig, SignatureScheme, WantsVerifier,
 };
 use tenantry_core::bundle::ServerRegion;
 use tenantry_core::{Error, ErrorKind, Fingerprint, PublicKey, Region, Result, SigningKey, cert};
@@ -114,7 +114,10 @@ pub(crate) fn for_service(endpoint: &Endpoint) -> Result<ClientConfig> {
 pub fn provider() -> CryptoProvider {
     // A client sends a key share for the first group, so that is one which every server here takes.
     let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
-    CryptoProvider { kx_groups, ..ring::default_provider() }
+    let mut provider = CryptoProvider { kx_groups, ..ring::default_provider() };
+    // As strong as the P-256 keys, and processors have instructions for its hash.
+    provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    provider
 }
 
 fn client_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
