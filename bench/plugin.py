@@ -17,14 +17,17 @@ from harness.trust import Identity
 from harness.world import World
 
 TENANTS = [f"t{number}" for number in range(9_999)] + ["acme"]
-ROUNDS = 18
+# Two JVMs compile the same code differently, so each broker is started afresh this often.
+FORKS = 4
 SECONDS = 1
-WARM_UP = 8
+WARM_UP = 10
 AUTHORIZATION = """
 <simpleAuthenticationPlugin anonymousAccessAllowed="true" anonymousGroup="acme"/>
 <authorizationPlugin><map><authorizationMap><authorizationEntries>
   <authorizationEntry topic="ActiveMQ.Advisory.&gt;" read="acme" write="acme" admin="acme"/>{}
 </authorizationEntries></authorizationMap></map></authorizationPlugin>"""
+
+Round = dict[str, float]
 
 
 def brokers(directory: Path, identity: Identity) -> dict[str, ActiveMQ]:
@@ -40,19 +43,14 @@ def brokers(directory: Path, identity: Identity) -> dict[str, ActiveMQ]:
     return dict(found)
 
 
-def compare(protocol: str, running: dict[str, ActiveMQ], measure: Callable[[ActiveMQ, int], float]) -> None:
+def rounds(running: dict[str, ActiveMQ], measure: Callable[[ActiveMQ, int], float]) -> list[Round]:
+    """One round in each order of the brokers."""
     for broker in running.values():
         measure(broker, WARM_UP)
-    orders = itertools.islice(itertools.cycle(itertools.permutations(running)), ROUNDS)
-    rounds = [{name: measure(running[name], SECONDS) for name in order} for order in orders]
-    for name in running:
-        low, median, high = statistics.quantiles([it["plugin"] / it[name] for it in rounds], n=4)
-        rate = statistics.median(it[name] for it in rounds)
-        ratio = " | " if name == "plugin" else f"{median:.2f} | {low:.2f} to {high:.2f}"
-        print(f"| {protocol} | {name} | {rate:,.0f} | {ratio} |", flush=True)
+    return [{name: measure(running[name], SECONDS) for name in order} for order in itertools.permutations(running)]
 
 
-def main() -> None:
+def fork() -> dict[str, list[Round]]:
     with tempfile.TemporaryDirectory() as directory, World(Path(directory)) as world:
         region = world.region()
         client = region.enroll("acme")
@@ -66,9 +64,20 @@ def main() -> None:
                 print(broker.ports["ssl"], client.dir, "T.acme.bench", seconds, file=generator.stdin, flush=True)
                 return float(generator.stdout.readline())
 
-            print("| Protocol | Broker | Messages a second | The plugin's ratio | Quartiles |\n|---|---|---|---|---|")
-            compare("OpenWire", running, openwire)
-        compare("STOMP", running, lambda broker, seconds: load(broker, client, "topic", "fan", seconds, 1))
+            found = {"OpenWire": rounds(running, openwire)}
+        found["STOMP"] = rounds(running, lambda broker, seconds: load(broker, client, "topic", "fan", seconds, 1))
+        return found
+
+
+def main() -> None:
+    forks = [fork() for _ in range(FORKS)]
+    print("| Protocol | Broker | Messages a second | The plugin's ratio | Quartiles |\n|---|---|---|---|---|")
+    for protocol in forks[0]:
+        found = [round_ for it in forks for round_ in it[protocol]]
+        for name in found[0]:
+            low, median, high = statistics.quantiles([it["plugin"] / it[name] for it in found], n=4)
+            ratio = " | " if name == "plugin" else f"{median:.2f} | {low:.2f} to {high:.2f}"
+            print(f"| {protocol} | {name} | {statistics.median(it[name] for it in found):,.0f} | {ratio} |")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,8 @@ final class Stamp {
   void apply(Message message, String sender) throws IOException {
     message.setUserID(sender);
     if (message.getMarshalledProperties() == null && message.getProperties().isEmpty()) {
-      message.clearProperties();
+      // With both forms at hand, the broker neither decodes nor encodes them.
+      message.setProperty(TENANT, tenant);
       message.setMarshalledProperties(new ByteSequence(alone));
       return;
     }
