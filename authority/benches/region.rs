@@ -1,8 +1,11 @@
 //! The region service beside `cfssl serve`, each in its own process on loopback, under the same client. Then the
 //! region alone: with 100,000 agents, over 100,000 renewals, and with 10,000 nodes that wait for a revocation.
+//!
+//! The servers run on the first core. The clients run on the second, where `make bench-region` puts this program.
 
+use std::ffi::OsStr;
 use std::fs;
-use std::io::{Read, Write};
+use std::io::{Read, Write, read_to_string};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -10,12 +13,15 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustls::client::Resumption;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use serde_json::json;
 use tenantry_authority::{Authority, Listen, Settings, Signals, Target, TokenSpec};
 use tenantry_core::ca::{self, LeafSpec, RegionCa};
+use tenantry_core::cert::CaCertificate;
+use tenantry_core::record::Record;
 use tenantry_core::{Bundle, Credential, SigningKey, Uid, statement};
-use tenantry_node::client::{Client, Endpoint};
+use tenantry_node::client::Client;
 use tenantry_node::token::Token;
 use tenantry_node::wire::{Issued, MAX_WAIT, Poll, Position, Renew};
 use tenantry_node::{now, tls};
@@ -23,24 +29,49 @@ use tenantry_node::{now, tls};
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 const CLIENTS: usize = 32;
-const ROUNDS: usize = 5;
-const REQUESTS: usize = 1000;
+const ROUNDS: usize = 9;
+const REQUESTS: usize = 2000;
 const AGENTS: usize = 100_000;
 const WAITERS: usize = 10_000;
+
+type Stream = StreamOwned<ClientConnection, TcpStream>;
 
 /// A server in a child process, which ends with this.
 struct Process {
     child: Child,
     address: SocketAddr,
-    endpoint: Endpoint,
+}
+
+fn on_first_core(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("taskset");
+    command.args(["--cpu-list", "0"]).arg(program);
+    command
+}
+
+/// A stock client, which resumes no session.
+fn trusting(ca: &CaCertificate) -> Result<Arc<ClientConfig>> {
+    let mut roots = RootCertStore::empty();
+    roots.add(ca.der().into())?;
+    let builder = ClientConfig::builder_with_provider(tls::provider().into()).with_safe_default_protocol_versions()?;
+    let mut config = builder.with_root_certificates(roots).with_no_client_auth();
+    config.resumption = Resumption::disabled();
+    Ok(config.into())
 }
 
 impl Process {
-    fn start(command: &mut Command, address: SocketAddr, endpoint: Endpoint) -> Result<Self> {
-        let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-        let child = child.map_err(|error| format!("cannot run {:?}: {error}", command.get_program()))?;
-        let process = Self { child, address, endpoint };
+    fn start(command: &mut Command, address: SocketAddr) -> Result<Self> {
+        let process = Self { child: command.stdout(Stdio::null()).spawn()?, address };
         wait_until(|| TcpStream::connect(address).is_ok()).map(|()| process)
+    }
+
+    /// Posts on a new connection, from which the reply can then be read to its end.
+    fn post(&self, tls: &Arc<ClientConfig>, route: &str, body: &str) -> Result<Stream> {
+        let tcp = TcpStream::connect(self.address)?;
+        tcp.set_nodelay(true)?;
+        let mut stream = StreamOwned::new(ClientConnection::new(tls.clone(), self.address.ip().into())?, tcp);
+        let head = format!("POST {route} HTTP/1.1\r\nhost: localhost\r\nconnection: close");
+        stream.write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes())?;
+        Ok(stream)
     }
 
     /// The processor time that it has used, in milliseconds.
@@ -51,9 +82,10 @@ impl Process {
     }
 
     /// Posts each body on a new TLS connection. Returns the replies a second, and the server's milliseconds for each.
-    fn rate(&self, route: &str, bodies: &[String]) -> Result<[f64; 2]> {
+    fn rate(&self, tls: &Arc<ClientConfig>, route: &str, bodies: &[String]) -> Result<[f64; 2]> {
         let (cpu, start, count) = (self.cpu()?, Instant::now(), bodies.len() as f64);
-        in_parallel(bodies, |_| Ok(()), |(), body| Ok(Client::new(&self.endpoint)?.post(route, body, 0)?))?;
+        let replies = in_parallel(bodies, |_| Ok(()), |(), body| Ok(read_to_string(self.post(tls, route, body)?)?))?;
+        assert_eq!(replies.iter().find(|reply| !reply.starts_with("HTTP/1.1 200 ")), None);
         Ok([count / start.elapsed().as_secs_f64(), (self.cpu()? - cpu) / count])
     }
 }
@@ -90,12 +122,12 @@ fn in_parallel<I: Sync, S, T: Send>(
 }
 
 /// cfssl with a P-256 CA and TLS key, and no database.
-fn cfssl(dir: &Path) -> Result<Process> {
+fn cfssl(dir: &Path) -> Result<(Process, Arc<ClientConfig>)> {
     let (address, ca, key) =
         (free_address()?, RegionCa::generate(&"peer".parse()?, now(), 86_400)?, SigningKey::generate()?);
     let (identity, hosts) = ("_broker|peer|cfssl".parse()?, ["127.0.0.1".into()]);
     let spec = LeafSpec { identity: &identity, uid: &Uid::random()?, key: key.public(), hosts: &hosts, lifetime: 3600 };
-    let mut command = Command::new("cfssl");
+    let mut command = on_first_core("cfssl");
     command.args(["serve", "-loglevel", "4", "-address", "127.0.0.1", "-port", &address.port().to_string()]);
     for (flag, pem) in [
         ("-ca", ca.certificate().to_pem()),
@@ -107,9 +139,7 @@ fn cfssl(dir: &Path) -> Result<Process> {
         fs::write(&path, pem)?;
         command.arg(flag).arg(path);
     }
-    let endpoint =
-        Endpoint { url: format!("https://{address}").parse()?, key: key.public().fingerprint(), behind_proxy: false };
-    Process::start(&mut command, address, endpoint)
+    Ok((Process::start(&mut command, address)?, trusting(ca.certificate())?))
 }
 
 struct Region {
@@ -127,9 +157,8 @@ impl Region {
         let mut spec = TokenSpec::tenant("acme".parse()?);
         (spec.uses, spec.ttl) = (None, None);
         let token: Token = authority.create_token(&spec)?.parse()?;
-        let mut command = Command::new(std::env::current_exe()?);
-        let process =
-            Process::start(command.arg("serve").arg(dir).arg(metrics.to_string()), address, token.endpoint.clone())?;
+        let mut command = on_first_core(std::env::current_exe()?);
+        let process = Process::start(command.arg("serve").arg(dir).arg(metrics.to_string()), address)?;
         Ok(Self { authority, process, metrics, token })
     }
 
@@ -138,7 +167,7 @@ impl Region {
     }
 
     fn client(&self) -> Result<Client> {
-        Ok(Client::new(&self.process.endpoint)?)
+        Ok(Client::new(&self.token.endpoint)?)
     }
 
     fn fill(&self, agents: usize) -> Result<Vec<Credential>> {
@@ -158,6 +187,13 @@ impl Region {
         Ok(self.client()?.post("/v1/bundle", &poll, 0)?)
     }
 
+    /// A node's first bundle, and the region's record in it.
+    fn bundle(&self, node: &Credential) -> Result<(Bundle, Arc<Record>)> {
+        let bundle = Bundle::new("east".parse()?, self.token.endpoint.key).apply(&self.first_update(node)?, now())?.0;
+        let record = bundle.get("east").and_then(|own| own.record.clone()).ok_or("no record")?;
+        Ok((bundle, record))
+    }
+
     fn disk(&self) -> Result<f64> {
         let sizes = fs::read_dir(self.authority.dir())?.map(|file| Ok(file?.metadata()?.len()));
         Ok(sizes.sum::<Result<u64>>()? as f64 / 1e6)
@@ -174,31 +210,22 @@ impl Region {
 
     /// The time from the start of a revocation until each of `nodes` has read the update that holds it.
     fn fan_out(&self, nodes: &[Credential], victim: &Credential) -> Result<Duration> {
-        let bundle = Bundle::new("east".parse()?, self.token.endpoint.key).apply(&self.first_update(victim)?, now())?.0;
-        let record = bundle.get("east").and_then(|own| own.record.clone()).ok_or("no record")?;
-        let mut roots = RootCertStore::empty();
-        roots.add(record.cas[0].der().into())?;
-        let config =
-            ClientConfig::builder_with_provider(tls::provider().into()).with_safe_default_protocol_versions()?;
-        let config = Arc::new(config.with_root_certificates(roots).with_no_client_auth());
+        let (bundle, record) = self.bundle(victim)?;
+        let tls = trusting(&record.cas[0])?;
         let position = Position { since: bundle.cursor(), sequence: record.sequence };
         let streams = in_parallel(
             nodes,
             |_| Ok(()),
             |(), node| {
                 let poll = statement::sign(&Poll { iat: now(), wait: MAX_WAIT, position }, node)?;
-                let tls = ClientConnection::new(config.clone(), self.process.address.ip().into())?;
-                let mut stream = StreamOwned::new(tls, TcpStream::connect(self.process.address)?);
-                let head = format!("POST /v1/bundle HTTP/1.1\r\nconnection: close\r\ncontent-length: {}", poll.len());
-                stream.write_all(format!("{head}\r\n\r\n{poll}").as_bytes())?;
-                Ok(stream)
+                self.process.post(&tls, "/v1/bundle", &poll)
             },
         )?;
         wait_until(|| self.is_holding(nodes.len()))?;
 
         let start = Instant::now();
         self.authority.revoke(&Target::Uid(victim.leaf().uid().clone()))?;
-        let replies = streams.into_iter().map(std::io::read_to_string).collect::<std::io::Result<Vec<_>>>()?;
+        let replies = streams.into_iter().map(read_to_string).collect::<std::io::Result<Vec<_>>>()?;
         let elapsed = start.elapsed();
         for reply in replies {
             let (update, _) = bundle.apply(reply.rsplit('\n').next().unwrap_or_default(), now())?;
@@ -232,7 +259,7 @@ fn main() -> Result<()> {
     rlimit::increase_nofile_limit(2 * WAITERS as u64)?;
     // Beside the build, since the system's temporary directory may be memory, where a sync costs nothing.
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let (peer, small, large) =
+    let ((peer, peer_tls), small, large) =
         (cfssl(dir.path())?, Region::start(&dir.path().join("s"))?, Region::start(&dir.path().join("l"))?);
     let (few, many) = (small.fill(1000)?, large.fill(AGENTS)?);
 
@@ -240,9 +267,10 @@ fn main() -> Result<()> {
     for _ in 0..ROUNDS {
         let signings =
             requests(|key| Ok(json!({"certificate_request": ca::request(key)?, "subject": {"CN": "a1"}}).to_string()))?;
-        rounds[0].push(peer.rate("/api/v1/cfssl/sign", &signings)?);
-        for (region, rounds) in [&small, &large].into_iter().zip(&mut rounds[1..]) {
-            rounds.push(region.process.rate("/v1/enroll", &requests(|key| region.enrolment(key))?)?);
+        rounds[0].push(peer.rate(&peer_tls, "/api/v1/cfssl/sign", &signings)?);
+        for ((region, nodes), rounds) in [(&small, &few), (&large, &many)].into_iter().zip(&mut rounds[1..]) {
+            let tls = trusting(&region.bundle(&nodes[0])?.1.cas[0])?;
+            rounds.push(region.process.rate(&tls, "/v1/enroll", &requests(|key| region.enrolment(key))?)?);
         }
     }
     println!("{:28}{:>26}{:>8}{:>16}{:>8}", "", "certificates/s (range)", "ratio", "server CPU ms", "ratio");
