@@ -8,7 +8,7 @@ use hyper::body::Bytes;
 use tenantry_core::bundle::Update;
 use tenantry_core::record::Record;
 use tenantry_core::statement::{self, Claims};
-use tenantry_core::{Bundle, ErrorKind, Leaf, Result, Tenant, ca};
+use tenantry_core::{Bundle, ErrorKind, Leaf, Region, Result, Tenant, ca};
 use tenantry_node::now;
 use tenantry_node::wire::{self, Enrol, Found, Issued, Lookup, MAX_WAIT, Poll, Position, Renew};
 use tokio::time::{Instant, sleep_until, timeout_at};
@@ -32,6 +32,7 @@ const HEARING: Duration = Duration::from_secs(3);
 pub(super) struct Updates {
     signed: Mutex<Signed>,
     own: OnceLock<Result<Bundle>>,
+    warned: OnceLock<()>,
 }
 
 #[derive(Default)]
@@ -55,6 +56,7 @@ impl Current {
             return Ok(signed.clone());
         }
         let update = mesh.update(since, position.1.as_ref());
+        self.warn_of_left_out(&update, position.1.as_ref());
         let signed = (!update.regions.is_empty()).then(|| statement::sign_with_key(&update, key).map(Bytes::from));
         let signed = signed.transpose()?;
         if cache.bytes > CACHE {
@@ -63,6 +65,24 @@ impl Current {
         cache.bytes += 256 + signed.as_ref().map_or(0, Bytes::len);
         cache.by_position.insert(position, signed.clone());
         Ok(signed)
+    }
+
+    /// Logs, once for each revision, the regions that are trusted for `tenant` and yet have no scope in its `update`.
+    fn warn_of_left_out(&self, update: &Update, tenant: Option<&Tenant>) {
+        let trusted = |region: &Region| {
+            let scope = self.view.mesh.regions().get(region).and_then(|member| member.scope.as_ref());
+            scope.is_some_and(|scope| tenant.is_none_or(|tenant| scope.contains(tenant.as_str())))
+        };
+        let mut left_out = update.regions.iter().filter(|it| it.scope.is_none() && trusted(&it.region));
+        let Some(first) = left_out.next() else { return };
+        self.updates.warned.get_or_init(|| {
+            tracing::warn!(
+                "other regions' records are past what a node is sent, so nodes stop trusting the largest: region '{}' \
+                 and {} more; have a global withdraw the excess",
+                first.region,
+                left_out.count(),
+            );
+        });
     }
 
     /// A signed update that holds the region's own record and nothing else.
