@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use tenantry_core::message::{BodyDigest, MAX_SIGNATURE};
 use tenantry_core::seal::{MAX_BODY, MAX_SEALED};
 use tenantry_core::{ErrorKind, Fingerprint, Leaf, Result};
+use tenantry_node::Node;
 use tenantry_node::files::{self, MAX_TEXT, cannot};
 use tenantry_node::signing::Recipient;
-use tenantry_node::{Node, Options};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -95,7 +95,7 @@ pub(crate) struct Age {
 impl Identity {
     /// These commands work from the directory as it is. `tenantry refresh` brings it up to date.
     fn open(&self) -> Result<Node> {
-        Node::open_with(&self.dir, Options { no_refresh: true, ..Options::default() })
+        crate::identity::open(&self.dir)
     }
 }
 

@@ -39,12 +39,10 @@ pub(crate) unsafe fn release<T>(pointer: *mut T) {
     unsafe { guard(std::ptr::null_mut(), || Ok((!pointer.is_null()).then(|| drop(Box::from_raw(pointer))))) };
 }
 
-/// `text` up to its first NUL. Text that came from outside has been escaped, so it has none.
+/// `text` with U+FFFD for each NUL, which a signer can put into its message's id.
 pub(crate) fn c_string(text: impl Into<Vec<u8>>) -> CString {
-    CString::new(text).unwrap_or_else(|error| {
-        let end = error.nul_position();
-        c_string(&error.into_vec()[..end])
-    })
+    CString::new(text)
+        .unwrap_or_else(|error| c_string(String::from_utf8_lossy(&error.into_vec()).replace('\0', "\u{fffd}")))
 }
 
 /// Hands `text` to the caller, who returns it to `tenantry_string_free`.

@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_char};
 use std::ptr::null;
 
+use tenantry_core::seal::check_recipients;
 use tenantry_core::{ErrorKind, Fingerprint, Result};
 
 use crate::convert::{c_string, guard, handle, items, owned, owned_text, raw_text, release, text};
@@ -35,11 +36,20 @@ fn age_limit(max_age: u64) -> Option<u64> {
     (max_age != 0).then_some(max_age)
 }
 
-/// A signature comes from a sender, so bytes that are no text are its fault, and not the caller's.
-unsafe fn signature_text<'a>(signature: *const c_char) -> Result<&'a str> {
-    // SAFETY: the caller promises what `raw_text` needs.
-    let bytes = unsafe { raw_text("signature", signature) }?;
-    str::from_utf8(bytes).map_err(|_| ErrorKind::Malformed.because("the signature is not text"))
+/// The pointers follow the header's rules.
+unsafe fn verify(
+    node: *const Node,
+    digest: Fingerprint,
+    signature: *const c_char,
+    destination: *const c_char,
+    max_age: u64,
+) -> Result<*mut Peer> {
+    // SAFETY: the caller's promise.
+    let (Node(node), signature, destination) =
+        unsafe { (handle("node", node)?, raw_text("signature", signature)?, text("destination", destination)?) };
+    // A signature comes from a sender, so bytes that are no text are its fault, and not the caller's.
+    let signature = str::from_utf8(signature).map_err(|_| ErrorKind::Malformed.because("the signature is not text"))?;
+    Ok(Peer::owned(Proof::Message(node.verify_digest(digest, signature, destination, age_limit(max_age))?)))
 }
 
 /// The signature of `body` for `destination`. It travels in the message property "tenantry_signature".
@@ -126,11 +136,7 @@ pub unsafe extern "C" fn tenantry_verify(
 ) -> *mut Peer {
     // SAFETY: the header's rules.
     unsafe {
-        guard(error, || {
-            let (Node(node), body) = (handle("node", node)?, items("body", body, length)?);
-            let (signature, destination) = (signature_text(signature)?, text("destination", destination)?);
-            Ok(Peer::owned(Proof::Message(node.verify(body, signature, destination, age_limit(max_age))?)))
-        })
+        guard(error, || verify(node, Fingerprint::of(items("body", body, length)?), signature, destination, max_age))
     }
 }
 
@@ -146,11 +152,7 @@ pub unsafe extern "C" fn tenantry_verify_digest(
 ) -> *mut Peer {
     // SAFETY: the header's rules, and `digest` has 32 bytes.
     unsafe {
-        guard(error, || {
-            let (Node(node), digest) = (handle("node", node)?, Fingerprint(*handle("digest", digest.cast())?));
-            let (signature, destination) = (signature_text(signature)?, text("destination", destination)?);
-            Ok(Peer::owned(Proof::Message(node.verify_digest(digest, signature, destination, age_limit(max_age))?)))
-        })
+        guard(error, || verify(node, Fingerprint(*handle("digest", digest.cast())?), signature, destination, max_age))
     }
 }
 
@@ -168,6 +170,7 @@ pub unsafe extern "C" fn tenantry_seal(
     // SAFETY: the header's rules, which hold for each recipient too.
     unsafe {
         guard(error, || {
+            check_recipients(count)?;
             let convert = |given: &Recipient| match (given.name.is_null(), given.peer.as_ref()) {
                 (true, Some(peer)) => Ok(peer.recipient()),
                 (false, None) => text("name", given.name)?.parse(),

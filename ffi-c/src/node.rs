@@ -60,8 +60,8 @@ pub unsafe extern "C" fn tenantry_enroll(
     // SAFETY: the header's rules.
     unsafe {
         guard(error, || {
-            let agent = optional_text("agent", agent)?.map(str::parse).transpose()?;
-            tenantry_node::enroll(path("dir", dir)?, text("token", token)?, agent.as_ref()).map(|_| true)
+            let (token, agent) = (text("token", token)?, optional_text("agent", agent)?);
+            tenantry_node::enroll_named(path("dir", dir)?, token, agent).map(|_| true)
         })
     }
 }

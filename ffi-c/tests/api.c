@@ -253,6 +253,23 @@ static void other_bad_arguments_are_errors(void) {
     FAILS(tenantry_verify(bob, BODY, 3, "\xff", DEST, 0, &error), MALFORMED);
 }
 
+static void limits_hold(void) {
+    enum { FAR = 1 << 17 };
+    static char text[FAR];
+    static tenantry_slice bodies[FAR];
+    static tenantry_recipient recipients[FAR];
+    memset(text, 'x', 1024);
+    char *signature = tenantry_sign(alice, BODY, 3, text, &error);
+    OK(is_peer(tenantry_verify(bob, BODY, 3, signature, text, 0, &error), "acme|east|alice"));
+    tenantry_string_free(signature);
+    memset(text, 'x', FAR - 1);
+    FAILS(tenantry_sign(alice, BODY, 3, text, &error), TOO_LARGE);
+    FAILS(tenantry_verify(bob, BODY, 3, text, DEST, 0, &error), TOO_LARGE);
+    FAILS(tenantry_login(alice, text, &error), TOO_LARGE);
+    FAILS(tenantry_sign_batch(alice, bodies, FAR, DEST, &error), TOO_LARGE);
+    FAILS(tenantry_seal(alice, BODY, 3, DEST, recipients, FAR, &error), TOO_LARGE);
+}
+
 static void count_warning(void *count, bool warning, const char *line) {
     *(int *)count += warning && strstr(line, "bundle.json") != NULL;
 }
@@ -274,6 +291,7 @@ int main(void) {
     null_arguments_are_errors();
     null_handles_give_nothing();
     other_bad_arguments_are_errors();
+    limits_hold();
     the_logger_hears_of_a_missing_bundle();
     tenantry_string_free(shared_login);
     tenantry_bmq_free(gate);

@@ -1,7 +1,7 @@
 //! Identity directories, names and chain validation.
 
 use tenantry_core::bundle::ServerRegion;
-use tenantry_core::{Agent, Identity, Region, cert};
+use tenantry_core::{Identity, Region, cert};
 use tenantry_node::{Node, now};
 
 use crate::convert::Bytes;
@@ -10,8 +10,7 @@ use crate::policy::action;
 
 natives! {
     "enroll" fn enroll(dir: String, token: String, name: Option<String>) -> String {
-        let agent: Option<Agent> = name.map(|name| name.parse()).transpose()?;
-        Ok(tenantry_node::enroll(dir.as_ref(), &token, agent.as_ref())?.to_string())
+        Ok(tenantry_node::enroll_named(dir.as_ref(), &token, name.as_deref())?.to_string())
     }
 
     "nodeOpen" fn open(dir: String, names: Vec<String>, values: Vec<String>) -> Held<Node> {
@@ -20,7 +19,7 @@ natives! {
     }
 
     "nodeIdentity" fn identity(node: Held<Node>) -> String {
-        Ok(node.snapshot().credential.leaf().identity().to_string())
+        Ok(node.identity().to_string())
     }
 
     "nodeGeneration" fn generation(node: Held<Node>) -> i64 {
@@ -49,7 +48,7 @@ natives! {
     }
 
     "verifyChain" fn verify_chain(node: Held<Node>, chain: Vec<Bytes>) -> String {
-        Ok(node.snapshot().bundle.verify(&chain, now())?.identity().to_string())
+        Ok(node.verify_der(&chain)?.identity().to_string())
     }
 
     "verifyServer" fn verify_server(node: Held<Node>, chain: Vec<Bytes>, host: String, region: Option<String>) -> () {
@@ -66,7 +65,7 @@ natives! {
     }
 
     "authorize" fn authorize(node: Held<Node>, chain: Vec<Bytes>, wanted: i32, destination: String) -> () {
-        node.authorize(&node.snapshot().bundle.verify(&chain, now())?, action(wanted)?, &destination)
+        node.authorize(&node.verify_der(&chain)?, action(wanted)?, &destination)
     }
 
     "describe" fn describe(certificate: Bytes) -> String {

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyMemoryView, PyString};
+use tenantry_core::bundle::MAX_BUNDLE;
 use tenantry_core::{Error, ErrorKind, Result};
 
 /// From this many bytes on, work is done without the GIL. Below it, getting the GIL back can cost more than the work.
@@ -75,10 +76,20 @@ pub(crate) fn bytes(buffer: &Bound<'_, PyAny>) -> PyResult<PyBackedBytes> {
     }
 }
 
+/// Like [`bytes`], but refuses more than `limit` of them before it copies any.
+pub(crate) fn bytes_within(what: &str, buffer: &Bound<'_, PyAny>, limit: usize) -> PyResult<PyBackedBytes> {
+    let size: usize = PyMemoryView::from(buffer)?.getattr("nbytes")?.extract()?;
+    if size > limit {
+        let error = ErrorKind::TooLarge.because(format!("{what} has {size} bytes; the limit is {limit}"));
+        return Err(exception(buffer.py(), &error));
+    }
+    bytes(buffer)
+}
+
 /// PEM or JSON, given as text or as it was read from a file.
 pub(crate) fn document(given: &Bound<'_, PyAny>) -> PyResult<PyBackedBytes> {
     match given.cast::<PyString>() {
         Ok(text) => Ok(text.encode_utf8()?.into()),
-        Err(_) => bytes(given),
+        Err(_) => bytes_within("the document", given, MAX_BUNDLE),
     }
 }

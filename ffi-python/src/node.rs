@@ -7,21 +7,21 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use tenantry_core::message::MAX_BATCH;
 use tenantry_core::policy::{Action, Settings};
+use tenantry_core::seal::{MAX_BODY, MAX_SEALED, check_recipients};
 use tenantry_core::{ErrorKind, Fingerprint, Region, Result};
 use tenantry_node::Options;
 use tenantry_node::signing::Recipient;
 
-use crate::call::{self, bytes, document};
+use crate::call::{self, bytes, bytes_within, document};
 use crate::identity::{Identity, Peer, Signer};
 
 /// Enrols `directory` with a join token. A directory that is already enrolled is left as it is.
 #[pyfunction]
 #[pyo3(signature = (directory, token, agent = None))]
 pub(crate) fn enroll(py: Python<'_>, directory: PathBuf, token: &str, agent: Option<&str>) -> PyResult<Identity> {
-    call::slow(py, || {
-        tenantry_node::enroll(&directory, token, agent.map(str::parse).transpose()?.as_ref()).map(Identity)
-    })
+    call::slow(py, || tenantry_node::enroll_named(&directory, token, agent).map(Identity))
 }
 
 /// The base of `tenantry.Node`.
@@ -144,7 +144,12 @@ impl Node {
 
     /// One signature for each body, at the cost of one in all. Each verifies alone.
     fn sign_batch(&self, py: Python<'_>, bodies: &Bound<'_, PyAny>, destination: &str) -> PyResult<Vec<String>> {
-        let bodies = bodies.try_iter()?.map(|body| bytes(&body?)).collect::<PyResult<Vec<_>>>()?;
+        // An iterator may never end.
+        let bodies = bodies.try_iter()?.take(MAX_BATCH + 1).map(|body| bytes(&body?)).collect::<PyResult<Vec<_>>>()?;
+        if bodies.len() > MAX_BATCH {
+            let message = format!("the batch has too many bodies; the limit is {MAX_BATCH}");
+            return call::quick(py, || Err(ErrorKind::TooLarge.because(message)));
+        }
         // Each signature takes about as long to make as a kibibyte takes to digest.
         let size = bodies.iter().map(|body| body.len() + 1024).sum();
         call::sized(py, size, || self.node()?.sign_batch(&bodies, destination))
@@ -185,9 +190,13 @@ impl Node {
         py: Python<'_>,
         body: &Bound<'_, PyAny>,
         destination: &str,
-        recipients: Vec<Bound<'_, PyAny>>,
+        recipients: &Bound<'_, PyAny>,
     ) -> PyResult<Py<PyBytes>> {
-        let (body, recipients) = (bytes(body)?, recipients.iter().map(recipient).collect::<PyResult<Vec<_>>>()?);
+        let count = recipients.len()?;
+        call::quick(py, || check_recipients(count))?;
+        let recipients: Vec<Bound<'_, PyAny>> = recipients.extract()?;
+        let recipients = recipients.iter().map(recipient).collect::<PyResult<Vec<_>>>()?;
+        let body = bytes_within("the body", body, MAX_BODY)?;
         Ok(PyBytes::new(py, &call::slow(py, || self.node()?.seal(&body, destination, &recipients))?).unbind())
     }
 
@@ -200,7 +209,7 @@ impl Node {
         destination: &str,
         max_age: Option<u64>,
     ) -> PyResult<(Py<PyBytes>, Py<Signer>)> {
-        let sealed = bytes(sealed)?;
+        let sealed = bytes_within("the sealed message", sealed, MAX_SEALED)?;
         let (body, signer) = call::sized(py, sealed.len(), || self.node()?.unseal(&sealed, destination, max_age))?;
         Ok((PyBytes::new(py, &body).unbind(), Signer::wrap(py, signer)?))
     }

@@ -27,7 +27,7 @@ use tenantry_core::{Fingerprint, Leaf, Result};
 use crate::{files, log, now};
 
 /// The default for the most bytes on disk, all files together.
-pub const DEFAULT_LIMIT: u64 = 16 << 20;
+const DEFAULT_LIMIT: u64 = 16 << 20;
 /// How many files the log is spread over: `NAME`, and the older `NAME.1` to `NAME.3`.
 const FILES: u64 = 4;
 const WINDOW: Duration = Duration::from_secs(10);
@@ -165,7 +165,7 @@ struct State {
 }
 
 impl Audit {
-    /// Opens or creates a log of at most [`DEFAULT_LIMIT`] bytes.
+    /// Opens or creates a log of at most 16 MiB.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::with_limit(path, DEFAULT_LIMIT)
     }

@@ -197,7 +197,7 @@ impl Directory {
     pub(crate) fn write_bundle(&self, bundle: &Bundle) -> Result<()> {
         let cas: String = own_record(bundle).iter().flat_map(|record| &record.cas).map(|ca| ca.to_pem()).collect();
         let path = self.0.join(CA);
-        if fs::read(&path).ok().as_deref() != Some(cas.as_bytes()) {
+        if files::read(&path, MAX_TEXT).ok().as_deref() != Some(cas.as_bytes()) {
             files::write(&path, cas.as_bytes(), PUBLIC)?;
         }
         files::write(&self.0.join(BUNDLE), &bundle.to_json()?, PUBLIC)
@@ -208,6 +208,10 @@ impl Directory {
         let Some(key) = self.key(name).ok().filter(|key| key.public() != issued.leaf.key()) else { return Ok(()) };
         let (mut keys, age) = (self.retired()?, own_record(bundle).map_or(0, |record| record.max_message_age));
         keys.push(RetiredKey { until: issued.leaf.validity().not_after.saturating_add(age), key: key.to_pem() });
+        self.write_retired(keys)
+    }
+
+    fn write_retired(&self, keys: Vec<RetiredKey>) -> Result<()> {
         let json = Zeroizing::new(wire::to_json(&RetiredKeys { version: 1, keys })?);
         files::write(&self.0.join(RETIRED), json.as_bytes(), SECRET)
     }
@@ -225,8 +229,7 @@ impl Directory {
             keys.push(RetiredKey { until: end.saturating_add(age), key: previous.key().to_pem() });
         }
         if replaced.is_some() || keys.len() != before {
-            let json = Zeroizing::new(wire::to_json(&RetiredKeys { version: 1, keys })?);
-            files::write(&self.0.join(RETIRED), json.as_bytes(), SECRET)?;
+            self.write_retired(keys)?;
         }
         files::write(&self.0.join(CERT), (issued.leaf.to_pem() + &issued.chain).as_bytes(), PUBLIC)?;
         self.settle(&issued.leaf)

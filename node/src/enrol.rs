@@ -47,6 +47,13 @@ pub fn enroll(dir: &Path, token: &str, agent: Option<&Agent>) -> Result<Identity
     Ok(identity.clone())
 }
 
+/// Like [`enroll`], with the name as text, as the bindings take it.
+pub fn enroll_named(dir: &Path, token: &str, agent: Option<&str>) -> Result<Identity> {
+    // The token first: if the caller has swapped the two, an error about the name would quote the secret.
+    Token::parse_for(token, Admits::Node)?;
+    enroll(dir, token, agent.map(str::parse).transpose()?.as_ref())
+}
+
 /// Enrols `dir` with a new key, in place of an identity that is revoked, lapsed or damaged. Running nodes follow.
 pub fn enroll_again(dir: &Path, token: &str, agent: Option<&Agent>) -> Result<Identity> {
     let token = Token::parse_for(token, Admits::Node)?;

@@ -71,7 +71,7 @@ pub fn install(dir: &Path, certificate: Option<&[u8]>, bundle: &[u8]) -> Result<
 }
 
 fn check_successor(old: &Bundle, new: &Bundle) -> Result<()> {
-    if new.key() != old.key() {
+    if new.key() != old.key() || new.region() != old.region() {
         return Err(ErrorKind::Untrusted.because("the bundle is of another CA than this directory's; use a new one"));
     }
     if new.cursor() < old.cursor() {

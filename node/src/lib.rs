@@ -26,7 +26,7 @@ pub mod wire;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use enrol::{enroll, enroll_again, is_enrolled};
+pub use enrol::{enroll, enroll_again, enroll_named, is_enrolled};
 pub use keeper::Backoff;
 pub use log::set_logger;
 pub use node::{Node, Options, Snapshot};

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use tenantry_core::{Agent, Bundle, Credential, ErrorKind, Identity, Leaf, Result, SigningKey, statement};
 
@@ -68,11 +67,6 @@ impl Node {
     /// The current identity and trust. It takes no lock.
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.shared.snapshot()
-    }
-
-    /// The first snapshot whose generation is not `generation`, or the current one after `timeout`.
-    pub fn wait_for_change(&self, generation: u64, timeout: Duration) -> Arc<Snapshot> {
-        self.shared.wait_for_change(generation, timeout)
     }
 
     /// The directory, as an absolute path.

@@ -4,8 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use arc_swap::{ArcSwap, Guard};
 use tenantry_core::ca::{self, BACKDATE};
@@ -40,7 +39,6 @@ struct Process {
     epoch: u64,
     /// Held for every change of the snapshot, and never across a request.
     state: Mutex<State>,
-    changed: Condvar,
 }
 
 #[derive(Default)]
@@ -119,14 +117,7 @@ impl Shared {
         self.stopped.load(SeqCst)
     }
 
-    pub(crate) fn wait_for_change(self: &Arc<Self>, generation: u64, timeout: Duration) -> Arc<Snapshot> {
-        let process = Guard::into_inner(self.process());
-        let same = |_: &mut State| self.snapshot.load().generation == generation;
-        drop(process.changed.wait_timeout_while(process.lock(), timeout, same));
-        self.snapshot.load_full()
-    }
-
-    /// Changes the snapshot and the state together, and wakes the waiters if the snapshot differs.
+    /// Changes the snapshot and the state together. A snapshot that differs gets the next generation.
     fn change<T>(self: &Arc<Self>, edit: impl FnOnce(&mut Snapshot, &mut State) -> T) -> T {
         let process = self.process();
         let mut state = process.lock();
@@ -139,7 +130,6 @@ impl Shared {
         {
             new.generation += 1;
             self.snapshot.store(Arc::new(new));
-            process.changed.notify_all();
         }
         outcome
     }

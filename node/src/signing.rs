@@ -133,8 +133,13 @@ impl Node {
 
     /// Judges a PEM chain, leaf first: its issuer, that issuer's scope, revocation and time.
     pub fn verify_chain(&self, pem: &[u8]) -> Result<Peer> {
+        self.verify_der(&certificates_from_pem(pem)?)
+    }
+
+    /// Like [`verify_chain`](Self::verify_chain), for certificates in DER.
+    pub fn verify_der(&self, chain: &[impl AsRef<[u8]>]) -> Result<Peer> {
         self.check_current()?;
-        self.snapshot().bundle.verify(&certificates_from_pem(pem)?, now())
+        self.snapshot().bundle.verify(chain, now())
     }
 
     /// Judges the DER leaf of a broker that was dialled as `host`, and belongs to `region` or else to this node's.

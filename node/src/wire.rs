@@ -144,7 +144,7 @@ pub fn from_json<T: DeserializeOwned>(what: &str, json: impl AsRef<[u8]>) -> Res
 }
 
 /// Decodes a stored JSON object whose `version` must be 1.
-pub fn from_stored_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+pub(crate) fn from_stored_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,

@@ -1,10 +1,11 @@
+import ctypes
 import re
 import subprocess
 
 import pytest
 
 from harness.processes import OUT, ROOT
-from harness.signing import VECTORS, compile_c, expected, run
+from harness.signing import VECTORS, base64url, compile_c, expected, jose_sign, run, sha256
 
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 VALGRIND = ["valgrind", "--quiet", "--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=definite"]
@@ -39,6 +40,19 @@ def test_the_library_exports_the_header_and_the_tests_call_all_of_it():
 @pytest.mark.parametrize("language, standard", [("c", "c99"), ("c++", "c++11")])
 def test_the_header_stands_alone(language, standard):
     run("cc", "-x", language, f"-std={standard}", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only", HEADER)
+
+
+def test_a_nul_in_a_message_id_hides_nothing_that_follows_it(a1):
+    library = ctypes.CDLL(OUT / "libtenantry.so")
+    library.tenantry_node_open.restype = library.tenantry_verify.restype = ctypes.c_void_p
+    library.tenantry_peer_message_id.restype = ctypes.c_char_p
+    signature = jose_sign(a1.directory, "tenantry-msg", sha256=base64url(sha256()), dest="orders", jti="a\0b").encode()
+    zero = ctypes.c_uint64(0)
+    node = ctypes.c_void_p(library.tenantry_node_open(bytes(a1.directory), None, zero, None))
+    signer = ctypes.c_void_p(library.tenantry_verify(node, None, zero, signature, b"orders", zero, None))
+    assert library.tenantry_peer_message_id(signer).decode() == "a\ufffdb"
+    library.tenantry_peer_free(signer)
+    library.tenantry_node_free(node)
 
 
 def test_the_example_linked_statically(tmp_path, east):

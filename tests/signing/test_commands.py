@@ -73,6 +73,15 @@ def test_enrol_seal_and_unseal(command, tmp_path, east):
     assert (a2 / "key.pem").read_text() != key and command("unseal", a2, "-", stdin=sealed) == BODY
 
 
+def test_a_token_file_enrols_once_under_one_name(command, tmp_path, east):
+    token = east.token("--tenant", "acme")
+    (tmp_path / "token").write_text(f"# for a1\r\n{token}\r\n", "utf-8-sig")
+    for _ in range(2):
+        assert command("enroll", "a1", "--agent", "a1", "--token-file", "token") == b"acme|east|a1\n"
+    assert "already enrolled" in command("enroll", "a1", "--agent", "a2", "--token-file", "token", status=1)
+    assert token[60:90] not in command("enroll", "a2", "--agent", "a2", "--token-file", token, status=1)
+
+
 def test_a_login_is_new_each_time_and_is_no_signature(command, a1):
     first, second = (command("login", a1.directory, "--audience", DEST).decode() for _ in range(2))
     assert first != second

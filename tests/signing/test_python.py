@@ -76,7 +76,12 @@ def test_any_buffer_is_a_body_and_text_is_not(a1, a2):
     for buffer, signature in zip(buffers, a1.sign_batch(iter(buffers), DEST)):
         assert a2.verify(b"abcd", signature, DEST) == a2.verify(buffer, a1.sign(buffer, DEST), DEST) == a1.identity
         assert a2.unseal(bytearray(a1.seal(buffer, DEST, [a2.certificate.encode()])), DEST)[0] == b"abcd"
-    for mistake in (lambda: a1.sign("text", DEST), lambda: a1.sign(4, DEST), lambda: a1.sign_batch(b"abcd", DEST)):
+    for mistake in (
+        lambda: a1.sign("text", DEST),
+        lambda: a1.seal(b"", DEST, "east/a2"),
+        lambda: a1.sign(4, DEST),
+        lambda: a1.sign_batch(b"abcd", DEST),
+    ):
         with pytest.raises(TypeError):
             mistake()
 
@@ -98,6 +103,13 @@ def test_each_error_has_its_class_and_survives_pickling(tmp_path, a1):
             call()
         copy = pickle.loads(pickle.dumps(caught.value))
         assert isinstance(copy, tenantry.Error) and (copy.kind, str(copy)) == (caught.value.kind, str(caught.value))
+
+
+def test_a_token_in_place_of_the_name_is_not_echoed(tmp_path, east):
+    token = east.token("--tenant", "acme")
+    with pytest.raises(tenantry.Error, match="no token was found"):
+        tenantry.enroll(tmp_path / "a1", "a1", token)
+    assert tenantry.enroll(tmp_path / "a1", token, "a1").agent == "a1"
 
 
 def test_settings_say_who_is_a_superuser(host, a1):
@@ -181,6 +193,8 @@ def test_install_refuses_what_would_break_a_directory_and_changes_nothing(tmp_pa
     assert kind_of(tenantry.install, a1.directory, bundle=stale) == "replayed"
     assert kind_of(tenantry.install, a1.directory, bundle=Host(tmp_path).ca.bundle()) == "untrusted"
     assert kind_of(tenantry.install, a1.directory, bundle=newer, certificate=a2.certificate) == "invalid_argument"
+    renamed = tenantry.CertificateAuthority.from_pem("west", host.ca.to_pem())
+    assert kind_of(tenantry.install, a1.directory, bundle=renamed.bundle()) == "untrusted"
     assert kind_of(tenantry.install, a1.directory, bundle="{") == "malformed"
     assert {path: path.read_bytes() for path in a1.directory.iterdir()} == before
     assert kind_of(tenantry.certificate_request, east.enroll("acme").dir) == "invalid_argument"

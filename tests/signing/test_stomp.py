@@ -68,6 +68,18 @@ def test_a_message_that_does_not_verify_raises_and_the_client_goes_on(world, reg
     assert client.receive(PATIENCE).body == b"good"
 
 
+def test_a_closed_node_does_not_turn_a_good_message_into_a_dead_letter(connect, queue):
+    (node, first), (_, second) = connect(), connect()
+    first.subscribe(queue)
+    first.send(queue, b"good")
+    node.close()
+    with pytest.raises(tenantry.InvalidArgumentError, match="closed"):
+        first.receive(PATIENCE)
+    first.close()
+    second.subscribe(queue)
+    assert second.receive(PATIENCE).body == b"good"
+
+
 def test_a_dead_letter_verifies_against_the_name_it_was_sent_to(connect, queue):
     (_, wrong), (node, right) = connect(), connect()
     wrong.subscribe(queue)

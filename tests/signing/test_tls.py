@@ -49,6 +49,32 @@ def by_connecting_later(context, address):
         return tls.recv(4096).decode()
 
 
+def by_reading_first(context, address):
+    connection = socket.create_connection(address, PATIENCE)
+    with context.wrap_socket(connection, server_hostname=address[0], do_handshake_on_connect=False) as tls:
+        return tls.recv(4096).decode()
+
+
+def by_ignoring_a_refusal(context, address):
+    connection = socket.create_connection(address, PATIENCE)
+    with context.wrap_socket(connection, server_hostname=address[0], do_handshake_on_connect=False) as tls:
+        with contextlib.suppress(ssl.SSLCertVerificationError):
+            tls.do_handshake()
+        return tls.recv(4096).decode()
+
+
+def by_memory_buffers(context, address):
+    incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+    tls = context.wrap_bio(incoming, outgoing, server_hostname=address[0])
+    with socket.create_connection(address, PATIENCE) as connection:
+        while True:
+            try:
+                return tls.read(4096).decode()
+            except ssl.SSLWantReadError:
+                connection.sendall(outgoing.read())
+                incoming.write(connection.recv(4096))
+
+
 def by_asyncio(context, address):
     async def ask():
         reader, writer = await asyncio.open_connection(*address, ssl=context)
@@ -58,7 +84,9 @@ def by_asyncio(context, address):
     return asyncio.run(ask())
 
 
-@pytest.mark.parametrize("ask", [by_wrapping, by_connecting_later, by_asyncio])
+@pytest.mark.parametrize(
+    "ask", [by_wrapping, by_connecting_later, by_reading_first, by_ignoring_a_refusal, by_memory_buffers, by_asyncio]
+)
 def test_one_context_follows_a_rekey_and_refuses_a_broker_once_it_is_revoked(host, a1, serve, ask):
     broker = host.node("_broker", "mq", hosts=["127.0.0.1"])
     address, context, first = serve(broker.directory, a1.directory), a1.ssl_context(), a1.certificate
@@ -75,6 +103,21 @@ def test_one_context_follows_a_rekey_and_refuses_a_broker_once_it_is_revoked(hos
 
     tenantry.install(a1.directory, bundle=host.ca.bundle(revoked=[a1.verify_chain(broker.certificate).uid]))
     wait_until(is_refused)
+
+
+@pytest.mark.parametrize("method", ["write", "send", "sendall"])
+def test_nothing_is_written_to_a_revoked_broker_by_a_caller_that_skips_the_handshake(host, a1, serve, method):
+    def write(node):
+        connection, context = socket.create_connection(address, PATIENCE), node.ssl_context()
+        with context.wrap_socket(connection, server_hostname=address[0], do_handshake_on_connect=False) as tls:
+            getattr(tls, method)(b"secret")
+
+    broker = host.node("_broker", "mq", hosts=["127.0.0.1"])
+    address = serve(broker.directory, a1.directory)
+    write(a1)
+    tenantry.install(a1.directory, bundle=host.ca.bundle(revoked=[a1.verify_chain(broker.certificate).uid]))
+    with pytest.raises(ssl.SSLCertVerificationError, match="is revoked"):
+        write(tenantry.Node(a1.directory, refresh=False))
 
 
 def test_only_a_broker_of_the_region_for_that_host_is_accepted(tmp_path, host, a1, a2, serve):

@@ -89,9 +89,10 @@ def _read(path: str, limit: int) -> bytes:
 def _run(args: argparse.Namespace) -> None:
     if args.command == "enroll":
         if args.token_file:
-            print(Node(args.dir, token_file=args.token_file, agent=args.agent, refresh=False).identity)
-        else:
-            print(enroll(args.dir, args.token, args.agent))
+            if "tenantry1_" in args.token_file and not os.path.exists(args.token_file):
+                raise InvalidArgumentError("invalid_argument", "a token is not a file's name; use --token")
+            args.token = _read(args.token_file, _MAX_TEXT).decode(errors="replace")
+        print(enroll(args.dir, args.token, args.agent))
         return
     node = Node(args.dir, refresh=False)
     if args.command == "refresh":

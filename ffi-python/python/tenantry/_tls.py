@@ -7,6 +7,7 @@ import socket
 import ssl
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, cast
 
 from . import _native
@@ -36,16 +37,39 @@ def _judge(connection: ssl.SSLSocket | ssl.SSLObject) -> None:
         raise ssl.SSLCertVerificationError(ssl.SSL_ERROR_SSL, str(error)) from error
 
 
+def _after_judgement(operation: Callable[..., Any]) -> Any:
+    """Left to itself, OpenSSL shakes hands within the first read or write, and goes on after a refusal of ours."""
+
+    def guarded(self: _Socket | _Object, *args: Any, **kwargs: Any) -> Any:
+        if not self._accepted:
+            self.do_handshake()
+        return operation(self, *args, **kwargs)
+
+    return guarded
+
+
 class _Socket(ssl.SSLSocket):
+    _accepted = False
+    # Every other way to move data ends in one of these.
+    read = _after_judgement(ssl.SSLSocket.read)
+    write = _after_judgement(ssl.SSLSocket.write)
+    send = _after_judgement(ssl.SSLSocket.send)
+
     def do_handshake(self, block: bool = False) -> None:
         super().do_handshake(block)
         _judge(self)
+        self._accepted = True
 
 
 class _Object(ssl.SSLObject):
+    _accepted = False
+    read = _after_judgement(ssl.SSLObject.read)
+    write = _after_judgement(ssl.SSLObject.write)
+
     def do_handshake(self) -> None:
         super().do_handshake()
         _judge(self)
+        self._accepted = True
 
 
 class _Context(ssl.SSLContext):

@@ -194,7 +194,7 @@ class Client:
             frame = self._events.messages.popleft()
         try:
             message = self._open(frame.body, frame.headers, max_age)
-        except Error:
+        except VerificationError:
             self._request("NACK", {"id": frame.headers["ack"]})
             raise
         if ack:
