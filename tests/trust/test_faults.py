@@ -5,14 +5,17 @@ import json
 import os
 import random
 import resource
+import select
 import socket
+import socketserver
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from harness.operator import Clock, attempt, judgement, refusal, request, scope, status, watch
-from harness.processes import PATIENCE, TENANTRY, tenantry, wait_until
-from harness.trust import Identity, Region, tls_context
+from harness.processes import PATIENCE, TENANTRY, free_port, tenantry, wait_until
+from harness.trust import Global, Identity, Region, tls_context
 
 DAY = 86400
 
@@ -166,6 +169,17 @@ def test_a_region_that_cannot_write_says_so_keeps_serving_and_recovers(world):
     honest.refresh("--renew")
 
 
+def test_a_global_that_cannot_write_says_so_spends_no_invitation_and_recovers(world, east):
+    hub = world.own(Global(world.dir / "g1", "g1"))
+    hub.spawn([TENANTRY, "global", "serve", "--dir", hub.dir], "is listening on", restore_signals=False).ready()
+    invitation = hub.run("invite", "--region", "east", "--tenants", "acme")
+    resource.prlimit(hub.process.pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+    assert "free space" in refusal("region", "join", "--dir", east.dir, "--token", invitation)
+    resource.prlimit(hub.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    east.run("join", "--token", invitation)
+    wait_until(lambda: scope(hub, "east") == "acme")
+
+
 def test_a_node_that_cannot_write_keeps_its_identity(east):
     node = east.enroll("acme")
     before = {file.name: file.read_bytes() for file in node.dir.iterdir()}
@@ -194,3 +208,34 @@ def test_stalled_connections_hold_nobody_up_and_are_closed(east):
             with contextlib.suppress(ConnectionError):
                 while connection.recv(4096):
                     pass
+
+
+def test_a_node_whose_connection_is_half_open_dials_again_and_learns_of_a_revocation(world):
+    """A relay forgets its connections and tells neither end, as a firewall that restarts does."""
+    port, forgotten, over = free_port(), [], threading.Event()
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            born = len(forgotten)
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as region:
+                other = {self.request: region, region: self.request}
+                while data := (source := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                    if born < len(forgotten):
+                        over.wait()
+                    other[source].sendall(data)
+
+    relay = world.enter_context(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay))
+    threading.Thread(target=relay.serve_forever, args=[0.01]).start()
+    world.callback(relay.shutdown)
+    world.callback(over.set)
+    east = world.region("east", f"--listen=127.0.0.1:{port}")
+    east.run("set", "--url", f"https://127.0.0.1:{relay.server_address[1]}")
+    broker, first, second = east.enroll("_broker"), east.enroll("acme"), east.enroll("acme")
+    watcher = watch(world, broker)
+    east.revoke(first)
+    wait_until(lambda: judgement(broker, first) == "revocation")
+
+    forgotten.append(True)
+    east.revoke(second)
+    wait_until(lambda: "follows its region again" in watcher.log(), timeout=2 * PATIENCE)
+    assert judgement(broker, second) == "revocation"
