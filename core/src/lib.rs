@@ -12,7 +12,7 @@ pub mod cert;
 mod error;
 pub mod host_ca;
 pub mod keys;
-pub mod login;
+mod login;
 pub mod mesh;
 pub mod message;
 pub mod names;

@@ -11,7 +11,7 @@ use crate::text::Quoted;
 use crate::{ErrorKind, Fingerprint, Peer, Result, Tenant};
 
 /// For how many seconds a login is valid.
-pub const LOGIN_LIFETIME: u64 = 60;
+const LOGIN_LIFETIME: u64 = 60;
 
 const MAX_AUDIENCE: usize = 255;
 const MAX_PER_TENANT: usize = 1 << 16;

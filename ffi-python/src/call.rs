@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyMemoryView, PyString};
@@ -92,4 +93,19 @@ pub(crate) fn document(given: &Bound<'_, PyAny>) -> PyResult<PyBackedBytes> {
         Ok(text) => Ok(text.encode_utf8()?.into()),
         Err(_) => bytes_within("the document", given, MAX_BUNDLE),
     }
+}
+
+/// A sequence of texts, if one is given. PyO3's own conversion reserves the length that a sequence claims, or aborts.
+pub(crate) fn texts(given: Option<&Bound<'_, PyAny>>) -> PyResult<Vec<String>> {
+    let Some(given) = given else { return Ok(Vec::new()) };
+    if given.is_instance_of::<PyString>() {
+        return Err(PyTypeError::new_err("give a list of str, not one str"));
+    }
+    // It has a length, so it ends.
+    given.len()?;
+    let mut texts = Vec::new();
+    for text in given.try_iter()? {
+        texts.push(text?.extract()?);
+    }
+    Ok(texts)
 }

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use tenantry_core::host_ca::{HostCa, LEAF_LIFETIME};
 use tenantry_node::{hosted, now};
 
-use crate::call::{self, document};
+use crate::call::{self, document, texts};
 use crate::identity::Identity;
 
 /// A region's CA inside this program. The program decides who gets which name.
@@ -46,18 +46,18 @@ impl CertificateAuthority {
         py: Python<'_>,
         request: &Bound<'_, PyAny>,
         identity: &str,
-        hosts: Option<Vec<String>>,
+        hosts: Option<&Bound<'_, PyAny>>,
         lifetime: Option<u64>,
     ) -> PyResult<String> {
-        let (request, hosts, lifetime) =
-            (document(request)?, hosts.unwrap_or_default(), lifetime.unwrap_or(LEAF_LIFETIME));
+        let (request, hosts, lifetime) = (document(request)?, texts(hosts)?, lifetime.unwrap_or(LEAF_LIFETIME));
         call::quick(py, || Ok(self.0.issue(&request, identity, &hosts, lifetime, now())?.to_pem()))
     }
 
     /// What `install` needs to trust this CA, less the enrolments whose UIDs are `revoked`.
     #[pyo3(signature = (*, revoked = None))]
-    fn bundle(&self, py: Python<'_>, revoked: Option<Vec<String>>) -> PyResult<String> {
-        call::slow(py, || self.0.bundle(&revoked.unwrap_or_default(), now()))
+    fn bundle(&self, py: Python<'_>, revoked: Option<&Bound<'_, PyAny>>) -> PyResult<String> {
+        let revoked = texts(revoked)?;
+        call::slow(py, || self.0.bundle(&revoked, now()))
     }
 }
 

@@ -72,7 +72,7 @@ impl Shared {
             stopped: false.into(),
             home: ArcSwap::from_pointee(home),
             snapshot: ArcSwap::from_pointee(Snapshot { credential, bundle, retired_keys, generation: 1 }),
-            process: ArcSwap::from_pointee(Process { epoch: fork::epoch(), state, ..Process::default() }),
+            process: ArcSwap::from_pointee(Process { epoch: fork::epoch(), state }),
         });
         if threaded {
             keeper::spawn(shared.clone())?;

@@ -17,6 +17,8 @@ try:
     eval(sys.argv[3])
 except tenantry.Error as error:
     print(error.kind, error)
+except TypeError:
+    print("TypeError")
 """
 
 
@@ -41,6 +43,18 @@ except tenantry.Error as error:
 def test_a_call_far_past_its_limit_names_the_limit(tmp_path, a1, call, limit):
     kind, *words = run(sys.executable, "-c", PROGRAM, a1.directory, tmp_path / "new", call).split()
     assert kind == "too_large" and str(limit) in words
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "ca.bundle(revoked=range(1 << 40))",
+        "ca.issue(request, '_broker|east|mq', hosts='mq')",
+        "node.sign_batch(range(1 << 40), DEST)",
+    ],
+)
+def test_what_is_no_list_of_the_right_type_raises_whatever_its_length(tmp_path, a1, call):
+    assert run(sys.executable, "-c", PROGRAM, a1.directory, tmp_path / "new", call) == "TypeError\n"
 
 
 def test_the_largest_batch(a1):
