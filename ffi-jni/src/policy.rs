@@ -168,6 +168,10 @@ natives! {
         Ok(policy.current().stamp(&who, &name).to_owned())
     }
 
+    "skipsQueue" fn skips_queue(who: Held<Principal>, pattern: String, queue: String) -> bool {
+        Ok(Destination::queue(&pattern).skips(Destination::queue(&queue), who.role()))
+    }
+
     "deadLetterQueue" fn dead_letter_queue(policy: Held<Policy>, name: String) -> Option<String> {
         Ok(policy.current().dead_letter_queue(&name))
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tenantry_core::policy::{Action, Mode, Role};
+use tenantry_core::policy::{Action, Mode, Principal, Role};
 use tenantry_core::{ErrorKind, Result};
 
 use super::client::{CONGESTED, OVERFLOWING};
@@ -134,14 +134,11 @@ impl Engine {
         self.temporaries.get(address).map(|(_, queue)| *queue).ok_or_else(gone)
     }
 
-    /// Whether a client's pattern takes a destination that it matches: one that the client may read, and no
-    /// dead-letter queue unless it asks for those, or it would be given the message that it has just rejected.
+    /// Whether a client's pattern takes a destination that it matches: one that it may read, and does not skip.
     pub(super) fn reaches(&self, client: ClientId, pattern: &Address, address: &Address) -> bool {
         let who = self.clients.get(&client).and_then(|client| client.principal.as_deref());
-        let is_unasked =
-            address.kind == Kind::Queue && address.name.ends_with(".DLQ") && !pattern.name.ends_with(".DLQ");
         let may_read = |who| self.policy.decide(who, Action::Read, address.for_policy()).is_allowed();
-        (!is_unasked || who.is_some_and(|who| who.role() == Role::Superuser))
+        !pattern.for_policy().skips(address.for_policy(), who.map_or(Role::Tenant, Principal::role))
             && (self.policy.settings().mode() != Mode::Enforce || who.is_some_and(may_read))
     }
 

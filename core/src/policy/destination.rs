@@ -1,5 +1,7 @@
 //! Destination names, read the way ActiveMQ reads them.
 
+use super::Role;
+
 /// The most bytes in a destination's name, all members of a composite together.
 pub const MAX_DESTINATION: usize = 1024;
 
@@ -78,6 +80,16 @@ impl<'a> Destination<'a> {
     /// Whether the name holds a wildcard character.
     pub fn is_wildcard(self) -> bool {
         self.name.bytes().any(|b| b == b'*' || b == b'>')
+    }
+
+    /// Whether a subscription to this leaves out `matched`, which it matches. A tenant's or a bridge's takes no
+    /// dead-letter queue unless it asks for those, or it would be given the message that it has just rejected.
+    pub fn skips(self, matched: Destination<'_>, reader: Role) -> bool {
+        let is_dead_letters = |it: Destination<'_>| it.name.ends_with(".DLQ");
+        matched.kind == Kind::Queue
+            && is_dead_letters(matched)
+            && matches!(reader, Role::Tenant | Role::Bridge)
+            && !self.members().any(is_dead_letters)
     }
 
     /// Whether a single name means the same to every matcher: no empty segment, no control character, no space at

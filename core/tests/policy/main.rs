@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use tenantry_core::bundle::{RegionUpdate, Update};
 use tenantry_core::ca::{LeafSpec, RegionCa};
-use tenantry_core::policy::{Action, Destination, Principal, Reason, Settings, TenantPolicy};
+use tenantry_core::policy::{Action, Destination, Principal, Reason, Role, Settings, TenantPolicy};
 use tenantry_core::record::{Record, Revocations};
 use tenantry_core::{Bundle, Identity, Leaf, SigningKey, Uid, statement};
 

@@ -137,6 +137,21 @@ fn dead_letters_stay_with_their_owner() {
 }
 
 #[test]
+fn a_wildcard_skips_the_dead_letters_that_it_does_not_ask_for() {
+    let skips = |pattern, matched, role| Destination::parse(pattern).skips(Destination::parse(matched), role);
+    let roles = [Role::Tenant, Role::Bridge, Role::Superuser, Role::Local];
+    assert_eq!(roles.map(|role| skips("T.acme.x.>", "T.acme.x.y.DLQ", role)), [true, true, false, false]);
+    for (pattern, matched) in [
+        ("T.acme.x.>", "T.acme.x.y"),
+        ("T.acme.x.*.DLQ", "T.acme.x.y.DLQ"),
+        ("T.acme.x.y.DLQ, T.acme.z", "T.acme.x.y.DLQ"),
+        ("/topic/T.acme.>", "/topic/T.acme.x.DLQ"),
+    ] {
+        assert!(!skips(pattern, matched, Role::Tenant), "{pattern}");
+    }
+}
+
+#[test]
 fn a_temporary_destination_is_read_by_its_creator_and_written_by_its_tenant() {
     let mesh = Mesh::new();
     let policy = mesh.policy(&[]);

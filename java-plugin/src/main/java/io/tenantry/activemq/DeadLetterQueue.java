@@ -1,9 +1,7 @@
 package io.tenantry.activemq;
 
-import io.tenantry.internal.Principal.Role;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
-import java.util.stream.Stream;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.region.Destination;
 import org.apache.activemq.broker.region.DestinationFilter;
@@ -26,10 +24,8 @@ final class DeadLetterQueue extends DestinationFilter {
   public void addSubscription(ConnectionContext context, Subscription subscription)
       throws Exception {
     Client client = guard.client(context);
-    boolean asked =
-        Stream.of(Client.members(subscription.getActiveMQDestination()))
-            .anyMatch(member -> member.getPhysicalName().endsWith(".DLQ"));
-    if (!asked && client != null && (client.is(Role.TENANT) || client.is(Role.BRIDGE))) {
+    String pattern = subscription.getActiveMQDestination().getPhysicalName();
+    if (client != null && guard.rules.skipsQueue(client.who, pattern, getName())) {
       skipped.add(subscription);
     } else {
       super.addSubscription(context, subscription);

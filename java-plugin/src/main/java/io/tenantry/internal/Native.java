@@ -143,6 +143,8 @@ public final class Native {
 
   static native String stamp(long policy, long who, String name);
 
+  static native boolean skipsQueue(long who, String pattern, String queue);
+
   static native String deadLetterQueue(long policy, String name);
 
   public static native long auditOpen(String path);

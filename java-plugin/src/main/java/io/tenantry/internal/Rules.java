@@ -101,6 +101,11 @@ public final class Rules implements AutoCloseable {
     return policy.call(rules -> Native.owner(rules, name));
   }
 
+  /** Whether a subscription leaves out a queue that it matches. Both are bare names. */
+  public boolean skipsQueue(Principal who, String pattern, String queue) {
+    return ask(who, (rules, me) -> Native.skipsQueue(me, pattern, queue));
+  }
+
   /** The queue for a name's dead letters, or null if no tenant owns it. */
   public String deadLetterQueue(String name) {
     questions.increment();
