@@ -1,13 +1,13 @@
 //! Single destinations and wildcard patterns, and an index of the patterns.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
 use tenantry_core::policy::{self, Destination};
 
 /// The type of a destination. The numbers are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Kind {
     Queue = 0,
     Topic = 1,
@@ -28,7 +28,7 @@ impl Kind {
 }
 
 /// One destination or pattern, never a composite.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Address {
     pub(crate) kind: Kind,
     pub(crate) name: Arc<str>,
@@ -66,6 +66,11 @@ impl Address {
     /// Whether this pattern takes in `other`: `*` is one segment, and `>` is any number, none included.
     pub(crate) fn matches(&self, other: &Self) -> bool {
         self.kind == other.kind && matches(&self.name, &other.name)
+    }
+
+    /// The work of matching this, in selector steps.
+    pub(crate) fn match_steps(&self) -> usize {
+        8 + self.name.len() / 4
     }
 
     /// Whether some name matches both patterns.
@@ -127,7 +132,7 @@ pub(crate) struct Patterns<T> {
     wild: Shelf<T>,
 }
 
-type Shelf<T> = HashMap<Box<str>, Vec<(Address, T)>>;
+type Shelf<T> = HashMap<Box<str>, BTreeSet<(Address, T)>>;
 
 impl<T> Default for Patterns<T> {
     fn default() -> Self {
@@ -135,30 +140,37 @@ impl<T> Default for Patterns<T> {
     }
 }
 
-impl<T: PartialEq> Patterns<T> {
+impl<T: Copy + Ord> Patterns<T> {
     fn shelf(&mut self, pattern: &Address) -> &mut Shelf<T> {
         if pattern.is_wildcard() { &mut self.wild } else { &mut self.exact }
     }
 
     pub(crate) fn insert(&mut self, pattern: &Address, value: T) {
-        self.shelf(pattern).entry(pattern.stem().into()).or_default().push((pattern.clone(), value));
+        self.shelf(pattern).entry(pattern.stem().into()).or_default().insert((pattern.clone(), value));
     }
 
     pub(crate) fn remove(&mut self, pattern: &Address, value: &T) {
         let shelf = self.shelf(pattern);
         if let Some(filed) = shelf.get_mut(pattern.stem()) {
-            filed.retain(|(other, held)| held != value || other != pattern);
+            filed.remove(&(pattern.clone(), *value));
             if filed.is_empty() {
                 shelf.remove(pattern.stem());
             }
         }
     }
 
-    /// Each pattern that takes in `address`, with its value.
-    pub(crate) fn matching<'a>(&'a self, address: &'a Address) -> impl Iterator<Item = &'a (Address, T)> {
+    /// Each pattern that takes in `address`, with its value. The work of trying wildcards is added to `steps`.
+    pub(crate) fn matching<'a>(
+        &'a self,
+        address: &'a Address,
+        steps: &'a mut usize,
+    ) -> impl Iterator<Item = &'a (Address, T)> {
         let name = &*address.name;
         let stems = name.match_indices('.').map(|(dot, _)| &name[..dot]).chain(["", name]);
-        let wild = stems.filter_map(|stem| self.wild.get(stem)).flatten().filter(|(it, _)| it.matches(address));
+        let wild = stems.filter_map(|stem| self.wild.get(stem)).flatten().filter(move |(it, _)| {
+            *steps += it.match_steps();
+            it.matches(address)
+        });
         self.exact.get(name).into_iter().flatten().filter(|(it, _)| it.kind == address.kind).chain(wild)
     }
 }
@@ -199,7 +211,7 @@ mod tests {
         patterns.iter().enumerate().for_each(|(number, pattern)| index.insert(pattern, number));
         (0..40).for_each(|number| index.remove(&patterns[number], &number));
         for name in &names {
-            let mut found: Vec<_> = index.matching(name).map(|(_, number)| *number).collect();
+            let mut found: Vec<_> = index.matching(name, &mut 0).map(|(_, number)| *number).collect();
             found.sort_unstable();
             assert_eq!(found, (40..120).filter(|number| patterns[*number].matches(name)).collect::<Vec<_>>());
         }

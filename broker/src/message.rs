@@ -71,7 +71,7 @@ impl Message {
 }
 
 /// Unique to one copy of a message, across restarts. It says nothing of other connections' traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct MessageId {
     pub(crate) producer: u64,
     pub(crate) sequence: u64,

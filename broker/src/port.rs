@@ -8,7 +8,7 @@ use tenantry_core::{Error, ErrorKind, Result};
 use tokio::sync::Notify;
 
 use crate::address::Address;
-use crate::engine::{ClientId, Event, Settle, Share, Status};
+use crate::engine::{ClientId, Event, Settle, Share, Staged, Status};
 use crate::guard::Caller;
 use crate::hub::Locked;
 use crate::message::{Envelope, Message, MessageId};
@@ -17,12 +17,19 @@ use crate::server::Shared;
 /// The requests that come in numbers, and so share one hold of the lock.
 pub(crate) enum Request {
     Send(Arc<Message>),
-    /// Messages and acknowledgements that stand or fall together.
-    Commit(Vec<Arc<Message>>, Vec<Settle>),
+    Commit(Box<Commit>),
     Settle(Settle),
     /// Nothing is left to do but answer, in order.
     Done(Result<()>),
     Close(Option<Error>),
+}
+
+/// Messages and acknowledgements that stand or fall together.
+pub(crate) struct Commit {
+    pub(crate) messages: Vec<Arc<Message>>,
+    pub(crate) settles: Vec<Settle>,
+    /// A transaction counts against its tenant for as long as it waits for its turn.
+    pub(crate) _staged: Option<Staged>,
 }
 
 pub(crate) struct Port<'a> {
@@ -73,13 +80,18 @@ impl<'a> Port<'a> {
         let mut engine = self.engine();
         while let Some((request, receipt)) = self.pending.pop_front() {
             let is_send = matches!(request, Request::Send(_));
-            if (is_send || matches!(request, Request::Commit(..))) && !engine.may_publish(self.id) {
+            let may_go = match request {
+                Request::Send(_) | Request::Commit(_) => engine.may_publish(self.id),
+                Request::Settle(_) => engine.has_time(),
+                Request::Done(_) | Request::Close(_) => true,
+            };
+            if !may_go {
                 self.pending.push_front((request, receipt));
                 break;
             }
             let outcome = match request {
                 Request::Send(message) => engine.publish(self.id, &[message], &[]),
-                Request::Commit(messages, settles) => engine.publish(self.id, &messages, &settles),
+                Request::Commit(commit) => engine.publish(self.id, &commit.messages, &commit.settles),
                 Request::Settle(settle) => engine.settle(self.id, &settle),
                 Request::Done(outcome) => outcome,
                 Request::Close(why) => {

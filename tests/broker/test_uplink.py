@@ -142,8 +142,9 @@ def test_every_message_crosses_cuts_and_kills_and_no_other_tenants_does(world, r
         client.send(headers["reply-to"], "answer")
 
 
-def test_a_topic_shared_both_ways_around_a_ring_comes_back_to_nobody(standalone, wire):
-    ring = [standalone(label) for label in ("a", "b_b", "c")]
+@pytest.mark.parametrize("security", [True, "audit", False])
+def test_a_topic_shared_both_ways_around_a_ring_comes_back_to_nobody(standalone, wire, security):
+    ring = [standalone(label, broker_security_enabled=security) for label in ("a", "b_b", "c")]
     for broker, onward in zip(ring, ring[1:] + ring[:1]):
         broker.uplink_to(onward.stomp_port, outbound=[NEWS])
     spoke = standalone("spoke")
@@ -188,6 +189,15 @@ def test_a_full_tenant_waits_in_order_and_holds_up_no_other(standalone, wire):
         client = wire(hub, tenant)
         client.subscribe(queue)
         assert client.texts(len(expected)) == expected
+
+
+def test_a_header_with_a_blank_name_does_not_stop_the_link(standalone, wire):
+    hub, edge = standalone("hub").start(), standalone("edge")
+    edge.uplink_to(hub.stomp_port, outbound=[UP])
+    wire(edge.start()).send(UP, "through", **{" ": "blank"})
+    client = wire(hub)
+    client.subscribe(UP)
+    assert client.receive().text == "through"
 
 
 def test_each_end_narrows_the_tenants_with_bridge_tenants(standalone, wire):

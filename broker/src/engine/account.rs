@@ -12,6 +12,10 @@ use crate::address::Address;
 
 /// Bytes of a tenant's waiting queue messages that stay in memory. The rest wait on disk.
 pub(super) const MAX_CACHED: usize = 64 << 20;
+/// The same bytes with the reads under way, past which nothing more is read, even for a consumer that waits.
+pub(super) const MAX_RESIDENT: usize = 256 << 20;
+/// Bytes of large messages that a tenant's connections are half-way through writing, past which others wait.
+pub(super) const MAX_UNSENT: usize = 256 << 20;
 /// Bytes of queue messages that a tenant's consumers may hold unacknowledged.
 pub(super) const MAX_IN_FLIGHT: usize = 256 << 20;
 /// Bytes waiting for a tenant's sockets, past which its publishers are paused.
@@ -48,8 +52,13 @@ pub(super) struct Account {
     /// Bytes of selectors.
     pub(super) selectors: usize,
     pub(super) cached: usize,
+    /// The most bytes that the reads under way can bring.
+    pub(super) loading: usize,
+    /// Bytes of expired messages that wait for room on the disk.
+    pub(super) unburied: usize,
     pub(super) in_flight: usize,
     pub(super) backlog: usize,
+    pub(super) unsent: usize,
     pub(super) writing: usize,
     /// Publishers to wake when any pressure eases: first those that got no turn last time, then those that did.
     pub(super) paused: [Vec<ClientId>; 2],
@@ -57,6 +66,10 @@ pub(super) struct Account {
 }
 
 impl Account {
+    pub(super) fn resident(&self) -> usize {
+        self.cached + self.loading
+    }
+
     pub(super) fn is_swamped(&self) -> bool {
         self.backlog > MAX_BACKLOG && !self.is_bridge
     }
@@ -89,8 +102,11 @@ impl Engine {
             wildcards: 0,
             selectors: 0,
             cached: 0,
+            loading: 0,
+            unburied: 0,
             in_flight: 0,
             backlog: 0,
+            unsent: 0,
             writing: 0,
             paused: Default::default(),
             share: Arc::new(Share::new(self.limits.rate.filter(|_| !is_bridge))),
@@ -123,7 +139,7 @@ pub(crate) struct Share {
 }
 
 impl Share {
-    fn new(rate: Option<u64>) -> Self {
+    pub(crate) fn new(rate: Option<u64>) -> Self {
         let interval = rate.map_or(0, |rate| 1_000_000_000u64.div_ceil(rate));
         let (paid_until, resting_until, large_frames, staged) = Default::default();
         Self { start: Instant::now(), interval, paid_until, resting_until, large_frames, staged }
@@ -161,17 +177,30 @@ impl Share {
     pub(crate) fn end_large_frame(&self) {
         self.large_frames.fetch_sub(1, Relaxed);
     }
+}
 
-    /// Counts bytes that an open transaction holds.
-    pub(crate) fn stage(&self, bytes: usize) -> Result<()> {
+/// The bytes of one transaction, which count against its tenant until this is dropped.
+pub(crate) struct Staged {
+    share: Arc<Share>,
+    bytes: usize,
+}
+
+impl Staged {
+    pub(crate) fn new(share: Arc<Share>) -> Self {
+        Self { share, bytes: 0 }
+    }
+
+    pub(crate) fn add(&mut self, bytes: usize) -> Result<()> {
         let add = |held| Some(held + bytes).filter(|total| *total <= MAX_STAGED);
-        self.staged.fetch_update(Relaxed, Relaxed, add).map(drop).map_err(|_| {
+        self.share.staged.fetch_update(Relaxed, Relaxed, add).map(|_| self.bytes += bytes).map_err(|_| {
             ErrorKind::TooLarge
                 .because(format!("the tenant's open transactions would pass {MAX_STAGED} bytes; commit sooner"))
         })
     }
+}
 
-    pub(crate) fn unstage(&self, bytes: usize) {
-        self.staged.fetch_sub(bytes, Relaxed);
+impl Drop for Staged {
+    fn drop(&mut self) {
+        self.share.staged.fetch_sub(self.bytes, Relaxed);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::account::MAX_CACHED;
 use super::client::Item;
 use super::journal::Load;
 use super::queue::{LANES, key, lane_of};
@@ -49,7 +50,15 @@ impl Engine {
             let tail = queue.backlog.lanes[lane];
             let keys = browse.cursor.max(tail.spilled_from)..end;
             if tail.spilled > 0 && !keys.is_empty() {
-                return self.journal.open.loads.push(Load { queue: id, keys, budget: PAGE, browser: Some(browser) });
+                // Each browser gets its own copy of what is on disk.
+                let (payer, bytes) = (client.account, queue.backlog.page_bytes(PAGE));
+                let account = &mut self.accounts[payer];
+                if account.backlog + account.loading >= MAX_CACHED {
+                    return self.postponed.push(browser);
+                }
+                account.loading += bytes;
+                let load = Load { queue: id, keys, budget: PAGE, browser: Some(browser), payer, bytes };
+                return self.journal.open.loads.push(load);
             }
             browse.cursor = key(lane + 1, 0);
         }

@@ -9,7 +9,7 @@ use tenantry_core::text::Quoted;
 use tenantry_core::{Error, ErrorKind, Result};
 use tokio::sync::Notify;
 
-use super::account::{Account, Share};
+use super::account::{Account, MAX_UNSENT, Share};
 use super::queue::Purpose;
 use super::subscribe::Subscription;
 use super::{AccountId, ClientId, Engine, Subscriber, SubscriptionId};
@@ -25,7 +25,7 @@ const MAX_REPLIES: usize = 8 << 20;
 /// Bytes that one call drains, so that no connection holds the lock or a thread for long.
 const DRAIN: usize = 256 << 10;
 /// The routing work after which a turn ends, in selector steps: about 8,000 deliveries.
-const TURN_STEPS: usize = 128 << 10;
+pub(super) const TURN_STEPS: usize = 128 << 10;
 
 pub(super) struct Client {
     pub(super) account: AccountId,
@@ -42,6 +42,8 @@ pub(super) struct Client {
     pub(super) publishing: bool,
     /// A congested subscriber that it has sent to.
     pub(super) behind: Option<ClientId>,
+    /// The size of a large message that it has drained and may still be writing.
+    unsent: usize,
     paused: bool,
     /// Whether it had a send to make in this turn, and made none.
     waiting: bool,
@@ -176,6 +178,7 @@ impl Engine {
             batch: 0,
             publishing: false,
             behind: None,
+            unsent: 0,
             paused: false,
             waiting: false,
             closed: false,
@@ -231,7 +234,8 @@ impl Engine {
     pub(crate) fn disconnect(&mut self, id: ClientId) {
         self.close(id, None);
         if let Some(client) = self.clients.remove(&id) {
-            let usage = &mut self.accounts[client.account].usage;
+            let Account { usage, unsent, .. } = &mut self.accounts[client.account];
+            *unsent -= client.unsent;
             usage.connections -= 1;
             self.active_accounts -= usize::from(usage.connections == 0);
         }
@@ -298,6 +302,11 @@ impl Engine {
             (client.publishing, client.waiting) = (true, self.steps == 0);
             return false;
         }
+        self.has_time()
+    }
+
+    /// Whether the current turn may do more work.
+    pub(crate) fn has_time(&self) -> bool {
         self.steps < TURN_STEPS
     }
 
@@ -312,9 +321,10 @@ impl Engine {
     /// Ends a client's turn, and moves its next events to `events` if it has room for them.
     pub(crate) fn drain(&mut self, id: ClientId, events: Option<&mut Vec<Event>>) -> Status {
         self.flush();
-        let has_room = events.is_some();
-        if let Some(events) = events {
-            let mut budget = DRAIN;
+        let mut budget = if events.is_some() { self.begin_drain(id) } else { 0 };
+        let has_room = budget > 0;
+        if let Some(events) = events.filter(|_| has_room) {
+            let earlier = events.len();
             while let Some(item) = self.drain_simple(id, events, &mut budget) {
                 match item {
                     Item::Tracked(subscription) => {
@@ -328,9 +338,50 @@ impl Engine {
                     _ => {}
                 }
             }
+            // A large message uses up the budget, so it comes last.
+            if let Some(Event::Message { message, .. }) = events[earlier..].last()
+                && message.size() > DRAIN
+                && let Some(client) = self.clients.get_mut(&id)
+            {
+                client.unsent = message.size();
+                self.accounts[client.account].unsent += client.unsent;
+            }
             self.flush();
         }
         self.status(id, has_room)
+    }
+
+    /// The bytes that a client may drain, now that it has written all that it took before.
+    ///
+    /// Each connection encrypts its own copy of a message, so a tenant's large ones take turns.
+    fn begin_drain(&mut self, id: ClientId) -> usize {
+        let Some(client) = self.clients.get_mut(&id) else { return 0 };
+        let (payer, written) = (client.account, std::mem::take(&mut client.unsent));
+        let account = &mut self.accounts[payer];
+        let was_over = account.unsent >= MAX_UNSENT && !account.is_bridge;
+        account.unsent -= written;
+        if !was_over {
+            return DRAIN;
+        }
+        if account.unsent < MAX_UNSENT {
+            self.ease(payer);
+            return DRAIN;
+        }
+        let next = match client.outbox.items.front() {
+            Some(Item::Untracked(.., size)) => Some(*size),
+            Some(Item::Tracked(subscription)) => client
+                .subscriptions
+                .get(subscription)
+                .and_then(|it| Some(it.flights.get(it.sent)?.entry.message.size())),
+            _ => None,
+        };
+        if next.is_none_or(|size| size <= DRAIN) {
+            return 1;
+        }
+        if !std::mem::replace(&mut client.paused, true) {
+            account.paused[0].push(id);
+        }
+        0
     }
 
     /// Drains up to the first item that needs more than the outbox.
@@ -387,7 +438,7 @@ impl Engine {
         outbox.woken = false;
         Status {
             paused: client.publishing || outbox.replies > MAX_REPLIES,
-            more: has_room && outbox.is_ready(self.journal.finished),
+            more: has_room && (outbox.is_ready(self.journal.finished) || client.unsent > 0),
             congested: outbox.backlog > if account.is_swamped() { 0 } else { CONGESTED / 2 },
             closed: client.closed,
             finished: client.closed && outbox.items.is_empty(),

@@ -39,6 +39,9 @@ pub(crate) struct Load {
     pub(crate) keys: Range<u64>,
     pub(crate) budget: usize,
     pub(super) browser: Option<Subscriber>,
+    /// The account in which `bytes` are set aside for the page.
+    pub(super) payer: AccountId,
+    pub(super) bytes: usize,
 }
 
 pub(crate) type Page = Vec<(u64, Arc<Message>)>;
@@ -116,6 +119,7 @@ impl Engine {
 
     pub(crate) fn space_found(&mut self) {
         self.journal.full = false;
+        self.accounts.iter_mut().for_each(|account| account.unburied = 0);
         self.expired.append(&mut self.journal.unburied);
         self.bury_expired();
     }
@@ -144,6 +148,7 @@ impl Engine {
             }
         }
         for (load, page) in batch.loads.iter().zip(pages) {
+            self.accounts[load.payer].loading -= load.bytes;
             match load.browser {
                 Some(browser) => self.show(browser, page),
                 None => self.refilled(load.queue, page),
@@ -169,7 +174,8 @@ impl Engine {
             let lane = &mut queue.backlog.lanes[lane_of(key)];
             lane.spilled -= 1;
             lane.spilled_from = key + 1;
-            queue.insert(key, Entry { message, stored: true, redelivered: false }, &mut self.accounts[queue.account]);
+            let entry = Entry { message, stored: true, redelivered: key < lane.redelivered_below };
+            queue.insert(key, entry, &mut self.accounts[queue.account]);
         }
     }
 

@@ -11,6 +11,7 @@ mod dispatch;
 mod journal;
 mod publish;
 mod queue;
+mod settle;
 mod subscribe;
 #[cfg(test)]
 mod tests;
@@ -23,11 +24,11 @@ use rustc_hash::FxHashMap;
 use tenantry_core::policy::{Limits, TenantPolicy};
 use tokio::sync::Notify;
 
-pub(crate) use account::{Share, Usage};
+pub(crate) use account::{Share, Staged, Usage};
 pub(crate) use client::{Event, Reply, Status};
-pub(crate) use dispatch::{Settle, Verdict};
 pub(crate) use journal::{Batch, Load, Op, Page};
 pub(crate) use queue::{Backlog, Definition, DurableName};
+pub(crate) use settle::{Settle, Verdict};
 pub(crate) use subscribe::{AckMode, Subscribe};
 
 use crate::address::{Address, Patterns};
@@ -86,6 +87,8 @@ pub(crate) struct Engine {
     dirty: Vec<QueueId>,
     /// Queues to dispatch at the next tick.
     stalled: HashSet<QueueId>,
+    /// Browsers that wait for their tenant to have room for a page, to ask again at the next tick.
+    postponed: Vec<Subscriber>,
     /// Expired messages on their way to a dead-letter queue.
     expired: Vec<(QueueId, u64, queue::Entry)>,
     journal: journal::Journal,
@@ -118,6 +121,7 @@ impl Engine {
             steps: 0,
             dirty: Vec::new(),
             stalled: HashSet::new(),
+            postponed: Vec::new(),
             expired: Vec::new(),
             journal: journal::Journal::default(),
             wakes: Vec::new(),

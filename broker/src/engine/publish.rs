@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use tenantry_core::policy::{Action, Mode, Principal, Role};
-use tenantry_core::{ErrorKind, Result};
+use tenantry_core::{Error, ErrorKind, Result};
 
 use super::client::{CONGESTED, OVERFLOWING};
-use super::dispatch::Settle;
 use super::journal::Op;
 use super::queue::{self, Entry, Purpose, Queue};
-use super::{AccountId, ClientId, Engine, QueueId, Subscriber, Target};
+use super::{AccountId, ClientId, Engine, QueueId, Settle, Subscriber, Target};
 use crate::address::{Address, Kind};
 use crate::message::{Envelope, Message};
 use crate::selector::Selector;
@@ -33,6 +32,11 @@ pub(super) struct Route {
 
 pub(super) type Plan = Vec<(Target, Arc<Message>)>;
 
+fn too_much_work() -> Error {
+    ErrorKind::TooLarge
+        .because("routing this takes too much work; use smaller transactions, fewer headers or simpler selectors")
+}
+
 impl Engine {
     /// Sends the messages and settles the deliveries: all, in one commit, or none.
     pub(crate) fn publish(&mut self, id: ClientId, messages: &[Arc<Message>], settles: &[Settle]) -> Result<()> {
@@ -49,8 +53,7 @@ impl Engine {
                 Target::Direct(subscriber) => self.deliver(id, account, subscriber, message),
                 Target::Queue(queue) => self.enqueue_for(id, account, queue, message),
             });
-            // One may be gone already: a later cumulative acknowledgement covers an earlier one.
-            settles.iter().for_each(|settle| _ = self.settle(id, settle));
+            self.settle_all(id, settles);
         }
         self.steps += steps;
         plan.clear();
@@ -61,15 +64,16 @@ impl Engine {
 
     fn plan_for(&mut self, message: &Arc<Message>, plan: &mut Plan, steps: &mut usize) -> Result<()> {
         if !self.route.as_ref().is_some_and(|route| Arc::ptr_eq(&route.envelope, &message.envelope)) {
-            self.route = Some(self.find_route(&message.envelope)?);
+            self.route = Some(self.find_route(&message.envelope, steps)?);
+            if *steps > MAX_STEPS {
+                return Err(too_much_work());
+            }
         }
         let Some(route) = &self.route else { return Ok(()) };
         for (target, selector) in &route.hops {
             *steps += DELIVERY_STEPS;
             if *steps > MAX_STEPS {
-                return Err(ErrorKind::TooLarge.because(
-                    "routing this takes too much work; use smaller transactions, fewer headers or simpler selectors",
-                ));
+                return Err(too_much_work());
             }
             if selector.as_ref().is_none_or(|selector| selector.matches(message, steps)) {
                 plan.push((*target, message.clone()));
@@ -86,7 +90,7 @@ impl Engine {
         Ok(())
     }
 
-    fn find_route(&mut self, envelope: &Arc<Envelope>) -> Result<Route> {
+    fn find_route(&mut self, envelope: &Arc<Envelope>, steps: &mut usize) -> Result<Route> {
         let address = &envelope.destination;
         let queue = match address.kind {
             Kind::Queue => Some(self.named_queue(address, true)?),
@@ -98,7 +102,7 @@ impl Engine {
             route.hops.push((Target::Queue(queue), None));
             return Ok(route);
         }
-        for (pattern, target) in self.topics.matching(address) {
+        for (pattern, target) in self.topics.matching(address, steps) {
             let (reader, selector, except) = match *target {
                 Target::Direct(Subscriber { client, id }) => {
                     let Some(found) = self.clients.get(&client).and_then(|it| it.subscriptions.get(&id)) else {
@@ -125,7 +129,7 @@ impl Engine {
         }
         route.hops.sort_unstable_by_key(|(target, _)| *target);
         route.hops.dedup_by_key(|(target, _)| *target);
-        route.copies = address.virtual_consumers().map_or_else(Vec::new, |pattern| self.queues_matching(&pattern));
+        route.copies = address.virtual_consumers().map_or_else(Vec::new, |it| self.queues_matching(&it, steps));
         Ok(route)
     }
 
@@ -146,9 +150,15 @@ impl Engine {
         let (mut wanted, mut total) = (Vec::<(AccountId, u64)>::new(), 0);
         for (target, message) in plan {
             let Target::Queue(id) = target else { continue };
-            let Some(queue) = self.queues.get(id).filter(|it| !matches!(it.purpose, Purpose::Private(_))) else {
+            let Some(queue) = self.queues.get(id) else { continue };
+            total += message.size();
+            if total > MAX_COPIED {
+                let message = format!("the copies of this would pass {MAX_COPIED} bytes, the limit; send less at once");
+                return Err(ErrorKind::TooLarge.because(message));
+            }
+            if matches!(queue.purpose, Purpose::Private(_)) {
                 continue;
-            };
+            }
             let account = &self.accounts[queue.account];
             if queue.needs_disk(message, account) {
                 self.journal.check_space()?;
@@ -157,11 +167,6 @@ impl Engine {
                 wanted.push((queue.account, account.usage.bytes));
                 wanted.len() - 1
             });
-            total += message.size();
-            if total > MAX_COPIED {
-                let message = format!("the copies of this would pass {MAX_COPIED} bytes, the limit; send less at once");
-                return Err(ErrorKind::TooLarge.because(message));
-            }
             wanted[at].1 += message.size() as u64;
             account.check("tenant_max_bytes", wanted[at].1, self.limits.bytes)?;
         }

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use tenantry_core::Result;
 
-use super::account::{Account, MAX_CACHED};
+use super::account::{Account, MAX_CACHED, MAX_RESIDENT};
 use super::journal::{Load, Op};
 use super::subscribe::selector_bytes;
 use super::{AccountId, ClientId, Engine, QueueId, Subscriber, Target};
@@ -77,6 +77,8 @@ pub(super) struct Lane {
     resident: usize,
     pub(super) spilled: u64,
     pub(super) spilled_from: u64,
+    /// Messages on disk only with a key below this may have been delivered before.
+    pub(super) redelivered_below: u64,
 }
 
 /// A queue's messages in sum, which is all that is known of them at start-up.
@@ -89,6 +91,8 @@ pub(crate) struct Backlog {
     pub(super) bytes: u64,
     /// Whether a message on disk only may have an expiry.
     pub(super) spilled_expiring: bool,
+    /// No message on disk only is larger.
+    largest: usize,
 }
 
 impl Backlog {
@@ -107,6 +111,12 @@ impl Backlog {
         }
         lane.spilled += 1;
         self.spilled_expiring |= message.expires != 0;
+        self.largest = self.largest.max(message.size());
+    }
+
+    /// The most bytes that a read within `budget` can bring.
+    pub(super) fn page_bytes(&self, budget: usize) -> usize {
+        (budget + self.largest).min(self.bytes as usize)
     }
 }
 
@@ -117,6 +127,8 @@ pub(super) struct Consumer {
     /// Whether it named this queue, rather than matched it.
     pub(super) by_name: bool,
     pub(super) exclusive: bool,
+    /// Its subscription's round in which this queue was last listed as starved.
+    pub(super) starved_in: u64,
 }
 
 pub(super) struct Queue {
@@ -200,17 +212,43 @@ impl Queue {
         Some(entry)
     }
 
-    /// The read that would refill the head, if one is due.
-    pub(super) fn refill(&mut self, id: QueueId, account: &Account) -> Option<Load> {
+    /// The read that would refill the head, if one is due. A tenant short of memory reads only what `is_wanted` now.
+    pub(super) fn refill(&mut self, id: QueueId, account: &mut Account, is_wanted: bool) -> Option<Load> {
         let lane = self.backlog.lanes.iter().find(|lane| lane.spilled > 0).filter(|_| !self.loading)?;
         let budget = match lane.resident {
-            resident if resident < WINDOW / 2 && account.cached < MAX_CACHED => WINDOW / 4,
-            0 => SMALL_PAGE,
+            _ if self.backlog.spilled_expiring && account.unburied >= MAX_CACHED => return None,
+            resident if resident < WINDOW / 2 && account.resident() < MAX_CACHED => WINDOW / 4,
+            0 if is_wanted && account.resident() < MAX_RESIDENT => SMALL_PAGE,
             _ => return None,
         };
         self.loading = true;
         let keys = lane.spilled_from..key(lane_of(lane.spilled_from) + 1, 0);
-        Some(Load { queue: id, keys, budget, browser: None })
+        let bytes = self.backlog.page_bytes(budget);
+        account.loading += bytes;
+        Some(Load { queue: id, keys, budget, browser: None, payer: self.account, bytes })
+    }
+
+    /// Leaves the stored messages to the disk, if nobody reads the queue.
+    pub(super) fn evict(&mut self, account: &mut Account) {
+        // A read would bring back a message that is out of the queue and still on disk.
+        let spilled: u64 = self.backlog.lanes.iter().map(|lane| lane.spilled).sum();
+        let any_out = self.backlog.messages > spilled + (self.ready.len() + self.writing) as u64;
+        if any_out || self.loading || !self.consumers.is_empty() {
+            return;
+        }
+        for lane in 0..LANES {
+            while let Some((&last, Entry { stored: true, .. })) =
+                self.ready.range(key(lane, 0)..key(lane + 1, 0)).next_back()
+                && let Some(entry) = self.remove(last, account)
+            {
+                self.backlog.spill(last, &entry.message);
+                let lane = &mut self.backlog.lanes[lane];
+                lane.spilled_from = last;
+                if entry.redelivered {
+                    lane.redelivered_below = lane.redelivered_below.max(last + 1);
+                }
+            }
+        }
     }
 
     pub(super) fn mark(&mut self, id: QueueId, dirty: &mut Vec<QueueId>) {
@@ -236,11 +274,13 @@ impl Engine {
             self.check_destinations(account)?;
         }
         let id = self.add_queue(Purpose::Named(address.clone()), account);
-        let reaching =
-            self.wildcards.matching(address).filter(|(pattern, it)| self.reaches(it.client, pattern, address));
+        let mut steps = 0;
+        let matching = self.wildcards.matching(address, &mut steps);
+        let reaching = matching.filter(|(pattern, it)| self.reaches(it.client, pattern, address));
         for subscriber in reaching.map(|(_, subscriber)| *subscriber).collect::<Vec<_>>() {
             self.attach(subscriber, id, false);
         }
+        self.steps += steps;
         Ok(id)
     }
 
@@ -333,13 +373,13 @@ impl Engine {
         }
     }
 
-    /// The named queues that a pattern takes in.
-    pub(super) fn queues_matching(&self, pattern: &Address) -> Vec<(QueueId, Address)> {
+    /// The named queues that a pattern takes in. The work is added to `steps`.
+    pub(super) fn queues_matching(&self, pattern: &Address, steps: &mut usize) -> Vec<(QueueId, Address)> {
         use std::ops::Bound::{Included, Unbounded};
         let from_stem = self.named.range::<str, _>((Included(pattern.stem()), Unbounded));
         let near = from_stem.take_while(|(name, _)| name.starts_with(pattern.stem()));
         let near = near.map(|(name, id)| (*id, Address { kind: Kind::Queue, name: name.clone() }));
-        near.filter(|(_, address)| pattern.matches(address)).collect()
+        near.inspect(|(_, it)| *steps += it.match_steps()).filter(|(_, it)| pattern.matches(it)).collect()
     }
 
     /// Takes up a queue that the store held. They come in the order of their ids, before anything else happens.

@@ -57,9 +57,13 @@ pub(super) struct Subscription {
     pub(super) queues: FxHashSet<QueueId>,
     /// Queues that had a message when it had no room.
     pub(super) starved: Vec<QueueId>,
+    /// Counts the times that `starved` was emptied, from 1.
+    pub(super) round: u64,
     /// Messages handed to it, in order. The first `sent` have left its outbox.
     pub(super) flights: VecDeque<Flight>,
     pub(super) sent: usize,
+    /// An open transaction has settled this many of the first flights, at least.
+    pub(super) pending: usize,
     /// How many flights count against `prefetch`.
     pub(super) held: usize,
     pub(super) held_bytes: usize,
@@ -118,8 +122,10 @@ impl Engine {
             own_queue: durable,
             queues: FxHashSet::default(),
             starved: Vec::new(),
+            round: 1,
             flights: VecDeque::new(),
             sent: 0,
+            pending: 0,
             held: 0,
             held_bytes: 0,
             browse: None,
@@ -164,7 +170,7 @@ impl Engine {
         for address in &request.addresses {
             match address.kind {
                 Kind::Queue if address.is_wildcard() || request.browse => {
-                    let matching = self.queues_matching(address).into_iter();
+                    let matching = self.queues_matching(address, &mut 0).into_iter();
                     queues.extend(
                         matching.filter(|(_, it)| self.reaches(client, address, it)).map(|(id, _)| (id, false)),
                     );
@@ -192,7 +198,7 @@ impl Engine {
         let Some(subscription) = self.subscription(subscriber) else { return };
         let (exclusive, is_new) = (subscription.exclusive, subscription.queues.insert(id));
         if let Some(queue) = self.queues.get_mut(&id).filter(|_| is_new) {
-            queue.consumers.push(Consumer { subscriber, cursor: 0, by_name, exclusive });
+            queue.consumers.push(Consumer { subscriber, cursor: 0, by_name, exclusive, starved_in: 0 });
             queue.mark(id, &mut self.dirty);
         }
     }
@@ -202,6 +208,12 @@ impl Engine {
         let subscriber = Subscriber { client, id };
         let Some(owner) = self.clients.get_mut(&client) else { return };
         let Some(subscription) = owner.subscriptions.remove(&id) else { return };
+        // A client that does not read would otherwise gather these without end.
+        if !owner.closed && (subscription.flights.len() > subscription.sent || subscription.browse.is_some()) {
+            owner.outbox.items.retain(
+                |item| !matches!(item, Item::Tracked(it) | Item::NextPage(it) | Item::EndOfBrowse(it) if *it == id),
+            );
+        }
         let account = &mut self.accounts[owner.account];
         account.usage.subscriptions -= u64::from(!subscription.durable);
         account.wildcards -= subscription.addresses.iter().filter(is_queue_wildcard).count();

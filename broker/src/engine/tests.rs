@@ -1,5 +1,7 @@
 //! The engine alone, with a map in place of the store, so that paging and failed commits can come at any moment.
 
+mod limits;
+
 use std::collections::BTreeSet;
 
 use tenantry_core::policy::Settings;
@@ -130,6 +132,9 @@ fn what_is_confirmed_comes_out_once_and_in_order_whatever_fails_in_between() {
                     rig.engine.close(consumer, None);
                     answers.extend(rig.run_out(consumer));
                     rig.engine.disconnect(consumer);
+                    for queue in rig.engine.queues.values_mut().filter(|_| rng.bool()) {
+                        queue.evict(&mut rig.engine.accounts[queue.account]);
+                    }
                     (consumer, held) = (rig.subscribe(acknowledging()), Vec::new());
                 }
                 77 => rig.engine.sweep(),
@@ -162,6 +167,7 @@ fn what_is_confirmed_comes_out_once_and_in_order_whatever_fails_in_between() {
         let account = &rig.engine.accounts[0];
         let Usage { connections, subscriptions, destinations, messages, bytes, .. } = account.usage;
         assert_eq!([connections, subscriptions, destinations, messages, bytes], [0; 5], "seed {seed}");
+        assert_eq!([account.loading, account.unsent], [0; 2], "seed {seed}");
         assert_eq!([account.cached, account.in_flight, account.backlog, account.writing, rig.disk.len()], [0; 5]);
     }
 }

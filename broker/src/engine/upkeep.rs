@@ -4,6 +4,7 @@ use tenantry_core::Error;
 use tenantry_core::policy::{Mode, TenantPolicy};
 
 use super::Engine;
+use super::account::MAX_RESIDENT;
 use super::queue::{Purpose, Queue};
 use crate::address::Kind;
 
@@ -47,10 +48,15 @@ impl Engine {
                 queue.mark(id, &mut self.dirty);
             }
         }
+        for browser in std::mem::take(&mut self.postponed) {
+            if self.subscription(browser).is_some() {
+                self.start_browsing(browser.client, browser.id);
+            }
+        }
         (0..self.accounts.len()).for_each(|account| self.ease(account));
     }
 
-    /// Expires messages that no consumer has asked for, and removes unused queues. Call it once a second.
+    /// Expires messages that no consumer has asked for, frees memory, and removes unused queues. Call it once a second.
     pub(crate) fn sweep(&mut self) {
         let mut unused = Vec::new();
         for (id, queue) in &mut self.queues {
@@ -61,8 +67,13 @@ impl Engine {
                 queue.next_expiry = later.iter().map(|(_, expires)| *expires).min().unwrap_or(u64::MAX);
                 self.expired.extend(due.iter().filter_map(|(key, _)| Some((*id, *key, queue.remove(*key, account)?))));
             }
+            // The two marks are apart, so that what is read for its expiry is not evicted at once.
+            if account.cached > MAX_RESIDENT / 4 * 3 {
+                queue.evict(account);
+            }
             if queue.backlog.spilled_expiring || !queue.consumers.is_empty() {
-                self.journal.open.loads.extend(queue.refill(*id, account));
+                let is_wanted = queue.backlog.spilled_expiring && account.resident() < MAX_RESIDENT / 2;
+                self.journal.open.loads.extend(queue.refill(*id, account, is_wanted));
             }
             if queue.is_unused() {
                 unused.push(*id);

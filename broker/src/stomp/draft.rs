@@ -66,6 +66,8 @@ impl<'a> Draft<'a> {
                 "content-length" | "message-id" | "subscription" | "redelivered" | "ack" | "JMSXUserID" | USER => {
                     continue;
                 }
+                // A name of spaces alone would be written as no name, which is malformed.
+                "" => continue,
                 _ => {
                     draft.properties.push((name, value));
                     continue;
@@ -83,6 +85,13 @@ impl<'a> Draft<'a> {
     fn set(&mut self, name: &'static str, value: impl Into<Cow<'a, str>>) {
         self.properties.retain(|(other, _)| other != name);
         self.properties.push((name.into(), value.into()));
+    }
+
+    /// Takes a bridge's word for the brokers that the message has left. Without that, a ring of them would loop.
+    pub(crate) fn keep_path(&mut self) {
+        if let Some(path) = self.path.take() {
+            self.set(PATH, path);
+        }
     }
 
     /// Checks `reply-to`, whose members these are. One with no prefix, or with several members, stays plain text.
@@ -104,9 +113,6 @@ impl<'a> Draft<'a> {
         check: impl Fn(&Address) -> Result<()>,
     ) -> Result<Message> {
         let destination = self.destination.take().unwrap_or_default();
-        if let Some(path) = self.path.take() {
-            self.set(PATH, path);
-        }
         let members = self.reply_to.as_deref().map(super::members);
         self.set_reply_to(
             port,

@@ -51,6 +51,8 @@ struct Pump<'l> {
     /// Whether the next send has its place within the rate already.
     is_booked: bool,
     large_frame: Option<LargeFrame>,
+    /// The place of a large frame that has been parsed, which it keeps until it has been applied.
+    unapplied: Option<LargeFrame>,
     frame_began: Option<Instant>,
     last_read: Instant,
     last_write: Instant,
@@ -81,6 +83,7 @@ pub(crate) async fn pump<'a>(link: &mut Link, parser: Parser, heart_beat: HeartB
         held_until: None,
         is_booked: false,
         large_frame: None,
+        unapplied: None,
         frame_began: None,
         last_read: now,
         last_write: now,
@@ -124,6 +127,8 @@ impl Pump<'_> {
         if !self.may_read() {
             // The other end is not to blame for time in which it was not read.
             (self.last_read, self.frame_began) = (now, None);
+        } else if self.parsed < self.link.input.len() {
+            self.frame_began.get_or_insert(now);
         }
         if !self.link.is_blocked() && self.heart_beat.send.is_some_and(|every| now >= self.last_write + every) {
             self.link.send(|out| out.push(b'\n'))?;
@@ -143,13 +148,18 @@ impl Pump<'_> {
             self.flush(now)?;
         }
         self.has_pending = peer.port().has_pending();
+        if !self.has_pending {
+            self.unapplied = None;
+        }
         if self.status.closed {
             let closed_at = *self.closed_at.get_or_insert(now);
             if self.status.finished || self.link.is_blocked() && now >= closed_at + FAREWELL {
                 return Ok(None);
             }
         }
-        let has_input = self.may_read() && (self.has_frames || self.link.ended || was_busy);
+        // A half-sent frame needs a turn to start its clock again after a pause.
+        let is_untimed = self.frame_began.is_none() && self.parsed < self.link.input.len();
+        let has_input = self.may_read() && (self.has_frames || self.link.ended || was_busy || is_untimed);
         Ok(Some(has_input || self.has_pending && !self.status.paused || self.status.more && !self.link.is_blocked()))
     }
 
@@ -203,10 +213,10 @@ impl Pump<'_> {
                 }
             }
             peer.frame(&frame, clock)?;
-            (self.parsed, self.frame_began, self.large_frame) = (self.parsed + length, None, None);
-        }
-        if self.parsed < self.link.input.len() {
-            self.frame_began.get_or_insert(now);
+            (self.parsed, self.frame_began) = (self.parsed + length, None);
+            if self.large_frame.is_some() {
+                self.unapplied = self.large_frame.take();
+            }
         }
         Ok(())
     }

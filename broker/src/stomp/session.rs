@@ -17,7 +17,7 @@ use super::transaction::Transactions;
 use crate::address::{Address, Kind};
 use crate::engine::{AckMode, Event, Reply, Settle, Subscribe, SubscriptionId, Verdict};
 use crate::message::{Envelope, Message, MessageId};
-use crate::port::{Port, Request};
+use crate::port::{Commit, Port, Request};
 use crate::selector::Selector;
 
 /// Destinations whose checks a connection remembers.
@@ -113,7 +113,11 @@ impl<'a> Session<'a> {
 
     fn send(&mut self, mut draft: Draft<'_>, now: u64) -> Result<Request> {
         let transaction = draft.transaction.take();
-        let messages = if self.port.caller.is_bridge() && self.port.broker.guard.enforces() {
+        let is_bridge = self.port.caller.is_bridge();
+        if is_bridge {
+            draft.keep_path();
+        }
+        let messages = if is_bridge && self.port.broker.guard.enforces() {
             let message = draft.import(&mut self.port, now, |_| Ok(()))?.into();
             if transaction.is_none() {
                 return Ok(Request::Send(message));
@@ -136,7 +140,7 @@ impl<'a> Session<'a> {
         };
         match transaction {
             Some(name) => self.transactions.send(&name, messages).map(|()| Request::Done(Ok(()))),
-            None => Ok(Request::Commit(messages, Vec::new())),
+            None => Ok(Request::Commit(Commit { messages, settles: Vec::new(), _staged: None }.into())),
         }
     }
 

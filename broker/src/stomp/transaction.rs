@@ -6,9 +6,9 @@ use std::sync::Arc;
 use tenantry_core::text::Quoted;
 use tenantry_core::{Error, ErrorKind, Result};
 
-use crate::engine::{Settle, Share};
+use crate::engine::{Settle, Share, Staged};
 use crate::message::Message;
-use crate::port::Request;
+use crate::port::{Commit, Request};
 
 /// Sends and acknowledgements in one transaction.
 const MAX_STEPS: usize = 65_536;
@@ -20,11 +20,10 @@ pub(super) struct Transactions {
     share: Arc<Share>,
 }
 
-#[derive(Default)]
 struct Transaction {
     messages: Vec<Arc<Message>>,
     settles: Vec<Settle>,
-    bytes: usize,
+    staged: Staged,
     /// A step that went past a limit, which makes the whole transaction fail.
     spoilt: Option<Error>,
 }
@@ -42,9 +41,9 @@ impl Transactions {
         if self.open.contains_key(name) {
             return Err(ErrorKind::InvalidArgument.because(format!("transaction {} has already begun", Quoted(name))));
         }
-        let bytes = OVERHEAD + name.len();
-        self.share.stage(bytes)?;
-        self.open.insert(name.into(), Transaction { bytes, ..Transaction::default() });
+        let mut staged = Staged::new(self.share.clone());
+        staged.add(OVERHEAD + name.len())?;
+        self.open.insert(name.into(), Transaction { messages: Vec::new(), settles: Vec::new(), staged, spoilt: None });
         Ok(())
     }
 
@@ -52,12 +51,11 @@ impl Transactions {
         let transaction = self.open.get_mut(name).ok_or_else(|| unknown(name))?;
         let room =
             match transaction.messages.len() + transaction.settles.len() + steps {
-                ..=MAX_STEPS => self.share.stage(bytes),
+                ..=MAX_STEPS => transaction.staged.add(bytes),
                 _ => Err(ErrorKind::TooLarge
                     .because(format!("a transaction holds at most {MAX_STEPS} steps; commit sooner"))),
             };
         room.inspect_err(|why| transaction.spoilt = Some(why.clone()))?;
-        transaction.bytes += bytes;
         Ok(transaction)
     }
 
@@ -71,7 +69,7 @@ impl Transactions {
     }
 
     fn end(&mut self, name: &str) -> Result<Transaction> {
-        self.open.remove(name).ok_or_else(|| unknown(name)).inspect(|ended| self.share.unstage(ended.bytes))
+        self.open.remove(name).ok_or_else(|| unknown(name))
     }
 
     pub(super) fn abort(&mut self, name: &str) -> Result<()> {
@@ -79,13 +77,29 @@ impl Transactions {
     }
 
     pub(super) fn commit(&mut self, name: &str) -> Result<Request> {
-        let Transaction { messages, settles, spoilt, .. } = self.end(name)?;
-        spoilt.map_or(Ok(Request::Commit(messages, settles)), |why| Err(why.context("the transaction is rolled back")))
+        let Transaction { messages, settles, staged, spoilt } = self.end(name)?;
+        let commit = Request::Commit(Commit { messages, settles, _staged: Some(staged) }.into());
+        spoilt.map_or(Ok(commit), |why| Err(why.context("the transaction is rolled back")))
     }
 }
 
-impl Drop for Transactions {
-    fn drop(&mut self) {
-        self.share.unstage(self.open.values().map(|transaction| transaction.bytes).sum());
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::address::Address;
+
+    #[test]
+    fn a_commit_that_waits_for_its_turn_still_counts() {
+        let message = Message { body: vec![0; 10 << 20].into(), ..Message::sample(&Address::queue("q"), 1, &[]) };
+        let (messages, mut transactions) = (vec![Arc::new(message); 25], Transactions::new(Share::new(None).into()));
+        let mut commit = || {
+            transactions.begin("t")?;
+            _ = transactions.send("t", messages.clone());
+            transactions.commit("t")
+        };
+        let waiting = commit().unwrap();
+        assert!(commit().err().unwrap().to_string().contains("commit sooner"));
+        drop(waiting);
+        commit().unwrap();
     }
 }

@@ -44,6 +44,7 @@ impl<'a> Protocol<'a> for Import<'a, '_> {
         }
         let (ack, mut draft) = (frame.require("ack")?, Draft::read(frame));
         draft.path = Some([draft.path.as_deref().unwrap_or_default(), &self.peer_mark].concat().into());
+        draft.keep_path();
         let message = draft.import(&mut self.port, now, |address| {
             let unasked =
                 || ErrorKind::Denied.because(format!("uplink.inbound does not list {}", Quoted(&address.name)));

@@ -1,0 +1,297 @@
+//! The limits that are too large to reach quickly over a connection. Messages share one body, so they cost no memory.
+
+use super::super::account::{MAX_CACHED, MAX_RESIDENT};
+use super::super::client::TURN_STEPS;
+use super::*;
+
+const MIB: usize = 1 << 20;
+const LARGE: usize = 10 * MIB;
+
+fn acknowledging() -> Subscribe {
+    Subscribe { ack: AckMode::Individual, prefetch: 32_767, ..Subscribe::default() }
+}
+
+fn verdict(sequence: u64, verdict: Verdict) -> Settle {
+    Settle { subscription: None, message: MessageId { producer: 7, sequence }, verdict }
+}
+
+impl Rig {
+    fn with_bodies(size: usize) -> Self {
+        Self { body: vec![0; size].into(), ..Self::new() }
+    }
+
+    /// Makes `T.acme.q.<name>` the current queue, and stores messages in it.
+    fn fill(&mut self, name: impl std::fmt::Display, sequences: std::ops::Range<u64>) {
+        self.queue = Address::queue(&format!("T.acme.q.{name}"));
+        let (client, messages) = (self.connect(), sequences.map(|it| self.message(it, 4, true)).collect::<Vec<_>>());
+        self.engine.publish(client, &messages, &[]).unwrap();
+        self.run_out(client);
+        self.engine.disconnect(client);
+    }
+
+    /// Like `run_out`, as time passes. The tenant's memory is checked at each step.
+    fn run_within(&mut self, client: ClientId, most: usize) -> Vec<Event> {
+        let (mut events, mut quiet) = (Vec::new(), 0);
+        while quiet < 5 {
+            self.engine.tick();
+            self.step(true);
+            let held = self.engine.accounts[0].cached + self.engine.accounts[0].backlog;
+            assert!(held <= most, "{} MiB", held / MIB);
+            let new = self.events(client);
+            quiet = if new.is_empty() { quiet + 1 } else { 0 };
+            events.extend(new);
+        }
+        events
+    }
+}
+
+#[test]
+fn delivery_waits_at_the_unacknowledged_bytes_of_a_subscription_and_of_a_tenant() {
+    let (mut rig, mut clients) = (Rig::with_bodies(MIB), Vec::new());
+    for (name, expected) in [64, 64, 64, 64, 0].into_iter().enumerate() {
+        rig.fill(name, 0..200);
+        clients.push(rig.subscribe(acknowledging()));
+        assert_eq!(sequences(&rig.run_out(clients[name])).len(), expected);
+    }
+    rig.queue = Address::queue("T.globex.q");
+    let other = rig.engine.connect("globex", None, None, Arc::default()).unwrap().0;
+    rig.engine.subscribe(other, Subscribe { addresses: vec![rig.queue.clone()], ..acknowledging() }).unwrap();
+    rig.engine.publish(other, &[rig.message(1, 4, true)], &[]).unwrap();
+    assert_eq!(sequences(&rig.run_out(other)), [1]);
+
+    rig.engine.settle(clients[0], &verdict(0, Verdict::Ack)).unwrap();
+    assert_eq!(sequences(&rig.run_out(clients[0])), [64]);
+    rig.engine.disconnect(clients[0]);
+    rig.engine.tick();
+    assert_eq!(sequences(&rig.run_out(clients[4])).len(), 64);
+}
+
+#[test]
+fn one_send_makes_at_most_a_gibibyte_of_copies() {
+    for is_durable in [true, false] {
+        let mut rig = Rig { queue: Address::new(Kind::Topic, "T.acme.t"), ..Rig::with_bodies(LARGE) };
+        let client = rig.engine.connect("acme", None, Some("c"), Arc::default()).unwrap().0;
+        let mut send_to = |names: std::ops::Range<u32>| {
+            for name in names {
+                let (addresses, durable) = (vec![rig.queue.clone()], is_durable.then(|| name.to_string()));
+                rig.engine.subscribe(client, Subscribe { addresses, durable, ..acknowledging() }).unwrap();
+            }
+            rig.engine.publish(client, &[rig.message(1, 4, true)], &[])
+        };
+        send_to(0..102).unwrap();
+        assert!(send_to(102..500).unwrap_err().to_string().contains("send less at once"));
+        assert_eq!(rig.engine.accounts[0].usage.messages, 102);
+    }
+}
+
+#[test]
+fn one_commit_makes_about_a_million_deliveries() {
+    let mut rig = Rig { queue: Address::new(Kind::Topic, "T.acme.t"), ..Rig::with_bodies(1) };
+    let clients = [(); 100].map(|()| rig.subscribe(Subscribe::default()));
+    let messages = vec![rig.message(1, 4, false); 60_000];
+    assert!(rig.engine.publish(clients[0], &messages, &[]).unwrap_err().to_string().contains("too much work"));
+    rig.engine.publish(clients[0], &messages[..10_000], &[]).unwrap();
+    assert_eq!(sequences(&rig.events(clients[99])).len(), 10_000);
+}
+
+#[test]
+fn wildcards_that_match_nothing_count_as_work() {
+    let mut rig = Rig::with_bodies(1);
+    let client = rig.connect();
+    let addresses = (0..1000).map(|it| Address::new(Kind::Topic, &format!("T.acme.*.{it:0900}"))).collect();
+    rig.engine.subscribe(client, Subscribe { addresses, ..Subscribe::default() }).unwrap();
+    let topic = |number| Address::new(Kind::Topic, &format!("T.acme.t{number}"));
+    let messages: Vec<_> = (0..1000).map(|it| Arc::new(Message::sample(&topic(it), it, &[]))).collect();
+    rig.engine.publish(client, &messages[..50], &[]).unwrap();
+    assert!(rig.engine.publish(client, &messages, &[]).unwrap_err().to_string().contains("too much work"));
+}
+
+#[test]
+fn a_topic_subscriber_that_acknowledges_is_closed_at_a_gibibyte() {
+    let mut rig = Rig { queue: Address::new(Kind::Topic, "T.acme.t"), ..Rig::with_bodies(LARGE) };
+    let (stuck, publisher) = (rig.subscribe(acknowledging()), rig.connect());
+    for sequence in 0..300 {
+        rig.engine.publish(publisher, &[rig.message(sequence, 4, false)], &[]).unwrap();
+        rig.run_out(publisher);
+        assert_eq!(rig.engine.why_closed(stuck).is_some(), sequence > 102);
+        assert!(rig.engine.accounts[0].cached <= MAX_CACHED);
+    }
+    assert!(rig.engine.why_closed(stuck).unwrap().to_string().contains("slow consumer") && rig.disk.is_empty());
+}
+
+#[test]
+fn a_tenant_with_too_much_waiting_for_sockets_is_paused() {
+    let mut rig = Rig { queue: Address::new(Kind::Topic, "T.acme.t"), ..Rig::with_bodies(LARGE) };
+    let readers = [(); 5].map(|()| rig.subscribe(Subscribe::default()));
+    let (publisher, other) = (rig.connect(), rig.engine.connect("globex", None, None, Arc::default()).unwrap().0);
+    for sequence in 0..6 {
+        assert!(rig.engine.may_publish(publisher));
+        rig.engine.publish(publisher, &[rig.message(sequence, 4, false)], &[]).unwrap();
+    }
+    assert!(!rig.engine.may_publish(publisher) && rig.engine.may_publish(other));
+    rig.events(readers[0]);
+    assert!(rig.engine.may_publish(publisher));
+}
+
+#[test]
+fn large_messages_take_turns_at_a_tenants_sockets() {
+    let mut rig = Rig { queue: Address::new(Kind::Topic, "T.acme.t"), ..Rig::with_bodies(LARGE) };
+    let readers = [(); 100].map(|()| rig.subscribe(Subscribe::default()));
+    assert!(readers.iter().all(|reader| rig.events(*reader).is_empty()));
+    rig.engine.publish(readers[0], &[rig.message(1, 4, false)], &[]).unwrap();
+    let mut events = Vec::new();
+    let statuses = readers.map(|reader| rig.engine.drain(reader, Some(&mut events)));
+    assert_eq!((events.len(), statuses[99].more), (26, false));
+
+    rig.queue = Address::queue("T.acme.small");
+    let small = rig.subscribe(Subscribe::default());
+    rig.engine.publish(small, &[Message::sample(&rig.queue, 2, &[]).into()], &[]).unwrap();
+    assert_eq!(sequences(&rig.events(small)), [2]);
+
+    rig.engine.take_wakes();
+    rig.events(readers[0]);
+    assert!(rig.engine.take_wakes().len() >= 74);
+    assert!(readers[26..].iter().all(|reader| sequences(&rig.events(*reader)) == [1]));
+}
+
+#[test]
+fn many_backlogs_are_not_read_at_once() {
+    let mut rig = Rig::with_bodies(LARGE);
+    (0..100).for_each(|name| rig.fill(name, name * 2..name * 2 + 2));
+    rig.queue = Address::queue("T.acme.q.*");
+    let client = rig.subscribe(Subscribe { prefetch: 1, ..Subscribe::default() });
+    let mut delivered = sequences(&rig.run_within(client, MAX_RESIDENT + 2 * LARGE));
+    delivered.sort_by_key(|sequence| sequence / 2);
+    assert_eq!(delivered, Vec::from_iter(0..200));
+}
+
+#[test]
+fn consumers_that_are_full_leave_memory_for_the_tenants_other_queues() {
+    let mut rig = Rig::with_bodies(LARGE);
+    for name in 0..24 {
+        rig.fill(name, 0..3);
+        let client = rig.subscribe(Subscribe { prefetch: 1, ..acknowledging() });
+        assert_eq!(sequences(&rig.run_within(client, MAX_CACHED + 2 * LARGE)), [0]);
+    }
+}
+
+#[test]
+fn what_consumers_give_back_returns_to_the_disk() {
+    let mut rig = Rig::with_bodies(LARGE);
+    for name in 0..20 {
+        rig.fill(name, 0..9);
+        let client = rig.subscribe(acknowledging());
+        assert_eq!(sequences(&rig.run_within(client, MAX_RESIDENT + 2 * LARGE)).len(), 7);
+        rig.engine.disconnect(client);
+        rig.engine.sweep();
+    }
+    for name in 0..20 {
+        rig.queue = Address::queue(&format!("T.acme.q.{name}"));
+        let client = rig.subscribe(Subscribe::default());
+        let events = rig.run_within(client, MAX_RESIDENT + 2 * LARGE);
+        let again = events.iter().filter(|event| matches!(event, Event::Message { redelivered: true, .. }));
+        assert_eq!((sequences(&events), again.count()), (Vec::from_iter(0..9), 7));
+    }
+}
+
+#[test]
+fn many_browsers_do_not_read_at_once() {
+    let mut rig = Rig::with_bodies(LARGE);
+    rig.fill("browsed", 0..3);
+    let client = rig.connect();
+    for _ in 0..100 {
+        let request = Subscribe { addresses: vec![rig.queue.clone()], browse: true, ..Subscribe::default() };
+        let id = rig.engine.subscribe(client, request).unwrap();
+        rig.engine.start_browsing(client, id);
+        rig.events(client);
+    }
+    let events = rig.run_within(client, MAX_CACHED + 2 * LARGE);
+    let ends = events.iter().filter(|event| matches!(event, Event::EndOfBrowse(_)));
+    assert_eq!((sequences(&events).len(), ends.count()), (200, 100));
+}
+
+#[test]
+fn an_expired_backlog_stays_on_a_full_disk() {
+    let mut rig = Rig::with_bodies(LARGE);
+    let client = rig.connect();
+    let expiring = |sequence| Arc::new(Message { expires: 5, ..Message::clone(&rig.message(sequence, 4, true)) });
+    let messages: Vec<_> = (0..100).map(expiring).collect();
+    rig.engine.publish(client, &messages, &[]).unwrap();
+    rig.run_out(client);
+    rig.engine.set_clock(5);
+    rig.engine.batch_failed(Batch::default());
+    for _ in 0..100 {
+        rig.engine.sweep();
+        rig.writing = Some(rig.engine.take_batch().unwrap_or_default());
+        rig.step(true);
+    }
+    assert!((1..10).contains(&rig.engine.journal.unburied.len()));
+    for _ in 0..100 {
+        rig.run_out(client);
+        rig.engine.sweep();
+    }
+    assert_eq!(rig.engine.accounts[0].usage.dead_letters, 100);
+}
+
+#[test]
+fn subscriptions_that_end_unread_leave_nothing_behind() {
+    let mut rig = Rig::with_bodies(1);
+    rig.fill("unread", 0..100);
+    let client = rig.connect();
+    for browse in [false, true].repeat(20) {
+        let request = Subscribe { addresses: vec![rig.queue.clone()], browse, ..acknowledging() };
+        let id = rig.engine.subscribe(client, request).unwrap();
+        if browse {
+            rig.engine.start_browsing(client, id);
+        }
+        rig.engine.drain(client, None);
+        assert!(!rig.engine.clients[&client].outbox.items.is_empty());
+        rig.engine.unsubscribe(client, id);
+    }
+    assert_eq!(rig.engine.clients[&client].outbox.items.len(), 0);
+}
+
+#[test]
+fn acknowledgements_in_any_order_take_bounded_work() {
+    let count = 20_000;
+    for ack in [AckMode::Individual, AckMode::Cumulative] {
+        let mut rig = Rig::with_bodies(1);
+        rig.fill("acknowledged", 0..count);
+        let client = rig.subscribe(Subscribe { ack, ..acknowledging() });
+        assert_eq!(sequences(&rig.run_out(client)).len() as u64, count);
+
+        rig.engine.begin_turn(client);
+        (0..count).for_each(|sequence| rig.engine.settle(client, &verdict(sequence, Verdict::Pending)).unwrap());
+        assert!(rig.engine.has_time());
+        (0..10).for_each(|_| assert!(rig.engine.settle(client, &verdict(count, Verdict::Ack)).is_err()));
+        assert!(!rig.engine.has_time());
+
+        rig.engine.begin_turn(client);
+        let backwards: Vec<_> = (0..count * 2).rev().map(|sequence| verdict(sequence, Verdict::Ack)).collect();
+        rig.engine.publish(client, &[], &backwards).unwrap();
+        assert!(rig.engine.steps < 2 * TURN_STEPS);
+        rig.run_out(client);
+        assert!(rig.disk.is_empty());
+    }
+}
+
+#[test]
+fn settling_in_one_pass_agrees_with_settling_in_turn() {
+    for seed in 0..200 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let ack = [AckMode::Individual, AckMode::Cumulative][rng.usize(..2)];
+        let random = |_| verdict(rng.u64(..14), [Verdict::Ack, Verdict::Nack, Verdict::Nack][rng.usize(..3)]);
+        let settles: Vec<_> = (0..6).map(random).collect();
+        let [in_turn, in_one_pass] = [Engine::settle_all, Engine::settle_in_one_pass].map(|settle| {
+            let mut rig = Rig::with_bodies(1);
+            rig.fill("settled", 0..12);
+            let client = rig.subscribe(Subscribe { ack, ..acknowledging() });
+            rig.run_out(client);
+            settle(&mut rig.engine, client, &settles);
+            let flights = &rig.engine.clients[&client].subscriptions[&1].flights;
+            let left: Vec<_> = flights.iter().map(|flight| flight.entry.message.sequence).collect();
+            (left, rig.engine.accounts[0].usage.dead_letters)
+        });
+        assert_eq!(in_turn, in_one_pass, "seed {seed}");
+    }
+}
