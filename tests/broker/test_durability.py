@@ -88,6 +88,51 @@ def test_fifty_kills_under_load_lose_nothing_and_bring_nothing_back(standalone, 
     assert len(ledger.stored) >= 500 and ledger.acked
 
 
+@pytest.fixture
+def watched(standalone, tmp_path):
+    """A broker, and the file in which it counts its syncs. They fail once that is removed."""
+    broker, library, syncs = standalone(), tmp_path / "syncs.so", tmp_path / "syncs"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("syncs.c")], check=True)
+    syncs.touch()
+    broker.wrapper = ["env", f"LD_PRELOAD={library}", f"SYNCS={syncs}"]
+    return broker.start(), syncs
+
+
+@pytest.mark.parametrize("size", [10, 100_000])
+def test_no_receipt_comes_without_a_sync_and_a_failed_one_stops_the_broker(watched, wire, size):
+    broker, syncs = watched
+    client = wire(broker)
+    for _ in range(3):
+        before = syncs.stat().st_size
+        client.send(QUEUE, "x" * size, **PERSISTENT)
+        assert syncs.stat().st_size > before
+    syncs.unlink()
+    with pytest.raises(Refused):
+        client.send(QUEUE, "y" * size, **PERSISTENT)
+    assert broker.process.wait(PATIENCE) != 0 and "check the file and its disk" in broker.log()
+    syncs.touch()
+    assert drain(wire(broker.start()), QUEUE)[:3] == ["x" * size] * 3
+
+
+def test_concurrent_sends_share_their_syncs(watched, wire):
+    broker, syncs = watched
+    client, before = wire(broker), syncs.stat().st_size
+    client.write(b"".join(frame("SEND", {"destination": QUEUE, "receipt": it, **PERSISTENT}) for it in range(2000)))
+    assert [int(client.answer()["receipt-id"]) for _ in range(2000)] == list(range(2000))
+    assert syncs.stat().st_size - before < 200
+
+
+def test_a_stop_under_load_answers_every_send_that_it_stored(standalone, wire):
+    broker, ledger = standalone().start(), Ledger()
+    with ThreadPoolExecutor() as threads:
+        producing = threads.submit(ledger.produce, wire(broker))
+        assert ledger.under_way.wait(PATIENCE)
+        broker.stop()
+        producing.result()
+    assert broker.process.returncode == 0
+    assert list(map(int, drain(wire(broker.start()), QUEUE))) == sorted(ledger.stored)
+
+
 def test_a_restart_keeps_what_lasts_and_only_that(standalone, wire):
     broker, durable = standalone().start(), {"activemq.subscriptionName": "d", "selector": "n > 1"}
     client = wire(broker, hello={"client-id": "c"})

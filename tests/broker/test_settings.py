@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import time
 
 import pytest
 from broker.wire import Wire
@@ -234,6 +235,15 @@ def test_metrics_and_health_follow_the_traffic_and_the_region(world):
     wait_until(lambda: broker.get("/healthz")[0] == 503)
     assert broker.metric("healthy") == 0
     assert round_trip(world.closing(Wire(broker, identity)), "/topic/T.acme.t")
+
+
+def test_the_broker_renews_its_own_certificate(world):
+    region = world.region("east", "--leaf-ttl", "4s")
+    broker = world.standalone(region).start()
+    first = broker.metric("leaf_expiry_timestamp_seconds")
+    wait_until(lambda: time.time() > first + 1)
+    assert broker.metric("leaf_expiry_timestamp_seconds") > first
+    assert round_trip(world.closing(Wire(broker, region.enroll("acme"))), OWN)
 
 
 def test_a_broker_enrols_at_first_start_and_an_agent_cannot_be_one(world, region, agent, name):
