@@ -90,8 +90,9 @@ mod tests {
 
     #[test]
     fn a_commit_that_waits_for_its_turn_still_counts() {
-        let message = Message { body: vec![0; 10 << 20].into(), ..Message::sample(&Address::queue("q"), 1, &[]) };
-        let (messages, mut transactions) = (vec![Arc::new(message); 25], Transactions::new(Share::new(None).into()));
+        let body = vec![0; 10 << 20].into();
+        let message = Arc::new(Message { body, ..Message::sample(&Address::queue("q"), 1, &[]) });
+        let (messages, mut transactions) = (vec![message; 25], Transactions::new(Share::new(None).into()));
         let mut commit = || {
             transactions.begin("t")?;
             _ = transactions.send("t", messages.clone());
