@@ -32,3 +32,25 @@ fn contradictions_are_refused() {
     assert!(error(&[("bridge_tenants", "west=acme;west=globex")]).contains("twice"));
     assert!(error(&[("tenant_max_rate", "0")]).contains("from 1"));
 }
+
+#[test]
+fn brokers_read_back_what_was_set() {
+    let read = |it: Settings| (it.require_client_auth(), it.regional_ca(), it.log_allow(), it.limits().rate);
+    assert_eq!(read(Settings::new([]).unwrap()), (true, true, false, None));
+    let changed = Settings::new([
+        ("broker_require_client_auth", "false"),
+        ("broker_security_secret", "s"),
+        ("security_regional_ca", "false"),
+        ("broker_security_log_allow", "true"),
+        ("tenant_max_rate", "7"),
+    ]);
+    assert_eq!(read(changed.unwrap()), (false, false, true, Some(7)));
+}
+
+#[test]
+fn a_legacy_name_is_well_formed_and_no_wildcard() {
+    assert!(Settings::new([("legacy_destinations", "acme=a.b,c.>")]).is_ok());
+    for bad in ["a..b", "a.*", "*.>", "ActiveMQ.DLQ"] {
+        assert!(error(&[("legacy_destinations", &format!("acme={bad}"))]).contains("not a full name"), "{bad}");
+    }
+}

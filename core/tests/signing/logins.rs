@@ -1,11 +1,22 @@
-use tenantry_core::ErrorKind::{Clock, Expired, Replayed};
-use tenantry_core::blazingmq::{Gate, GateSettings};
+use std::collections::BTreeMap;
+
+use tenantry_core::ErrorKind::{Clock, Denied, Expired, Replayed};
+use tenantry_core::blazingmq::{Gate, GateSettings, Request, Session};
 
 use super::*;
 
+fn settings(changes: &[(&str, &str)]) -> GateSettings {
+    let mut pairs = BTreeMap::from([("identityDir", "unused"), ("audience", "mq"), ("allowed_tenants", "acme")]);
+    pairs.extend(changes.iter().copied());
+    GateSettings::new(&Vec::from_iter(pairs), false).unwrap()
+}
+
 fn gate(started: u64) -> Gate {
-    let settings = [("identityDir", "unused"), ("audience", "mq"), ("allowed_tenants", "acme")];
-    Gate::new(GateSettings::new(&settings, false).unwrap(), started)
+    Gate::new(settings(&[]), started)
+}
+
+fn log_in(gate: &Gate, verifier: &Verifier, sender: &Sender) -> Result<Session> {
+    gate.authenticate(verifier, sender.login("mq", NOW).unwrap().as_bytes(), NOW)
 }
 
 #[test]
@@ -38,4 +49,54 @@ fn a_fresh_login_of_an_expired_leaf_is_refused() {
     let region = Region::new();
     let login = region.sender("acme").login("mq", NOW + DAY).unwrap();
     assert_eq!(refusal(gate(NOW).authenticate(&region.verifier(&[]), login.as_bytes(), NOW + DAY + 1)), Some(Expired));
+}
+
+#[test]
+fn only_a_listed_tenant_or_a_superuser_logs_in() {
+    let region = Region::new();
+    let (verifier, gate) = (region.verifier(&[]), gate(NOW));
+    let outcome = |tenant| refusal(log_in(&gate, &verifier, &region.sender(tenant)));
+    assert_eq!(["acme", "cresco-system", "globex"].map(outcome), [None, None, Some(Denied)]);
+}
+
+#[test]
+fn a_session_asks_within_its_role_and_no_login_asks_nothing() {
+    let region = Region::new();
+    let (verifier, closed) = (region.verifier(&[]), gate(NOW));
+    let [tenant, superuser] =
+        ["acme", "cresco-system"].map(|it| log_in(&closed, &verifier, &region.sender(it)).unwrap());
+    let open = Gate::new(settings(&[("allow_anonymous", "true")]), NOW);
+    for (request, wanted) in [
+        (Request::Client, [true, true, false, true]),
+        (Request::Peer, [false, true, false, true]),
+        (Request::Admin, [false, true, false, false]),
+        (Request::Read("bmq://T.acme/orders"), [true, true, false, true]),
+        (Request::Write("bmq://T.globex/orders"), [false, true, false, true]),
+        (Request::Read("bmq://acme/orders"), [false, true, false, true]),
+    ] {
+        let askers = [(&closed, Some(&tenant)), (&closed, Some(&superuser)), (&closed, None), (&open, None)];
+        let allowed = askers.map(|(gate, session)| gate.authorize(verifier.policy(), session, request).is_ok());
+        assert_eq!(allowed, wanted, "{request:?}");
+    }
+}
+
+#[test]
+fn each_weakening_setting_gives_one_warning() {
+    assert!(settings(&[]).warnings().is_empty());
+    for pair @ (name, _) in [("allow_anonymous", "true"), ("single_use", "false"), ("allowed_tenants", "a,b")] {
+        assert!(matches!(settings(&[pair]).warnings()[..], [warning] if warning.starts_with(name)), "{name}");
+    }
+}
+
+#[test]
+fn a_login_is_for_one_audience_and_one_use() {
+    let region = Region::new();
+    let (sender, verifier, gate) = (region.sender("acme"), region.verifier(&[]), gate(NOW));
+    let present = |login: &str, now| refusal(gate.authenticate(&verifier, login.as_bytes(), now));
+    assert_eq!(present(&sender.login("other", NOW).unwrap(), NOW), Some(ErrorKind::WrongDestination));
+    let login = sender.login("mq", NOW).unwrap();
+    assert_eq!([NOW, NOW, NOW + 60].map(|now| present(&login, now)), [None, Some(Replayed), Some(Replayed)]);
+    assert_eq!(present(&sender.login("mq", NOW).unwrap(), NOW + 60), None, "another of the same age is still good");
+    let made = |length| refusal(sender.login(&"a".repeat(length), NOW));
+    assert_eq!([0, 255, 256].map(made), [Some(ErrorKind::InvalidArgument), None, Some(ErrorKind::TooLarge)]);
 }

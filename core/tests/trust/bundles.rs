@@ -100,7 +100,8 @@ fn a_region_that_is_left_out_of_a_complete_update_loses_its_scope_and_stays_know
 
 #[test]
 fn a_new_region_key_ends_the_old_keys_cas() {
-    let (east, old, new) = (Issuer::new("east"), Issuer::new("west"), Issuer::new("west"));
+    let (east, mut old, new) = (Issuer::new("east"), Issuer::new("west"), Issuer::new("west"));
+    old.record.sequence = new.record.sequence + 1;
     let bundle = east.bundle(vec![old.entry("acme")]);
     let (waiting, _) = east.advance(&bundle, vec![RegionUpdate { record: None, ..new.entry("acme") }], NOW);
     assert_eq!(kind(waiting.verify_leaf(old.issue("acme"), NOW)), ErrorKind::Untrusted);
@@ -162,4 +163,24 @@ fn a_record_counts_only_for_the_region_that_it_names() {
     let west = Issuer::new("west");
     assert!(Record::verify(&west.signed(), &parse("west"), west.pin()).is_ok());
     assert_eq!(kind(Record::verify(&west.signed(), &parse("east"), west.pin())), ErrorKind::Untrusted);
+}
+
+#[test]
+fn a_repeated_update_is_no_error_and_the_own_record_is_kept_as_signed() {
+    let (east, west) = (Issuer::new("east"), Issuer::new("west"));
+    let entries = vec![east.entry("*"), west.entry("acme")];
+    let (update, own) = (east.update(0, 1, entries.clone()), entries[0].record.as_deref());
+    let (bundle, skipped) = east.bundle(vec![west.entry("acme")]).apply(&update, NOW).unwrap();
+    assert_eq!((skipped, bundle.own_record(), bundle.regions().count()), (vec![], own, 2));
+}
+
+#[test]
+fn a_revocation_of_a_tenant_or_a_ca_lasts_to_its_end() {
+    let (tenant, ca) = (TenantRevocation { cutoff: NOW, until: NOW }, Issuer::new("east").pin());
+    let revoked = Revocations { tenants: [(parse("acme"), tenant)].into(), cas: [(ca, NOW)].into(), nodes: [].into() };
+    for (now, left) in [(NOW, revoked.clone()), (NOW + 1, Revocations::default())] {
+        let mut merged = revoked.clone();
+        merged.merge(&Revocations::default(), now);
+        assert_eq!(merged, left);
+    }
 }

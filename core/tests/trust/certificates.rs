@@ -2,7 +2,7 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpos
 use tenantry_core::bundle::ServerRegion;
 use tenantry_core::ca::{self, BACKDATE, MAX_HOSTS};
 use tenantry_core::cert::{MAX_CERTIFICATE, MAX_CHAIN};
-use tenantry_core::{Agent, ErrorKind, Identity, Leaf, Region, SigningKey, Tenant};
+use tenantry_core::{Agent, ErrorKind, Identity, Leaf, Region, SigningKey, Tenant, Uid};
 
 use crate::{DAY, Issuer, NOW, kind, parse};
 
@@ -14,10 +14,18 @@ const SOME_UID: &str = "0b7e1c0a-3f5d-4c1e-9a2b-6d8f0e1a2b3c";
 
 /// What the holder of a CA key can sign without this crate's help.
 fn forge(by: &Issuer, subject: impl IntoIterator<Item = (DnType, &'static str)>) -> Vec<u8> {
-    let mut params = CertificateParams::default();
+    forge_for(by, subject, ExtendedKeyUsagePurpose::ClientAuth)
+}
+
+fn forge_for(
+    by: &Issuer,
+    subject: impl IntoIterator<Item = (DnType, &'static str)>,
+    usage: ExtendedKeyUsagePurpose,
+) -> Vec<u8> {
+    let mut params = CertificateParams::new(["mq.example".into()]).unwrap();
     params.distinguished_name = DistinguishedName::new();
     subject.into_iter().for_each(|(attribute, value)| params.distinguished_name.push(attribute, value));
-    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+    params.extended_key_usages = vec![usage];
     let key = KeyPair::try_from(by.ca.key().pkcs8()).unwrap();
     let issuer = rcgen::Issuer::from_ca_cert_der(&by.ca.certificate().der().into(), key).unwrap();
     params.signed_by(SigningKey::generate().unwrap().public(), &issuer).unwrap().der().to_vec()
@@ -104,6 +112,8 @@ fn a_leaf_holds_from_a_minute_before_its_issue_to_its_last_second() {
     }
     assert_eq!(kind(bundle.verify_leaf(leaf.clone(), NOW + DAY + 1)), ErrorKind::Expired);
     assert_eq!(kind(bundle.verify_leaf(leaf.clone(), NOW - BACKDATE - 1)), ErrorKind::Clock);
+    let within = [NOW - BACKDATE - 1, NOW - BACKDATE, NOW + DAY, NOW + DAY + 1].map(|at| leaf.validity().contains(at));
+    assert_eq!(within, [false, true, true, false]);
     assert!(bundle.verify_leaf(leaf, NOW - 600).unwrap_err().to_string().contains("clock"));
 }
 
@@ -192,5 +202,24 @@ fn pem_files_read_the_same_however_they_were_saved() {
     }
     for file in saved(&key.to_pem()) {
         assert_eq!(SigningKey::from_pem(file.as_bytes()).unwrap().public(), key.public());
+    }
+}
+
+#[test]
+fn a_leaf_counts_only_for_the_use_that_it_states() {
+    let east = Issuer::new("east");
+    let uses = |usage| {
+        let (bundle, chain) = (east.bundle(vec![]), [forge_for(&east, subject("_broker", "east"), usage)]);
+        (bundle.verify(&chain, NOW).is_ok(), bundle.verify_server(&chain, "mq.example", ServerRegion::Own, NOW).is_ok())
+    };
+    assert_eq!(uses(ExtendedKeyUsagePurpose::ClientAuth), (true, false));
+    assert_eq!(uses(ExtendedKeyUsagePurpose::ServerAuth), (false, true));
+}
+
+#[test]
+fn a_uid_is_a_uuid_in_lower_case() {
+    assert!(SOME_UID.parse::<Uid>().is_ok());
+    for bad in [&SOME_UID[1..], &SOME_UID.to_uppercase(), &SOME_UID.replace('b', "\n")] {
+        assert!(bad.parse::<Uid>().is_err(), "{bad}");
     }
 }

@@ -314,3 +314,22 @@ fn a_global_takes_its_own_record_from_nobody() {
     mesh.merge(&from, &Batch { globals, regions: vec![] }, SOURCE, 1);
     assert!(mesh.regions().is_empty());
 }
+
+#[test]
+fn a_store_that_keeps_each_change_under_its_id_gives_the_mesh_back() {
+    let (mut viewer, mut global, west) = pair("acme,globex");
+    let (mut store, mut since) = (std::collections::BTreeMap::new(), 0);
+    for tenants in ["acme,globex", "acme"] {
+        global.grant(&west, tenants);
+        viewer.hear(&[&global], &[&west]);
+        store.extend(viewer.mesh.entries(since).map(|entry| (entry.id(), entry)));
+        since = viewer.mesh.cursor();
+        assert_eq!(viewer.mesh.entries(since).count(), 0);
+    }
+    let mut loaded = Mesh::default();
+    store.into_values().for_each(|entry| loaded.load(entry));
+    assert_eq!(
+        (loaded.cursor(), loaded.regions(), loaded.globals()),
+        (since, viewer.mesh.regions(), viewer.mesh.globals())
+    );
+}
