@@ -18,9 +18,10 @@ from harness.world import World
 
 TENANTS = [f"t{number}" for number in range(9_999)] + ["acme"]
 # Two JVMs compile the same code differently, so each broker is started afresh this often.
-FORKS = 4
+FORKS = 3
 SECONDS = 1
-WARM_UP = 10
+# Rounds that do not count. One long run would not do: the JVM compiles again once clients have come and gone.
+WARM_UP = 15
 AUTHORIZATION = """
 <simpleAuthenticationPlugin anonymousAccessAllowed="true" anonymousGroup="acme"/>
 <authorizationPlugin><map><authorizationMap><authorizationEntries>
@@ -43,11 +44,10 @@ def brokers(directory: Path, identity: Identity) -> dict[str, ActiveMQ]:
     return dict(found)
 
 
-def rounds(running: dict[str, ActiveMQ], measure: Callable[[ActiveMQ, int], float]) -> list[Round]:
-    """One round in each order of the brokers."""
-    for broker in running.values():
-        measure(broker, WARM_UP)
-    return [{name: measure(running[name], SECONDS) for name in order} for order in itertools.permutations(running)]
+def rounds(running: dict[str, ActiveMQ], measure: Callable[[ActiveMQ], float]) -> list[Round]:
+    """Two rounds in each order of the brokers."""
+    orders = [tuple(running)] * WARM_UP + list(itertools.permutations(running)) * 2
+    return [{name: measure(running[name]) for name in order} for order in orders][WARM_UP:]
 
 
 def fork() -> dict[str, list[Round]]:
@@ -59,13 +59,13 @@ def fork() -> dict[str, list[Round]]:
         command = [*java(flags=[]), "OpenWireLoad"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as generator:
 
-            def openwire(broker: ActiveMQ, seconds: int) -> float:
+            def openwire(broker: ActiveMQ) -> float:
                 assert generator.stdout
-                print(broker.ports["ssl"], client.dir, "T.acme.bench", seconds, file=generator.stdin, flush=True)
+                print(broker.ports["ssl"], client.dir, "T.acme.bench", SECONDS, file=generator.stdin, flush=True)
                 return float(generator.stdout.readline())
 
             found = {"OpenWire": rounds(running, openwire)}
-        found["STOMP"] = rounds(running, lambda broker, seconds: load(broker, client, "topic", "fan", seconds, 1))
+        found["STOMP"] = rounds(running, lambda broker: load(broker, client, "topic", "fan", SECONDS, 1))
         return found
 
 
