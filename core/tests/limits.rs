@@ -120,6 +120,13 @@ fn a_setting() {
 }
 
 #[test]
+fn a_legacy_name() {
+    let [longest, huge] = [511, 200_000].map(|segments| format!("acme={}aa.>", "a.".repeat(segments)));
+    assert_eq!(Settings::new([("legacy_destinations", &*longest)]).err(), None);
+    refused(KIB, || Settings::new([("legacy_destinations", &*huge)]));
+}
+
+#[test]
 fn a_record_holds_60_000_revoked_nodes() {
     let ca = HostCa::generate("east", NOW).unwrap();
     let uids: Vec<_> = (0..70_000).map(|n| format!("00000000-0000-4000-8000-{n:012}")).collect();

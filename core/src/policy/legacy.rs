@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::str::FromStr;
 
 use super::destination::first_segment;
-use super::{Destination, settings};
+use super::{Destination, MAX_DESTINATION, settings};
+use crate::error::check_size;
 use crate::names::list;
 use crate::text::Quoted;
 use crate::{Error, ErrorKind, Result, Tenant};
@@ -39,6 +40,7 @@ impl FromStr for Legacy {
             let tenant = Tenant::ordinary(tenant)?;
             for pattern in list(patterns, ',') {
                 let name = pattern.strip_suffix(".>").unwrap_or(pattern);
+                check_size("the name", name.len(), MAX_DESTINATION)?;
                 let plain = Destination::queue(name);
                 if !plain.is_well_formed() || plain.is_wildcard() || matches!(first_segment(name).0, "T" | "ActiveMQ") {
                     return Err(ErrorKind::InvalidArgument.because(format!(
