@@ -188,8 +188,7 @@ impl Authority {
         })
     }
 
-    /// Drops the key to which `region` is pinned here, and any grant or invitation for it. Returns the key that took
-    /// its place.
+    /// Drops the key to which `region` is pinned here, and any grant to it. Returns the key that took its place.
     pub fn drop_pin(&self, region: &Region) -> Result<Option<Fingerprint>> {
         self.change(|change| {
             let (view, millis) = (change.view.clone(), change.millis);
@@ -202,8 +201,6 @@ impl Authority {
             if view.grants().is_ok_and(|own| own.regions.get(region).is_some_and(|edge| edge.key == old)) {
                 change.set_edge(Role::Region, region, None)?;
             }
-            // Whoever took the key may have taken a spare invitation too, and would be the first to use it.
-            change.void_invitations(Role::Region, region)?;
             change.recompute()?;
             change.note("drop", format!("key {old} of region {region}"));
             match change.view.mesh.regions().get(region).filter(|member| !member.dropped).map(|member| member.key) {
@@ -270,8 +267,8 @@ impl Change<'_> {
         if let Some(first) = known.into_iter().chain(pinned.map(|member| member.key)).find(|first| *first != key) {
             let remedy = if *role == Role::Region { "drop --region" } else { "withdraw --global" };
             return Err(ErrorKind::Untrusted.because(format!(
-                "{} '{name}' is pinned to key {first}, not {key}; if it has a new key, run `tenantry global \
-                 {remedy} {name}` at the global, and invite it again",
+                "{} '{name}' is pinned to key {first}, not {key}; if it has a new key, first run `tenantry global \
+                 {remedy} {name}` at the global",
                 role.name()
             )));
         }

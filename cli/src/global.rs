@@ -44,7 +44,7 @@ pub(crate) enum Command {
         #[arg(long)]
         tenants: Option<TenantSet>,
     },
-    /// Drop the key pinned for a region, with its grant and invitations, so that a new key can be invited
+    /// Drop the key pinned for a region, and any grant to it, so that its new key is accepted
     #[command(after_help = "Example:\n  tenantry global drop --dir g1 --region east")]
     Drop(service::DropPin),
     /// Change settings

@@ -121,11 +121,8 @@ fn a_new_key_for_a_name_is_refused_at_each_service_until_the_old_is_dropped() {
     assert!(message(east.drop_pin(&name)).contains("still grants"));
     assert!(east.drop_pin(&parse("east")).is_err());
 
-    let for_east = global.invitation(&east, "acme");
     assert_eq!(global.drop_pin(&name).unwrap(), None);
-    assert_eq!(kind(west.join(&invitation, &TenantSet::All)), ErrorKind::Denied, "a drop voids spare invitations");
-    east.join(&for_east, &TenantSet::All).unwrap();
-    global.admit(&west, "acme");
+    west.join(&invitation, &TenantSet::All).unwrap();
     wait_until(|| east.audit_log().contains("refused key"));
     let agent = leaf(&west.enrol("acme", "w1"));
     assert_eq!((east.scope("west"), verdict(&broker, &agent)), (None, Err(ErrorKind::Untrusted)));
