@@ -1,4 +1,4 @@
-use tenantry_core::policy::AdvisorySubject;
+use tenantry_core::policy::{AdvisorySubject, NO_REPLY_ACROSS_BRIDGE};
 
 use super::*;
 
@@ -62,6 +62,38 @@ fn wildcard_demand_is_spelt_out_for_the_tenants_carried() {
     assert_eq!(demand("_broker|west|mq", "T.acme.x"), ["T.acme.x"]);
     assert_eq!(demand("_broker|west|mq", "T.globex.x"), [""; 0]);
     assert_eq!(demand("_broker|east|mq", "T.*.x"), ["T.*.x"]);
+}
+
+#[test]
+fn demand_is_spelt_out_for_at_most_256_tenants() {
+    let mesh = Mesh::new();
+    for (count, names) in [(256, 256), (257, 1)] {
+        let tenants: Vec<_> = (0..count).map(|number| format!("t{number}")).collect();
+        let policy = mesh.policy(&[("bridge_tenants", &format!("west={}", tenants.join(",")))]);
+        let bridge = mesh.admit(&policy, "_broker|west|mq");
+        assert_eq!(policy.narrow_demand(&bridge, Destination::queue("T.*.x")).len(), names);
+    }
+}
+
+#[test]
+fn with_another_pki_only_the_own_regions_bridges_carry_anything_unasked() {
+    let mesh = Mesh::new();
+    let pairs = [("security_regional_ca", "false"), ("broker_regions", "east,west"), ("tenant_namespacing", "false")];
+    let policy = TenantPolicy::without_bundle(Settings::new(pairs).unwrap().into()).unwrap();
+    for (peer, carried) in [("_broker|east|mq", true), ("_broker|west|mq", false)] {
+        let rows = ["T.acme.x", "agent.event", "east_a1"].map(|name| (name, carried, carried));
+        check(&policy, &mesh.admit(&policy, peer), &rows);
+    }
+    assert_eq!(["acme.DLQ", "ActiveMQ.DLQ"].map(|name| policy.owner(name)), [Some("acme"), None]);
+}
+
+#[test]
+fn a_reply_that_cannot_cross_a_bridge_is_refused_with_that_reason() {
+    let mesh = Mesh::new();
+    let policy = mesh.policy(&[]);
+    let reply = |name| reason(&policy, &mesh.admit(&policy, "acme|east|a1"), Action::Write, name);
+    assert_eq!(reply(NO_REPLY_ACROSS_BRIDGE), Reason::TemporaryAcrossBridge);
+    assert_eq!(reply("T.acme.west_a2"), Reason::WriteToInbox);
 }
 
 #[test]
