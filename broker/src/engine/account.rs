@@ -26,6 +26,8 @@ const MAX_WRITING: usize = 2 << 20;
 const MAX_STAGED: usize = 256 << 20;
 /// Large frames that a tenant may be half-way through at once.
 const MAX_LARGE_FRAMES: usize = 16;
+/// Pairs of a tenant's subscription and a queue that it reads, which wildcards multiply.
+pub(super) const MAX_SEATS: usize = 1 << 20;
 /// How far a sender may run ahead of its rate.
 const BURST: Duration = Duration::from_millis(100);
 
@@ -49,6 +51,7 @@ pub(super) struct Account {
     pub(super) is_bridge: bool,
     pub(super) usage: Usage,
     pub(super) wildcards: usize,
+    pub(super) seats: usize,
     /// Bytes of selectors.
     pub(super) selectors: usize,
     pub(super) cached: usize,
@@ -79,6 +82,15 @@ impl Account {
         self.is_swamped() || self.writing > MAX_WRITING
     }
 
+    pub(super) fn check_seats(&self, more: usize) -> Result<()> {
+        if self.seats + more <= MAX_SEATS || more == 0 || self.is_bridge {
+            return Ok(());
+        }
+        Err(ErrorKind::Denied.because(format!(
+            "the tenant would pass {MAX_SEATS} pairs of a subscription and a queue, the limit; use narrower wildcards"
+        )))
+    }
+
     /// Refuses to let `wanted` pass `limit`.
     pub(super) fn check(&self, setting: &str, wanted: u64, limit: Option<u64>) -> Result<()> {
         let Some(limit) = limit.filter(|limit| wanted > *limit && !self.is_bridge) else { return Ok(()) };
@@ -100,6 +112,7 @@ impl Engine {
             is_bridge,
             usage: Usage::default(),
             wildcards: 0,
+            seats: 0,
             selectors: 0,
             cached: 0,
             loading: 0,

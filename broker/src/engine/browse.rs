@@ -18,12 +18,15 @@ pub(super) struct Browse {
     queues: Vec<(QueueId, u64)>,
     /// The next key to show.
     cursor: u64,
+    /// How many queues it began with, which count against its tenant until it is unsubscribed.
+    pub(super) seats: usize,
 }
 
 impl Engine {
     pub(super) fn begin_browse(&self, queues: impl DoubleEndedIterator<Item = QueueId>) -> Browse {
         let queues = queues.rev().filter_map(|id| Some((id, self.queues.get(&id)?.backlog.next_place)));
-        Browse { queues: queues.collect(), cursor: 0 }
+        let queues: Vec<_> = queues.collect();
+        Browse { seats: queues.len(), queues, cursor: 0 }
     }
 
     /// Shows a browser its next page, asks the store for it, or tells it of the end.

@@ -8,7 +8,7 @@ use super::account::{MAX_CACHED, MAX_IN_FLIGHT, MAX_RESIDENT};
 use super::client::{Event, Item};
 use super::queue::{Entry, Purpose, Queue};
 use super::subscribe::{AckMode, Subscription};
-use super::{Engine, QueueId, Subscriber, Verdict};
+use super::{Engine, QueueId, Seat, Subscriber, Verdict};
 use crate::message::GROUP;
 
 /// Bytes that one subscription may hold unacknowledged, whatever its prefetch.
@@ -27,9 +27,17 @@ pub(super) struct Flight {
 }
 
 impl Queue {
+    /// The consumer whose turn it is.
+    fn take_turn(&mut self) -> Option<(Seat, Subscriber)> {
+        let from = self.exclusive.first().unwrap_or(&self.turn);
+        let (seat, consumer) = self.consumers.range(from..).next().or_else(|| self.consumers.first_key_value())?;
+        self.turn = seat + 1;
+        Some((*seat, consumer.subscriber))
+    }
+
     /// The first ready message that a consumer takes, or that has expired.
-    fn next_for(&mut self, turn: usize, wants: &Subscription, now: u64, steps: &mut usize) -> Option<u64> {
-        let (horizon, consumer) = (self.horizon(), &mut self.consumers[turn]);
+    fn next_for(&mut self, seat: Seat, wants: &Subscription, now: u64, steps: &mut usize) -> Option<u64> {
+        let (horizon, consumer) = (self.horizon(), self.consumers.get_mut(&seat)?);
         // A subscription's own queue was filtered on the way in.
         let selector = wants.selector.as_ref().filter(|_| matches!(self.purpose, Purpose::Named(_)));
         for (key, Entry { message, .. }) in self.ready.range(consumer.cursor..).take_while(|(key, _)| **key < horizon) {
@@ -40,6 +48,7 @@ impl Queue {
                 let group = message.properties.get(GROUP).map(|name| FxBuildHasher.hash_one(name) % GROUP_BUCKETS);
                 let holder = group.map(|group| *self.groups.entry(group).or_insert(consumer.subscriber));
                 if holder.is_none_or(|holder| holder == consumer.subscriber) {
+                    consumer.holds_groups |= holder.is_some();
                     return Some(*key);
                 }
             }
@@ -57,20 +66,23 @@ impl Engine {
     pub(super) fn dispatch(&mut self, id: QueueId) {
         let Some(queue) = self.queues.get_mut(&id) else { return };
         queue.dirty = false;
-        let exclusive = queue.consumers.iter().position(|consumer| consumer.exclusive);
+        if let Some(key) = queue.rewind.take() {
+            queue.consumers.values_mut().for_each(|consumer| consumer.cursor = consumer.cursor.min(key));
+        }
         let (mut passes, mut steps, mut is_wanted) = (0, 0, false);
         while passes < queue.consumers.len() && !(queue.ready.is_empty() && queue.horizon() == u64::MAX) {
             if steps > MAX_STEPS {
                 self.stalled.insert(id);
                 break;
             }
-            let turn = exclusive.unwrap_or(queue.turn % queue.consumers.len());
-            (queue.turn, passes, steps) = (turn + 1, passes + 1, steps + 8);
-            let subscriber = queue.consumers[turn].subscriber;
+            let Some((seat, subscriber)) = queue.take_turn() else { break };
+            (passes, steps) = (passes + 1, steps + 8);
             let Some(client) = self.clients.get_mut(&subscriber.client) else { continue };
             let Some(subscription) = client.subscriptions.get_mut(&subscriber.id) else { continue };
             if subscription.held >= subscription.prefetch || subscription.held_bytes >= MAX_HELD {
-                if std::mem::replace(&mut queue.consumers[turn].starved_in, subscription.round) != subscription.round {
+                if let Some(consumer) = queue.consumers.get_mut(&seat)
+                    && std::mem::replace(&mut consumer.starved_in, subscription.round) != subscription.round
+                {
                     subscription.starved.push(id);
                 }
                 continue;
@@ -79,7 +91,7 @@ impl Engine {
                 self.stalled.insert(id);
                 continue;
             }
-            let next = queue.next_for(turn, subscription, self.now, &mut steps);
+            let next = queue.next_for(seat, subscription, self.now, &mut steps);
             let Some((key, entry)) =
                 next.and_then(|key| Some((key, queue.remove(key, &mut self.accounts[queue.account])?)))
             else {

@@ -21,6 +21,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use tenantry_core::Error;
 use tenantry_core::policy::{Limits, TenantPolicy};
 use tokio::sync::Notify;
 
@@ -40,6 +41,8 @@ pub(crate) type ClientId = u64;
 pub(crate) type SubscriptionId = u64;
 pub(crate) type QueueId = u64;
 type AccountId = usize;
+/// A subscription's place among one queue's consumers. Those that come later have higher ones.
+type Seat = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Subscriber {
@@ -71,6 +74,7 @@ pub(crate) struct Engine {
     newcomers: Vec<ClientId>,
     queues: FxHashMap<QueueId, queue::Queue>,
     next_queue: QueueId,
+    next_seat: Seat,
     named: BTreeMap<Arc<str>, QueueId>,
     durables: HashMap<DurableName, QueueId>,
     /// The creator of each temporary destination, and its queue unless it is a topic.
@@ -89,6 +93,8 @@ pub(crate) struct Engine {
     stalled: HashSet<QueueId>,
     /// Browsers that wait for their tenant to have room for a page, to ask again at the next tick.
     postponed: Vec<Subscriber>,
+    /// Clients to close before the lock is released, whose wildcard had no seat at a new queue.
+    unseated: Vec<(ClientId, Error)>,
     /// Expired messages on their way to a dead-letter queue.
     expired: Vec<(QueueId, u64, queue::Entry)>,
     journal: journal::Journal,
@@ -111,6 +117,7 @@ impl Engine {
             newcomers: Vec::new(),
             queues: FxHashMap::default(),
             next_queue: 1,
+            next_seat: 0,
             named: BTreeMap::new(),
             durables: HashMap::new(),
             temporaries: HashMap::new(),
@@ -122,6 +129,7 @@ impl Engine {
             dirty: Vec::new(),
             stalled: HashSet::new(),
             postponed: Vec::new(),
+            unseated: Vec::new(),
             expired: Vec::new(),
             journal: journal::Journal::default(),
             wakes: Vec::new(),
@@ -135,7 +143,10 @@ impl Engine {
 
     /// Hands out what has become ready since the last call.
     pub(crate) fn flush(&mut self) {
-        while !self.dirty.is_empty() {
+        while !(self.dirty.is_empty() && self.unseated.is_empty()) {
+            for (client, why) in std::mem::take(&mut self.unseated) {
+                self.close(client, Some(why));
+            }
             for queue in std::mem::take(&mut self.dirty) {
                 self.dispatch(queue);
             }

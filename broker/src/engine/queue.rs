@@ -3,7 +3,7 @@
 //! A message's key is its lane, one for each priority with the highest first, and then its place in order of
 //! arrival. Within a lane, every message from `spilled_from` on is on disk only.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -12,8 +12,8 @@ use tenantry_core::Result;
 
 use super::account::{Account, MAX_CACHED, MAX_RESIDENT};
 use super::journal::{Load, Op};
-use super::subscribe::selector_bytes;
-use super::{AccountId, ClientId, Engine, QueueId, Subscriber, Target};
+use super::subscribe::{Subscription, selector_bytes};
+use super::{AccountId, ClientId, Engine, QueueId, Seat, Subscriber, Target};
 use crate::address::{Address, Kind};
 use crate::message::Message;
 use crate::selector::Selector;
@@ -126,7 +126,7 @@ pub(super) struct Consumer {
     pub(super) cursor: u64,
     /// Whether it named this queue, rather than matched it.
     pub(super) by_name: bool,
-    pub(super) exclusive: bool,
+    pub(super) holds_groups: bool,
     /// Its subscription's round in which this queue was last listed as starved.
     pub(super) starved_in: u64,
 }
@@ -137,9 +137,13 @@ pub(super) struct Queue {
     pub(super) feed: Feed,
     pub(super) backlog: Backlog,
     pub(super) ready: BTreeMap<u64, Entry>,
-    pub(super) consumers: Vec<Consumer>,
-    /// The consumer whose turn is next.
-    pub(super) turn: usize,
+    pub(super) consumers: BTreeMap<Seat, Consumer>,
+    /// The consumers that want everything. The first of them gets it.
+    pub(super) exclusive: BTreeSet<Seat>,
+    /// The next turn goes to the first consumer from this seat on.
+    pub(super) turn: Seat,
+    /// The key that every cursor goes back to at the next dispatch.
+    pub(super) rewind: Option<u64>,
     /// The consumer of each message group, by a hash of its name.
     pub(super) groups: FxHashMap<u64, Subscriber>,
     /// Whether the store has heard of it.
@@ -200,7 +204,7 @@ impl Queue {
         if entry.message.expires != 0 {
             self.next_expiry = self.next_expiry.min(entry.message.expires);
         }
-        self.consumers.iter_mut().for_each(|consumer| consumer.cursor = consumer.cursor.min(key));
+        self.rewind = Some(self.rewind.map_or(key, |earlier| earlier.min(key)));
         self.ready.insert(key, entry);
     }
 
@@ -278,7 +282,11 @@ impl Engine {
         let matching = self.wildcards.matching(address, &mut steps);
         let reaching = matching.filter(|(pattern, it)| self.reaches(it.client, pattern, address));
         for subscriber in reaching.map(|(_, subscriber)| *subscriber).collect::<Vec<_>>() {
-            self.attach(subscriber, id, false);
+            let payer = self.clients.get(&subscriber.client).map(|client| &self.accounts[client.account]);
+            match payer.map_or(Ok(()), |payer| payer.check_seats(1)) {
+                Ok(()) => self.attach(subscriber, id, false),
+                Err(why) => self.unseated.push((subscriber.client, why)),
+            }
         }
         self.steps += steps;
         Ok(id)
@@ -309,8 +317,10 @@ impl Engine {
             feed: Feed::default(),
             backlog: Backlog::default(),
             ready: BTreeMap::new(),
-            consumers: Vec::new(),
+            consumers: BTreeMap::new(),
+            exclusive: BTreeSet::new(),
             turn: 0,
+            rewind: None,
             groups: FxHashMap::default(),
             on_disk: false,
             writing: 0,
@@ -362,10 +372,19 @@ impl Engine {
             }
             Purpose::Private(_) => {}
         }
-        for consumer in &queue.consumers {
-            if let Some(subscription) = self.subscription(consumer.subscriber) {
-                subscription.queues.remove(&id);
-                subscription.starved.retain(|starved| *starved != id);
+        for Consumer { subscriber, .. } in queue.consumers.values() {
+            let Some(client) = self.clients.get_mut(&subscriber.client) else { continue };
+            let Some(Subscription { queues, starved, .. }) = client.subscriptions.get_mut(&subscriber.id) else {
+                continue;
+            };
+            self.accounts[client.account].seats -= 1;
+            queues.remove(&id);
+            if starved.len() > 2 * queues.len() {
+                starved.retain(|id| queues.contains_key(id));
+            }
+            if queues.capacity() > 8 * (queues.len() + 1) {
+                queues.shrink_to_fit();
+                starved.shrink_to_fit();
             }
         }
         if queue.on_disk {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 use tenantry_core::text::Quoted;
 use tenantry_core::{ErrorKind, Result};
 
@@ -11,7 +11,7 @@ use super::browse::Browse;
 use super::client::Item;
 use super::dispatch::Flight;
 use super::queue::{Consumer, DurableName, Feed, Purpose};
-use super::{AccountId, ClientId, Engine, QueueId, Subscriber, SubscriptionId, Target};
+use super::{AccountId, ClientId, Engine, QueueId, Seat, Subscriber, SubscriptionId, Target};
 use crate::address::{Address, Kind};
 use crate::selector::Selector;
 
@@ -54,8 +54,8 @@ pub(super) struct Subscription {
     durable: bool,
     /// The queue that topics feed for it.
     own_queue: Option<QueueId>,
-    pub(super) queues: FxHashSet<QueueId>,
-    /// Queues that had a message when it had no room.
+    pub(super) queues: FxHashMap<QueueId, Seat>,
+    /// Queues that had a message when it had no room. Some may be gone.
     pub(super) starved: Vec<QueueId>,
     /// Counts the times that `starved` was emptied, from 1.
     pub(super) round: u64,
@@ -103,6 +103,7 @@ impl Engine {
             None => self.check_subscriptions(account).map(|()| None)?,
         };
         let queues = self.queues_for(client, &request)?;
+        self.accounts[account].check_seats(queues.len())?;
 
         let held = &mut self.accounts[account];
         held.wildcards += wildcards;
@@ -120,7 +121,7 @@ impl Engine {
             no_local: request.no_local,
             durable: durable.is_some(),
             own_queue: durable,
-            queues: FxHashSet::default(),
+            queues: FxHashMap::default(),
             starved: Vec::new(),
             round: 1,
             flights: VecDeque::new(),
@@ -131,7 +132,8 @@ impl Engine {
             browse: None,
         };
         if request.browse {
-            subscription.browse = Some(self.begin_browse(queues.iter().map(|(queue, _)| *queue)));
+            let browse = subscription.browse.insert(self.begin_browse(queues.iter().map(|(queue, _)| *queue)));
+            self.accounts[account].seats += browse.seats;
             self.open_client(client)?.subscriptions.insert(subscriber.id, subscription);
             return Ok(subscriber.id);
         }
@@ -195,12 +197,16 @@ impl Engine {
     }
 
     pub(super) fn attach(&mut self, subscriber: Subscriber, id: QueueId, by_name: bool) {
-        let Some(subscription) = self.subscription(subscriber) else { return };
-        let (exclusive, is_new) = (subscription.exclusive, subscription.queues.insert(id));
-        if let Some(queue) = self.queues.get_mut(&id).filter(|_| is_new) {
-            queue.consumers.push(Consumer { subscriber, cursor: 0, by_name, exclusive, starved_in: 0 });
-            queue.mark(id, &mut self.dirty);
-        }
+        let Some(client) = self.clients.get_mut(&subscriber.client) else { return };
+        let Some(subscription) = client.subscriptions.get_mut(&subscriber.id) else { return };
+        let Some(queue) = self.queues.get_mut(&id).filter(|_| !subscription.queues.contains_key(&id)) else { return };
+        let seat = self.next_seat;
+        self.next_seat += 1;
+        self.accounts[client.account].seats += 1;
+        subscription.queues.insert(id, seat);
+        queue.consumers.insert(seat, Consumer { subscriber, cursor: 0, by_name, holds_groups: false, starved_in: 0 });
+        queue.exclusive.extend(subscription.exclusive.then_some(seat));
+        queue.mark(id, &mut self.dirty);
     }
 
     /// Ends a subscription. What it has not acknowledged goes back to its place in the queue.
@@ -219,6 +225,7 @@ impl Engine {
         account.wildcards -= subscription.addresses.iter().filter(is_queue_wildcard).count();
         account.selectors -= selector_bytes(&subscription.selector);
         account.in_flight -= subscription.held_bytes;
+        account.seats -= subscription.queues.len() + subscription.browse.map_or(0, |browse| browse.seats);
         self.route = None;
         for address in &subscription.addresses {
             if address.kind.is_queue() {
@@ -227,13 +234,12 @@ impl Engine {
                 self.topics.remove(address, &Target::Direct(subscriber));
             }
         }
-        for id in subscription.queues {
+        for (id, seat) in subscription.queues {
             let Some(queue) = self.queues.get_mut(&id) else { continue };
-            queue.consumers.retain(|consumer| consumer.subscriber != subscriber);
-            let groups = queue.groups.len();
-            queue.groups.retain(|_, holder| *holder != subscriber);
-            if queue.groups.len() < groups {
-                queue.consumers.iter_mut().for_each(|consumer| consumer.cursor = 0);
+            queue.exclusive.remove(&seat);
+            if queue.consumers.remove(&seat).is_some_and(|consumer| consumer.holds_groups) {
+                queue.groups.retain(|_, holder| *holder != subscriber);
+                queue.rewind = Some(0);
             }
             queue.mark(id, &mut self.dirty);
         }
@@ -302,7 +308,7 @@ impl Engine {
     pub(crate) fn delete_queue(&mut self, client: ClientId, address: &Address) -> Result<()> {
         self.open_client(client)?;
         let Some(id) = self.named.get(&address.name).copied() else { return Ok(()) };
-        if self.queues.get(&id).is_some_and(|queue| queue.consumers.iter().any(|consumer| consumer.by_name)) {
+        if self.queues.get(&id).is_some_and(|queue| queue.consumers.values().any(|consumer| consumer.by_name)) {
             return Err(ErrorKind::Denied.because("the queue has consumers; unsubscribe them first"));
         }
         let was_stored = self.queues.get(&id).is_some_and(|queue| queue.on_disk);

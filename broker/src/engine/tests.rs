@@ -167,8 +167,31 @@ fn what_is_confirmed_comes_out_once_and_in_order_whatever_fails_in_between() {
         let account = &rig.engine.accounts[0];
         let Usage { connections, subscriptions, destinations, messages, bytes, .. } = account.usage;
         assert_eq!([connections, subscriptions, destinations, messages, bytes], [0; 5], "seed {seed}");
-        assert_eq!([account.loading, account.unsent], [0; 2], "seed {seed}");
+        assert_eq!([account.loading, account.unsent, account.seats], [0; 3], "seed {seed}");
         assert_eq!([account.cached, account.in_flight, account.backlog, account.writing, rig.disk.len()], [0; 5]);
+    }
+}
+
+#[test]
+fn consumers_take_turns_in_order_of_arrival_as_others_come_and_go() {
+    let mut rig = Rig::new();
+    let producer = rig.connect();
+    let takers = |rig: &mut Rig, consumers: &[ClientId], count| {
+        let take = |sequence| {
+            rig.engine.publish(producer, &[Message::sample(&rig.queue, sequence, &[]).into()], &[]).unwrap();
+            consumers.iter().position(|consumer| sequences(&rig.events(*consumer)) == [sequence]).unwrap()
+        };
+        (0..count).map(take).collect::<Vec<_>>()
+    };
+    let mut consumers = Vec::from([(); 3].map(|()| rig.subscribe(Subscribe::default())));
+    assert_eq!(takers(&mut rig, &consumers, 5), [0, 1, 2, 0, 1]);
+    rig.engine.disconnect(consumers[0]);
+    consumers.push(rig.subscribe(Subscribe::default()));
+    assert_eq!(takers(&mut rig, &consumers, 4), [2, 3, 1, 2]);
+    consumers.extend([(); 2].map(|()| rig.subscribe(Subscribe { exclusive: true, ..Subscribe::default() })));
+    for expected in [[4, 4], [5, 5], [1, 2]] {
+        assert_eq!(takers(&mut rig, &consumers, 2), expected);
+        rig.engine.disconnect(consumers[expected[0]]);
     }
 }
 

@@ -11,7 +11,7 @@ use crate::address::Kind;
 impl Queue {
     fn is_unused(&self) -> bool {
         self.backlog.messages == 0
-            && !self.consumers.iter().any(|consumer| consumer.by_name)
+            && !self.consumers.values().any(|consumer| consumer.by_name)
             && matches!(&self.purpose, Purpose::Named(it) if it.kind == Kind::Queue && !it.is_virtual_consumer())
     }
 }

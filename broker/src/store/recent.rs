@@ -18,6 +18,7 @@ use super::slot;
 use crate::engine::Op;
 
 pub(super) const FILE: &str = "recent";
+const PAGE: usize = 4096;
 pub(super) const SIZE: usize = SLOTS * SLOT;
 const SLOT: usize = 16 << 10;
 const SLOTS: usize = 64;
@@ -35,9 +36,11 @@ pub(super) struct Recent {
 }
 
 /// Writes every block now, so that a later sync has no space to find.
+///
+/// One large write would be cached as one large page, which makes each later sync slower.
 pub(super) fn create(dir: &Path) -> io::Result<File> {
     let file = File::options().write(true).create(true).truncate(true).mode(files::SECRET).open(dir.join(FILE))?;
-    file.write_all_at(&vec![0; SIZE], 0)?;
+    (0..SIZE as u64).step_by(PAGE).try_for_each(|offset| file.write_all_at(&[0; PAGE], offset))?;
     file.sync_all()?;
     File::open(dir)?.sync_all().map(|()| file)
 }

@@ -1,6 +1,6 @@
 //! The limits that are too large to reach quickly over a connection. Messages share one body, so they cost no memory.
 
-use super::super::account::{MAX_CACHED, MAX_RESIDENT};
+use super::super::account::{MAX_CACHED, MAX_RESIDENT, MAX_SEATS};
 use super::super::client::TURN_STEPS;
 use super::*;
 
@@ -104,6 +104,42 @@ fn wildcards_that_match_nothing_count_as_work() {
     let messages: Vec<_> = (0..1000).map(|it| Arc::new(Message::sample(&topic(it), it, &[]))).collect();
     rig.engine.publish(client, &messages[..50], &[]).unwrap();
     assert!(rig.engine.publish(client, &messages, &[]).unwrap_err().to_string().contains("too much work"));
+}
+
+#[test]
+fn wildcards_multiply_subscriptions_by_queues_only_up_to_a_limit() {
+    let mut rig = Rig::with_bodies(1);
+    let (reader, producer) = (rig.connect(), rig.connect());
+    let subscribe = |rig: &mut Rig, client, name: &str, browse| {
+        rig.engine.subscribe(client, Subscribe { addresses: vec![Address::queue(name)], browse, ..acknowledging() })
+    };
+    let make_queue = |rig: &mut Rig, number: usize| {
+        rig.engine.named_queue(&Address::queue(&format!("T.acme.q.{number}")), true).unwrap();
+        rig.engine.flush();
+    };
+    (0..MAX_SEATS / 512).for_each(|number| make_queue(&mut rig, number));
+    let filler = rig.connect();
+    (0..510).for_each(|_| _ = subscribe(&mut rig, filler, "T.acme.q.*", true).unwrap());
+    let browser = subscribe(&mut rig, producer, "T.acme.q.*", true).unwrap();
+    subscribe(&mut rig, reader, "T.acme.q.*", false).unwrap();
+    for (name, browse) in [("T.acme.q.*", false), ("T.acme.q.*", true), ("T.acme.q.0", false)] {
+        assert!(subscribe(&mut rig, producer, name, browse).unwrap_err().to_string().contains("narrower wildcards"));
+    }
+    let other = rig.engine.connect("globex", None, None, Arc::default()).unwrap().0;
+    subscribe(&mut rig, other, "T.globex.q", false).unwrap();
+
+    rig.engine.unsubscribe(producer, browser);
+    (2048..4096).for_each(|number| make_queue(&mut rig, number));
+    assert!(rig.engine.why_closed(reader).is_none());
+    make_queue(&mut rig, 4096);
+    assert!(rig.engine.why_closed(reader).unwrap().to_string().contains("narrower wildcards"));
+    assert!(rig.engine.why_closed(producer).is_none());
+
+    rig.engine.disconnect(filler);
+    subscribe(&mut rig, producer, "T.acme.q.*", false).unwrap();
+    assert_eq!(rig.engine.accounts[0].seats, 4097);
+    rig.engine.sweep();
+    assert_eq!(rig.engine.accounts[0].seats, 0);
 }
 
 #[test]
