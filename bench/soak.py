@@ -28,7 +28,7 @@ ROTATE_EVERY = 150
 JVM = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms192m", "-Xmx192m", "-XX:+AlwaysPreTouch"]
 # What each figure may rise by, as a share and then absolutely, between a quarter of the run and its end.
 SLACK = {"resident MB": (0.1, 4), "threads": (0, 8), "descriptors": (0, 8), "live heap MB": (0.1, 4)}
-GROWERS = 12
+GROWERS = 3
 
 
 def heap(server: Server) -> Counter[str]:
