@@ -97,7 +97,7 @@ impl<'a> Destination<'a> {
     pub(super) fn is_well_formed(self) -> bool {
         let plain = |segment: &str| !segment.is_empty() && !segment.bytes().any(|b| b == b'*' || b == b'>');
         let name = self.name.strip_suffix(".>").unwrap_or(self.name);
-        let segments_hold = name == ">" && self.name == ">" || name.split('.').all(|it| it == "*" || plain(it));
+        let segments_hold = self.name == ">" || name.split('.').all(|it| it == "*" || plain(it));
         segments_hold && trim(self.name).len() == self.name.len() && !self.name.chars().any(char::is_control)
     }
 }

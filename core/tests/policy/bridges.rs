@@ -25,6 +25,8 @@ fn a_bridge_reaches_only_what_it_carries() {
         ("T.acme.east_a1", true, true),
         ("T.acme.>", true, false),
         ("T.*.x", true, false),
+        (">", true, false),
+        (">.>", false, false),
         ("T.globex.x", false, false),
         ("T.globex.>", false, false),
         ("ActiveMQ.Quarantine", false, false),

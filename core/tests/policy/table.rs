@@ -46,6 +46,7 @@ fn a_tenant_has_its_own_subtree() {
         ("activemq.scheduler.management", false, false),
         ("T.acme.x,T.acme.y", true, true),
         ("T.acme.x,topic://T.acme.>", true, false),
+        ("T.acme.x,topic:// T.acme.y", true, true),
         ("/topic/T.acme.x,queue://T.acme.>", false, false),
         ("T.acme.x,T.globex.x", false, false),
         ("T.globex.x,T.acme.x", false, false),
