@@ -54,3 +54,23 @@ fn a_legacy_name_is_well_formed_and_no_wildcard() {
         assert!(error(&[("legacy_destinations", &format!("acme={bad}"))]).contains("not a full name"), "{bad}");
     }
 }
+
+#[test]
+fn each_limit_has_its_own_setting() {
+    let names = ["tenant_max_connections", "tenant_max_subscriptions", "tenant_max_destinations", "tenant_max_bytes"];
+    let limits = Settings::new(names.into_iter().zip(["1", "2", "3", "unlimited"])).unwrap().limits();
+    let found = [limits.connections, limits.subscriptions, limits.destinations, limits.bytes];
+    assert_eq!(found, [Some(1), Some(2), Some(3), None]);
+}
+
+#[test]
+fn shared_destinations_and_the_default_stamp_can_be_replaced() {
+    let mesh = Mesh::new();
+    let policy = mesh.policy(&[
+        ("tenant_namespacing", "false"),
+        ("broker_shared_destinations", "news.all"),
+        ("tenant_id", "ops"),
+    ]);
+    check(&policy, &mesh.admit(&policy, "acme|east|a1"), &[("news.all", true, true), ("agent.event", false, false)]);
+    assert_eq!(policy.stamp(&Principal::local(), "news.all"), "ops");
+}
