@@ -44,7 +44,7 @@ mod tests {
         for n in 0..100 {
             cache.put(&n.to_string(), &Arc::new(n));
             assert_eq!(cache.get(&n.to_string()).as_deref(), Some(&n));
-            assert!(cache.entries.read().unwrap().len() <= 8);
+            assert_eq!(cache.entries.read().unwrap().len(), n % 8 + 1);
         }
         let long = "k".repeat(MAX_KEY + 1);
         cache.put(&long, &Arc::new(0));

@@ -72,3 +72,22 @@ impl Climber {
         siblings.next().is_none().then_some(node)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_proof_holds_for_one_place_and_in_one_spelling() {
+        for count in [1, 2, 5, 8] {
+            let tree = Tree::new((0..count).map(|leaf| [leaf as u8; 32]).collect());
+            let root = |index, count, proof: &[u8]| Climber::default().root([0; 32], index, count, proof);
+            let proof = tree.proof(0);
+            assert_eq!(root(0, count, &proof).as_ref(), tree.root());
+            assert!((count..64).chain([MAX_BATCH]).all(|index| root(index, count, &proof).is_none()));
+            assert_eq!(root(0, count, &[&proof[..], &[0]].concat()), None);
+        }
+        let root = |count| Climber::default().root([0; 32], 0, count, &[0; 32 * MAX_DEPTH]);
+        assert!(root(MAX_BATCH).is_some() && root(MAX_BATCH + 1).is_none());
+    }
+}

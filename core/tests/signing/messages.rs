@@ -16,6 +16,7 @@ fn time_limits_hold_to_the_second() {
     let region = Region::new();
     let (signature, verifier) = (region.sender("acme").sign(digest(), DEST, NOW).unwrap(), region.verifier(&[]));
     let at = |now, max_age| refusal(verifier.verify(digest(), &signature, DEST, Freshness { now, max_age }));
+    assert_eq!(verifier.verify(digest(), &signature, DEST, Freshness::at(NOW + 5)).unwrap().issued_at(), NOW);
     assert_eq!((at(NOW - 60, None), at(NOW - 61, None)), (None, Some(Clock)));
     assert_eq!((at(NOW + 14 * DAY, None), at(NOW + 14 * DAY + 1, None)), (None, Some(Expired)));
     assert_eq!((at(NOW + 5, Some(5)), at(NOW + 6, Some(5))), (None, Some(Expired)));

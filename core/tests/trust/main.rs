@@ -3,6 +3,7 @@
 mod bundles;
 mod certificates;
 mod mesh;
+mod names;
 mod simulation;
 mod statements;
 

@@ -244,6 +244,20 @@ fn an_agent_hears_only_of_regions_that_matter_to_its_tenant() {
 }
 
 #[test]
+fn an_agent_hears_of_its_own_region_and_of_a_dropped_one() {
+    let (mut viewer, global, west) = pair("acme");
+    let told = |mesh: &Mesh, since| {
+        let regions = mesh.update(since, Some(&parse("acme"))).regions.into_iter();
+        regions.map(|it| (it.region.to_string(), it.scope.is_some())).collect::<Vec<_>>()
+    };
+    assert_eq!(told(&viewer.mesh, 0), [("east".into(), true)]);
+    viewer.hear(&[&global], &[&west]);
+    let since = viewer.mesh.cursor();
+    viewer.mesh.drop_pin(&parse("west"), 1);
+    assert_eq!(told(&viewer.mesh, since), [("west".into(), false)]);
+}
+
+#[test]
 fn one_change_costs_a_node_one_record_however_many_regions_there_are() {
     for others in [0, 50] {
         let (mut viewer, mut global, mut west) = pair("acme");
@@ -313,6 +327,8 @@ fn a_global_takes_its_own_record_from_nobody() {
     let globals = vec![statement::sign_with_key(&global.record, &global.key).unwrap().into()];
     mesh.merge(&from, &Batch { globals, regions: vec![] }, SOURCE, 1);
     assert!(mesh.regions().is_empty());
+    assert_eq!(mesh.globals()[&global.pin()].record.sequence, 1);
+    assert_eq!((mesh.entries(0).count(), mesh.entries(mesh.cursor()).count()), (1, 0));
 }
 
 #[test]
@@ -332,4 +348,73 @@ fn a_store_that_keeps_each_change_under_its_id_gives_the_mesh_back() {
         (loaded.cursor(), loaded.regions(), loaded.globals()),
         (since, viewer.mesh.regions(), viewer.mesh.globals())
     );
+}
+
+#[test]
+fn gossip_holds_what_a_neighbour_has_neither_had_nor_sent() {
+    let (mut viewer, global, mut west) = pair("acme");
+    let (other, before) = (Fingerprint([8; 32]), viewer.mesh.cursor());
+    viewer.hear(&[&global], &[&west]);
+    let news = |mesh: &Mesh, to, since| {
+        let batch = mesh.gossip(to, since, &[].into());
+        (batch.globals.len(), batch.regions.len(), batch.is_empty())
+    };
+    assert_eq!(news(&viewer.mesh, SOURCE, 0), (1, 2, false), "a neighbour that starts afresh gets its own back");
+    assert_eq!([SOURCE, other].map(|to| news(&viewer.mesh, to, before)), [(0, 0, true), (1, 1, false)]);
+
+    let since = viewer.mesh.cursor();
+    viewer.hear(&[&global], &[&west]);
+    assert_eq!(viewer.mesh.cursor(), since, "a record that comes again is no change");
+    west.record.sequence += 1;
+    viewer.hear(&[], &[&west]);
+    let changed = viewer.mesh.regions()["west"].record.as_ref().unwrap().sequence;
+    assert_eq!((changed, news(&viewer.mesh, other, since)), (2, (0, 1, false)));
+    assert_eq!(news(&viewer.mesh, other, since + 1), (0, 0, true));
+}
+
+#[test]
+fn after_a_drop_any_other_key_wins_and_agents_hear_of_the_narrower_scope() {
+    for old_first in [true, false] {
+        let (east, old, new) = (Issuer::new("east"), Issuer::new("west"), Issuer::new("west"));
+        let mut globals = ["g1", "g2"].map(Global::new);
+        let mut viewer = Viewer::new(&east, globals.iter().map(|it| edge(it.pin(), "*")).collect());
+        globals.sort_by_key(Global::pin);
+        let [mut stale, mut fresh] = globals;
+        if !old_first {
+            std::mem::swap(&mut stale, &mut fresh);
+        }
+        stale.grant(&east, "*");
+        fresh.grant(&east, "*");
+        stale.grant(&old, "acme,globex");
+        viewer.hear(&[&stale], &[&old]);
+        fresh.grant(&new, "acme");
+        viewer.hear(&[&fresh], &[]);
+
+        let since = viewer.mesh.cursor();
+        viewer.mesh.drop_pin(&parse("west"), 1);
+        viewer.mesh.recompute(&viewer.from, 1);
+        let member = &viewer.mesh.regions()["west"];
+        assert_eq!((member.key, member.conflict), (new.pin(), Some(old.pin())));
+        let told = viewer.mesh.update(since, Some(&parse("globex"))).regions;
+        assert!(matches!(&told[..], [west] if west.scope.is_none()));
+
+        stale.withdraw("west");
+        viewer.hear(&[&stale], &[]);
+        assert_eq!(viewer.mesh.regions()["west"].conflict, None);
+    }
+}
+
+#[test]
+fn another_key_under_the_regions_own_name_is_a_conflict() {
+    let (east, impostor) = (Issuer::new("east"), Issuer::new("east"));
+    let [mut g1, mut g2] = ["g1", "g2"].map(Global::new);
+    let mut viewer = Viewer::new(&east, vec![edge(g1.pin(), "*")]);
+    g1.grant(&east, "*");
+    peer(&mut g1, &mut g2, "*");
+    viewer.hear(&[&g1, &g2], &[]);
+    assert_eq!(viewer.mesh.regions()["east"].conflict, None);
+    g2.grant(&impostor, "*");
+    viewer.hear(&[&g2], &[&impostor]);
+    let own = &viewer.mesh.regions()["east"];
+    assert_eq!((own.key, own.conflict), (east.pin(), Some(impostor.pin())));
 }
