@@ -125,20 +125,28 @@ def idle(world: World, region: Region, client: Identity) -> None:
 
 
 def neighbour(world: World, region: Region, client: Identity) -> None:
+    """A flood on another broker shows how much of the delay comes from sharing cores, and not from sharing a broker."""
     flooder = region.enroll("globex")
     for rate in (FLOOD_RATE, "unlimited"):
-        broker = world.standalone(region, {"tenant_max_rate": rate}, name=f"rate-{rate}").start()
-        quiet, loud, floods = [], [], []
+        settings = {"tenant_max_rate": rate}
+        broker, other = (world.standalone(region, settings, name=f"{name}-{rate}").start() for name in ("own", "other"))
+        quiet, floods = [], []
+        loud: dict[Broker, list[float]] = {broker: [], other: []}
         for _ in range(ROUNDS):
             quiet.append(load(broker, client, "topic", "latency", SECONDS))
-            flood = command(broker, flooder, "topic", "fan", SECONDS + 1, 1)
-            with subprocess.Popen(flood, stdout=subprocess.PIPE) as flooding:
-                loud.append(load(broker, client, "topic", "latency", SECONDS))
-                floods.append(float(flooding.communicate()[0]))
+            for flooded, figures in loud.items():
+                flood = command(flooded, flooder, "topic", "fan", SECONDS + 1, 1)
+                with subprocess.Popen(flood, stdout=subprocess.PIPE) as flooding:
+                    figures.append(load(broker, client, "topic", "latency", SECONDS))
+                    floods.append(float(flooding.communicate()[0]))
         print(f"One tenant's p99 latency in microseconds, with tenant_max_rate = {rate}")
-        print(f"  quiet        {spread(quiet)}")
-        print(f"  flooded      {spread(loud)}, by {statistics.median(floods):,.0f} messages a second", flush=True)
+        print(f"  quiet                   {spread(quiet)}")
+        print(
+            f"  flooded                 {spread(loud[broker])}, by {statistics.median(floods):,.0f} messages a second"
+        )
+        print(f"  another broker flooded  {spread(loud[other])}", flush=True)
         broker.kill()
+        other.kill()
 
 
 def main() -> None:

@@ -2,5 +2,4 @@
 
 # Needs `cargo install cargo-mutants`. It fails if a mutant survives that .cargo/mutants.toml does not excuse.
 mutants:
-	cargo mutants --package tenantry-core --cargo-arg '--config=profile.dev.package."*".opt-level=2' \
-		-- --lib --test policy --test signing --test trust
+	cargo mutants --package tenantry-core --cargo-arg '--config=profile.dev.package."*".opt-level=2'

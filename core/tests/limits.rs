@@ -94,6 +94,7 @@ fn a_signature_its_destination_and_its_chain() {
         let signed = [&text::encode(header.to_string()), signature.split('.').nth(1).unwrap()].join(".");
         verify(&format!("{signed}.{}", text::encode(key.sign(&random, signed.as_bytes()).unwrap())))
     };
+    assert_eq!(with_chain(0).unwrap_err().kind(), ErrorKind::Malformed);
     assert_eq!(with_chain(4).err(), None);
     refused(4, || with_chain(5));
 }

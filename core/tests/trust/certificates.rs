@@ -1,7 +1,7 @@
 use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, KeyPair};
 use tenantry_core::bundle::ServerRegion;
 use tenantry_core::ca::{self, BACKDATE, MAX_HOSTS};
-use tenantry_core::cert::{MAX_CERTIFICATE, MAX_CHAIN};
+use tenantry_core::cert::{MAX_CERTIFICATE, MAX_CHAIN, describe};
 use tenantry_core::{Agent, ErrorKind, Identity, Leaf, Region, SigningKey, Tenant, Uid};
 
 use crate::{DAY, Issuer, NOW, kind, parse};
@@ -222,4 +222,10 @@ fn a_uid_is_a_uuid_in_lower_case() {
     for bad in [&SOME_UID[1..], &SOME_UID.to_uppercase(), &SOME_UID.replace('b', "\n")] {
         assert!(bad.parse::<Uid>().is_err(), "{bad}");
     }
+}
+
+#[test]
+fn any_bytes_can_be_described_for_a_log() {
+    let leaf = Issuer::new("east").issue("acme");
+    assert!(describe(leaf.der()).contains("O=acme") && describe(b"junk").contains("unreadable"));
 }

@@ -1,4 +1,5 @@
 use tenantry_core::bundle::Update;
+use tenantry_core::cert::{self, CaCertificate};
 use tenantry_core::record::Record;
 use tenantry_core::root::{Certified, Endorsement, Root};
 use tenantry_core::statement::{self, Claims};
@@ -71,4 +72,14 @@ fn an_endorsement_holds_for_one_name_and_key() {
     }
     ours.certificate = theirs.certificate;
     assert_eq!(kind(ours.check(&parse("west"), west.pin())), ErrorKind::Untrusted);
+}
+
+#[test]
+fn an_endorsed_chain_holds_the_regions_ca_for_as_long_and_then_the_endorsement() {
+    let (root, west) = (Root::generate(NOW, DAY).unwrap(), Issuer::new("west"));
+    let endorsement = root.certify(&parse("west"), west.key.public(), parse("acme"), NOW).unwrap();
+    let chain = cert::certificates_from_pem(endorsement.chain(&west.key, &west.ca).unwrap().as_bytes()).unwrap();
+    let (ca, own) = (CaCertificate::from_der(&chain[0]).unwrap(), west.ca.certificate());
+    assert_eq!((ca.key(), ca.validity()), (own.key(), own.validity()));
+    assert_eq!(chain[1..], [endorsement.certificate.der()]);
 }
