@@ -30,9 +30,8 @@ def text(x: int, y: int, anchor: str, words: str) -> str:
 def main() -> None:
     rows = goals()
     width, height = place(TICKS[-1]) + STEP, TOP + ROW * len(rows) + 10
-    print(
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">'
-    )
+    font = 'font-family="sans-serif" font-size="12"'
+    print(f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" {font}>')
     print(f'<rect width="{width}" height="{height}" fill="white"/>')
     print(text(place(1), 16, "middle", "Each ratio as a multiple of its goal"))
     for tick in TICKS:
