@@ -237,20 +237,28 @@ impl Audit {
         let mut bytes = serde_json::to_vec(line)?;
         bytes.push(b'\n');
         loop {
-            let mut file = open(&self.path)?;
-            let found = file.metadata()?;
-            if found.len() == 0 || found.len() + (bytes.len() as u64) < self.file_limit {
-                let mut last = *b"\n";
-                if found.len() > 0 && file.read_exact_at(&mut last, found.len() - 1).is_ok() && last != *b"\n" {
-                    // A full disk cut the last line short, and must not spoil this one too.
-                    bytes.insert(0, b'\n');
-                }
-                return file.write_all(&bytes);
-            }
+            let file = open(&self.path)?;
+            // Without the lock, a line that another process is still writing would look cut short.
             file.lock()?;
-            let rotated = self.rotate(found.ino());
-            file.unlock().and(rotated)?;
+            let written = self.append_or_rotate(&file, &bytes);
+            if file.unlock().and(written)? {
+                return Ok(());
+            }
         }
+    }
+
+    /// Says whether the line was written.
+    fn append_or_rotate(&self, mut file: &fs::File, line: &[u8]) -> io::Result<bool> {
+        let found = file.metadata()?;
+        if found.len() > 0 && found.len() + line.len() as u64 >= self.file_limit {
+            return self.rotate(found.ino()).map(|()| false);
+        }
+        let mut last = *b"\n";
+        if found.len() > 0 && file.read_exact_at(&mut last, found.len() - 1).is_ok() && last != *b"\n" {
+            // A full disk cut the last line short, and must not spoil this one too.
+            file.write_all(b"\n")?;
+        }
+        file.write_all(line).map(|()| true)
     }
 
     /// Moves each file one step back, unless another process did while this one waited for the lock.
