@@ -162,9 +162,13 @@ impl Share {
         at.saturating_duration_since(self.start).as_nanos() as u64
     }
 
+    pub(crate) fn is_paced(&self) -> bool {
+        self.interval > 0
+    }
+
     /// Books one message within the rate, and says when its turn is, unless that is now.
     pub(crate) fn book(&self, now: Instant) -> Option<Instant> {
-        if self.interval == 0 {
+        if !self.is_paced() {
             return None;
         }
         let (now, burst) = (self.nanos(now), BURST.as_nanos() as u64);

@@ -14,6 +14,8 @@ use crate::port::Port;
 
 /// The most frames in one turn.
 const MAX_FRAMES: usize = 512;
+/// The same for a tenant with a rate limit. No socket is polled during a turn, so short ones keep others waiting less.
+const MAX_PACED_FRAMES: usize = 32;
 /// How long a closed connection gets to take its last frames.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -195,7 +197,7 @@ impl Pump<'_> {
             return Ok(());
         }
         let clock = now_millis();
-        for count in 0..MAX_FRAMES {
+        for count in 0..if peer.port().share.is_paced() { MAX_PACED_FRAMES } else { MAX_FRAMES } {
             let (frame, length) = self.parser.parse(&self.link.input[self.parsed..])?;
             let Some(frame) = frame else {
                 (self.parsed, self.has_frames) = (self.parsed + length, false);
