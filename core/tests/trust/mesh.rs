@@ -377,8 +377,8 @@ fn after_a_drop_any_other_key_wins_and_agents_hear_of_the_narrower_scope() {
     for old_first in [true, false] {
         let (east, old, new) = (Issuer::new("east"), Issuer::new("west"), Issuer::new("west"));
         let mut globals = ["g1", "g2"].map(Global::new);
-        let mut viewer = Viewer::new(&east, globals.iter().map(|it| edge(it.pin(), "*")).collect());
         globals.sort_by_key(Global::pin);
+        let mut viewer = Viewer::new(&east, globals.iter().map(|it| edge(it.pin(), "*")).collect());
         let [mut stale, mut fresh] = globals;
         if !old_first {
             std::mem::swap(&mut stale, &mut fresh);
