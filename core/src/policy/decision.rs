@@ -80,10 +80,14 @@ reasons! {
         Carried: "a tenant that the bridge carries",
         Filtered: "a wildcard, which reaches only the tenants that the bridge carries",
         Relay: "a bridge relays for other clients",
+        CopyWithinTenant: "a copy that stays with its tenant",
+        CopyForSuperusers: "a copy that only superusers can read",
+        Forward: "a forward that the operator configured",
     }
     deny {
         OutsideSubtree: "outside the tenant's subtree; use a name that starts with `T.<tenant>.`",
-        PeerInbox: "a peer's inbox, which only that peer reads",
+        PeerInbox: "a peer's inbox, which only that peer reads; if this is no inbox, keep `<region>_` from the start of \
+                    the name, or set `inboxes = false` in the tenant's policy",
         WildcardWrite: "wildcards only read; send to a full name",
         DrainsInboxes: "a queue wildcard here would drain peers' inboxes; name the segment after the tenant",
         Malformed: "a malformed name; use non-empty segments, wildcards as whole segments, and `>` only last",
@@ -97,6 +101,7 @@ reasons! {
         Xa: "XA transactions are shared by the whole broker; use a local transaction",
         Repeats: "a repeating schedule would outlive a revocation; schedule one delivery at a time",
         StampMismatch: "the message's tenant stamp disagrees with its destination",
+        CopyToOtherTenant: "the copy would land where a tenant reads it that may not read the original",
     }
 }
 
@@ -125,6 +130,18 @@ impl Decision {
     /// The line for the log and the client: `DENY READ '<dest>' for <identity> : <reason>`, or the same with `ALLOW`.
     pub fn line(self, who: &Principal, action: Action, destination: &str) -> String {
         let verdict = if self.is_allowed() { "ALLOW" } else { "DENY" };
-        format!("{verdict} {action} {} for {who} : {}", Quoted(destination), self.0)
+        let line = format!("{verdict} {action} {} for {who} : {}", Quoted(destination), self.0);
+        match inbox_of(destination).filter(|_| self.0 == Reason::PeerInbox) {
+            Some((region, agent)) => {
+                format!("{line} ({} is a region, so this names its agent {})", Quoted(region), Quoted(agent))
+            }
+            None => line,
+        }
     }
+}
+
+/// The region and the agent that a single name would be the inbox of.
+fn inbox_of(name: &str) -> Option<(&str, &str)> {
+    let segment = name.split('.').nth(if name.starts_with("T.") { 2 } else { 0 })?;
+    segment.split_once('_').filter(|_| !name.contains(','))
 }

@@ -1,6 +1,7 @@
 //! Destination names, read the way ActiveMQ reads them.
 
 use super::Role;
+use super::copies::DEAD_LETTER_SUFFIX;
 
 /// The most bytes in a destination's name, all members of a composite together.
 pub const MAX_DESTINATION: usize = 1024;
@@ -85,16 +86,14 @@ impl<'a> Destination<'a> {
     /// Whether a subscription to this leaves out `matched`, which it matches. A tenant's or a bridge's takes no
     /// dead-letter queue unless it asks for those, or it would be given the message that it has just rejected.
     pub fn skips(self, matched: Destination<'_>, reader: Role) -> bool {
-        let is_dead_letters = |it: Destination<'_>| it.name.ends_with(".DLQ");
-        matched.kind == Kind::Queue
-            && is_dead_letters(matched)
+        matched.is_dead_letter_queue()
             && matches!(reader, Role::Tenant | Role::Bridge)
-            && !self.members().any(is_dead_letters)
+            && !self.members().any(|member| member.name.ends_with(DEAD_LETTER_SUFFIX))
     }
 
     /// Whether a single name means the same to every matcher: no empty segment, no control character, no space at
     /// either end, wildcards only as whole segments, and `>` only last.
-    pub(super) fn is_well_formed(self) -> bool {
+    pub fn is_well_formed(self) -> bool {
         let plain = |segment: &str| !segment.is_empty() && !segment.bytes().any(|b| b == b'*' || b == b'>');
         let name = self.name.strip_suffix(".>").unwrap_or(self.name);
         let segments_hold = self.name == ">" || name.split('.').all(|it| it == "*" || plain(it));

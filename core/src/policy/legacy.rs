@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::str::FromStr;
 
+use super::copies::DEAD_LETTER_SUFFIX;
 use super::destination::first_segment;
 use super::{Destination, MAX_DESTINATION, settings};
 use crate::error::check_size;
@@ -26,7 +27,10 @@ fn ancestry(name: &str) -> impl Iterator<Item = &str> {
 impl Legacy {
     /// The tenant that owns `name`, or everything that the wildcard `name` matches.
     pub(super) fn owner(&self, name: &str) -> Option<&Tenant> {
-        self.names.get(name).or_else(|| ancestry(name).find_map(|ancestor| self.subtrees.get(ancestor)))
+        // A link that refuses a message from `x.DLQ` hands it back to `x.DLQ.DLQ`, which its tenant must be able to read.
+        let handed_back = || self.names.get(name.trim_end_matches(DEAD_LETTER_SUFFIX));
+        let in_subtree = || ancestry(name).find_map(|ancestor| self.subtrees.get(ancestor));
+        self.names.get(name).or_else(in_subtree).or_else(handed_back)
     }
 }
 
@@ -49,7 +53,7 @@ impl FromStr for Legacy {
                     )));
                 }
                 if name == pattern {
-                    for name in [name.to_owned(), format!("{name}.DLQ")] {
+                    for name in [name.to_owned(), format!("{name}{DEAD_LETTER_SUFFIX}")] {
                         legacy.names.insert(name.clone(), tenant.clone());
                         claims.push((name, tenant.clone()));
                     }

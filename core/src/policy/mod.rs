@@ -5,32 +5,33 @@
 //! subscription meets an existing destination, the broker also decides [`Action::Read`] on that destination.
 
 mod advisory;
+mod bridges;
+mod copies;
 mod decision;
 mod destination;
 mod legacy;
 mod principal;
+pub mod properties;
+mod quota;
 mod settings;
 
 use std::sync::Arc;
 
 pub use advisory::AdvisorySubject;
+pub use bridges::{NO_REPLY_ACROSS_BRIDGE, QUARANTINE, Quarantined, Stamp};
+pub use copies::{COMMON_DEAD_LETTER_QUEUE, CopyKind};
 pub use decision::{Action, Decision, Operation, Reason};
 use destination::first_segment;
 pub use destination::{Destination, Kind, MAX_DESTINATION};
 use principal::Standing;
 pub use principal::{Principal, Role};
-pub use settings::{Limits, Mode, Settings};
+pub use quota::{Limits, OverQuota, Quota};
+pub use settings::{Mode, Settings};
 
-use crate::{Bundle, ErrorKind, Fingerprint, Identity, Result, Tenant, TenantSet, names};
+use crate::{Bundle, ErrorKind, Fingerprint, Identity, Result, Tenant, names};
 
 /// The message property that names the tenant of a message's destination.
-pub const TENANT_PROPERTY: &str = "cresco_tenant";
-/// The queue for messages that a bridge brought and may not deliver. Only superusers and local clients read it.
-pub const QUARANTINE: &str = "ActiveMQ.Quarantine";
-/// What replaces a `reply-to` that cannot cross a bridge, so that the reply is refused with that reason.
-pub const NO_REPLY_ACROSS_BRIDGE: &str = "ActiveMQ.NoReplyAcrossBridge";
-/// The most tenants that a bridge's wildcard is spelt out for.
-const MAX_NARROWED: usize = 256;
+pub const TENANT_PROPERTY: &str = properties::TENANT;
 
 /// The rules of one broker, under one bundle. Making one is cheap: make another when the bundle changes.
 #[derive(Clone, Debug)]
@@ -52,10 +53,10 @@ pub enum Creator<'a> {
 
 /// Where a single name lies.
 enum Place<'a> {
-    /// `T.<tenant>.<rest>`.
+    /// `T.<tenant>.<below>`.
     Subtree {
         tenant: &'a str,
-        rest: &'a str,
+        below: &'a str,
     },
     /// A name that `legacy_destinations` gives to a tenant, or a flat `<tenant>.…`.
     Named(&'a str),
@@ -173,36 +174,6 @@ impl TenantPolicy {
         })
     }
 
-    /// The names under which a bridge may pass on demand for a single name: none, the name itself, or `T.*.x` spelt
-    /// out for each tenant that it carries, so that no other tenant's messages are drawn towards it.
-    pub fn narrow_demand(&self, bridge: &Principal, demand: Destination<'_>) -> Vec<String> {
-        if !self.decide(bridge, Action::Read, demand).is_allowed() {
-            return Vec::new();
-        }
-        let below = if demand.name == "T.>" { Some(">") } else { demand.name.strip_prefix("T.*.") };
-        match (below, bridge.carries()) {
-            (Some(below), Some(TenantSet::Only(tenants))) if tenants.len() <= MAX_NARROWED => {
-                tenants.iter().map(|tenant| format!("T.{tenant}.{below}")).collect()
-            }
-            _ => vec![demand.name.to_owned()],
-        }
-    }
-
-    /// Decides a message that a bridge brings for a single destination: stamp, destination and the bridge's tenants
-    /// must agree. A message with no stamp comes from a broker that does not stamp yet, and takes its destination's.
-    pub fn decide_import(&self, bridge: &Principal, destination: Destination<'_>, stamp: Option<&str>) -> Decision {
-        let decision = self.decide(bridge, Action::Write, destination);
-        let agrees = |stamp| {
-            destination.members().all(|member| match self.owner(member.name) {
-                Some(owner) => owner == stamp,
-                None => {
-                    stamp == self.settings.tenant_id.as_str() || bridge.carries().is_some_and(|it| it.contains(stamp))
-                }
-            })
-        };
-        if decision.is_allowed() && !stamp.is_none_or(agrees) { Decision(Reason::StampMismatch) } else { decision }
-    }
-
     /// The tenant that a single name belongs to, if any does.
     pub fn owner<'a>(&'a self, name: &'a str) -> Option<&'a str> {
         match self.place(name) {
@@ -217,20 +188,11 @@ impl TenantPolicy {
         self.owner(name).unwrap_or_else(|| own.unwrap_or(&self.settings.tenant_id).as_str())
     }
 
-    /// The queue for the dead letters of a single name, if it is a tenant's or an inbox. Such a queue is its own.
-    pub fn dead_letter_queue(&self, name: &str) -> Option<String> {
-        match self.place(name) {
-            Place::Shared | Place::Nowhere => None,
-            _ if name.ends_with(".DLQ") => Some(name.to_owned()),
-            _ => Some(format!("{name}.DLQ")),
-        }
-    }
-
     fn place<'a>(&'a self, name: &'a str) -> Place<'a> {
         let (first, rest) = first_segment(name);
         if first == "T" {
             return match rest.map(first_segment) {
-                Some((tenant, Some(rest))) if names::is_tenant(tenant) => Place::Subtree { tenant, rest },
+                Some((tenant, Some(below))) if names::is_tenant(tenant) => Place::Subtree { tenant, below },
                 _ => Place::Nowhere,
             };
         }
@@ -257,8 +219,8 @@ impl TenantPolicy {
             Action::Read | Action::Delete => Reason::PeerInbox,
         };
         match self.place(member.name) {
-            Place::Subtree { tenant, rest } if tenant == me.tenant.as_str() => {
-                let (first, _) = first_segment(rest);
+            Place::Subtree { tenant, below } if tenant == me.tenant.as_str() => {
+                let (first, _) = first_segment(below);
                 match first.split_once('_') {
                     _ if member.kind == Kind::Topic => Reason::OwnSubtree,
                     _ if first == "*" || first == ">" => Reason::DrainsInboxes,
@@ -276,14 +238,5 @@ impl TenantPolicy {
     fn is_known(&self, region: &str, me: &Identity) -> bool {
         let mut named = [self.bundle.region(), &me.region].into_iter().chain(&self.settings.regions);
         self.bundle.get(region).is_some() || named.any(|known| known.as_str() == region)
-    }
-
-    fn for_bridge(&self, tenants: &TenantSet, member: Destination<'_>) -> Reason {
-        match self.place(member.name) {
-            Place::Subtree { tenant, .. } | Place::Named(tenant) if tenants.contains(tenant) => Reason::Carried,
-            Place::FlatInbox { .. } | Place::Shared if *tenants != TenantSet::NONE => Reason::Shared,
-            Place::Nowhere if member.is_wildcard() => Reason::Filtered,
-            _ => Reason::NotCarried,
-        }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 
+use super::Limits;
 use super::legacy::Legacy;
 use crate::error::check_size;
 use crate::names::list;
@@ -21,21 +22,6 @@ pub enum Mode {
     Audit,
     /// Nothing is done.
     Off,
-}
-
-/// What each tenant may use of one broker. `None` is no limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Limits {
-    /// `tenant_max_connections`.
-    pub connections: Option<u64>,
-    /// `tenant_max_subscriptions`: consumers, offline durable subscriptions included.
-    pub subscriptions: Option<u64>,
-    /// `tenant_max_destinations`.
-    pub destinations: Option<u64>,
-    /// `tenant_max_bytes`: bytes of messages that the broker holds.
-    pub bytes: Option<u64>,
-    /// `tenant_max_rate`: messages a second.
-    pub rate: Option<u64>,
 }
 
 /// Settings that have been checked, alone and together.

@@ -2,6 +2,8 @@
 
 mod admission;
 mod bridges;
+mod copies;
+mod messages;
 mod properties;
 mod settings;
 mod table;
