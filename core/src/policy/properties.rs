@@ -12,6 +12,8 @@ pub const PATH: &str = "tenantry_path";
 pub const FAILURE_CAUSE: &str = "dlqDeliveryFailureCause";
 /// Where a copy or a dead letter was first sent. ActiveMQ keeps this in a field, and STOMP shows it as a header.
 pub const ORIGINAL_DESTINATION: &str = "original-destination";
+/// When a dead letter would have expired.
+pub const ORIGINAL_EXPIRATION: &str = "originalExpiration";
 /// Where a quarantined message was going.
 pub const QUARANTINE_DESTINATION: &str = "tenantry_destination";
 /// The stamp that a quarantined message came with.
@@ -24,13 +26,14 @@ pub const QUARANTINE_REASON: &str = "tenantry_reason";
 const NATIVE_AMQP: &str = "JMS_AMQP_NATIVE";
 
 /// The properties that only brokers write. See [`is_reserved`].
-pub const RESERVED: [&str; 11] = [
+pub const RESERVED: [&str; 12] = [
     TENANT,
     SENDER,
     RELAYED_SENDER,
     PATH,
     FAILURE_CAUSE,
     ORIGINAL_DESTINATION,
+    ORIGINAL_EXPIRATION,
     QUARANTINE_DESTINATION,
     QUARANTINE_CLAIMED_TENANT,
     QUARANTINE_BRIDGE,
@@ -76,7 +79,7 @@ pub fn is_reserved(name: &str) -> bool {
 /// Whether a bridge's message may keep this [reserved](is_reserved) property, which the broker before it wrote. The
 /// stamp and the sender are settled by [`relayed_stamp`](super::TenantPolicy::relayed_stamp) instead.
 pub fn crosses_bridges(name: &str) -> bool {
-    [PATH, FAILURE_CAUSE, ORIGINAL_DESTINATION].contains(&name)
+    [PATH, FAILURE_CAUSE, ORIGINAL_DESTINATION, ORIGINAL_EXPIRATION].contains(&name)
 }
 
 /// Whether a STOMP consumer would take a property for one of the frame's own headers.
