@@ -61,7 +61,7 @@ class Wire(Client):
             self._pieces.append(rest)
         head, _, body = self._frames.popleft().lstrip(b"\n").partition(b"\n\n")
         command, *lines = head.decode().split("\n")
-        return command, Message(body, dict(line.split(":", 1) for line in reversed(lines)))
+        return command, Message(body, dict(line.partition(":")[::2] for line in reversed(lines)), lines)
 
     def answer(self):
         """The headers of the next frame that is no MESSAGE. An ERROR is raised."""

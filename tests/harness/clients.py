@@ -1,5 +1,6 @@
 """What the clients of every protocol have in common. Destinations are written as in STOMP."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.processes import PATIENCE
@@ -13,6 +14,8 @@ class Refused(Exception):
 class Message:
     data: bytes
     headers: dict
+    # The header lines as they came, repeats included, if the client keeps them.
+    lines: Sequence[str] = ()
 
     @property
     def text(self):
