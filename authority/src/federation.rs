@@ -178,7 +178,8 @@ impl Authority {
                 let message = format!("no {} '{name}' has joined here; `tenantry status` shows who has", role.name());
                 return Err(ErrorKind::InvalidArgument.because(message));
             }
-            let narrow = |(edge, taken): (Edge, _)| Ok(Edge { tenants: without(&edge.tenants, taken)?, ..edge });
+            let narrow =
+                |(edge, taken): (Edge, _)| without(&edge.tenants, taken).map(|tenants| Edge { tenants, ..edge });
             let edge = edge.zip(tenants).map(narrow).transpose()?;
             let left = edge.as_ref().map(|edge| edge.tenants.clone());
             if role == Role::Global && edge.is_none() {
