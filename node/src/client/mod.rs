@@ -1,5 +1,6 @@
 //! A blocking HTTPS client for one region or global service.
 
+mod proxy;
 mod transport;
 
 use std::fmt;
@@ -14,6 +15,7 @@ use tenantry_core::{Error, ErrorKind, Fingerprint, Result, ca, keys, statement};
 use ureq::http::Uri;
 use ureq::unversioned::resolver::DefaultResolver;
 
+use self::proxy::Proxy;
 use crate::tls;
 use crate::wire::{self, Failure, Greeting, Hello};
 
@@ -47,23 +49,33 @@ impl FromStr for Url {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let parse = || {
-            let plain = text.len() <= MAX_URL && !text.contains(['@', '?', '#', '*']);
-            let uri = text.parse::<Uri>().ok().filter(|uri| plain && uri.scheme_str() == Some("https"))?;
-            let port = match uri.authority()?.as_str().strip_prefix(uri.host()?)? {
-                "" => 443,
-                _ => uri.port_u16().filter(|port| *port != 0)?,
-            };
-            let host = uri.host()?.trim_matches(['[', ']']).to_owned();
-            ca::check_hosts(std::slice::from_ref(&host)).ok()?;
-            Some(Self { text: text.trim_end_matches('/').to_owned(), host, port })
+        let text = text.trim();
+        let invalid = |advice: &str| {
+            // Whatever stands before an @ may be a password.
+            let shown = text.rsplit_once('@').map_or(text.to_owned(), |(_, host)| format!("...@{host}"));
+            ErrorKind::InvalidArgument.because(format!("{} is not a service URL: {advice}", Quoted(&shown)))
         };
-        parse().ok_or_else(|| {
-            ErrorKind::InvalidArgument.because(format!(
-                "{} is not a service URL: use https://HOST:PORT, in at most {MAX_URL} bytes",
-                Quoted(text)
-            ))
-        })
+        if text.len() > MAX_URL {
+            return Err(invalid(&format!("use https://HOST:PORT, in at most {MAX_URL} bytes")));
+        }
+        if !text.is_ascii() {
+            return Err(invalid("use https://HOST:PORT in ASCII, with an international name in its xn-- form"));
+        }
+        if text.contains(['@', '?', '#', '*', '"', '\'', ' ']) {
+            return Err(invalid("use https://HOST:PORT, with no quotes, spaces, user name, query or wildcard"));
+        }
+        let uri = text.parse::<Uri>().ok().filter(|uri| uri.scheme_str() == Some("https"));
+        let Some(authority) = uri.as_ref().and_then(Uri::authority) else {
+            return Err(invalid("use https://HOST:PORT, starting with https://"));
+        };
+        let port = if authority.as_str() == authority.host() { Some(443) } else { authority.port_u16() };
+        let Some(port @ 1..) = port else {
+            return Err(invalid("use https://HOST:PORT, with a port from 1 to 65535"));
+        };
+        let host = authority.host().trim_matches(['[', ']']).to_owned();
+        ca::check_hosts(std::slice::from_ref(&host))
+            .map_err(|_| invalid("use https://HOST:PORT, with a DNS name or an IP address as the host"))?;
+        Ok(Self { text: text.trim_end_matches('/').to_owned(), host, port })
     }
 }
 
@@ -105,18 +117,29 @@ pub type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
 pub struct Client {
     endpoint: Endpoint,
     agent: ureq::Agent,
+    proxy: Option<Proxy>,
 }
 
 impl Client {
-    /// A client for `endpoint`. It connects at the first request.
+    /// A client for `endpoint`. It connects at the first request, through the proxy that the environment names.
     pub fn new(endpoint: &Endpoint) -> Result<Self> {
         Self::interruptible(endpoint, Arc::new(|| false))
     }
 
+    /// A client that uses no proxy, whatever the environment says. It suits a service's check of its own listener.
+    pub fn direct(endpoint: &Endpoint, interrupt: Interrupt) -> Result<Self> {
+        Self::build(endpoint, None, interrupt)
+    }
+
     /// A client whose requests `interrupt` can abandon.
     pub fn interruptible(endpoint: &Endpoint, interrupt: Interrupt) -> Result<Self> {
+        Self::build(endpoint, Proxy::from_environment(&endpoint.url)?, interrupt)
+    }
+
+    fn build(endpoint: &Endpoint, proxy: Option<Proxy>, interrupt: Interrupt) -> Result<Self> {
+        // When ureq knows of a proxy, it leaves the service's name for that proxy to resolve.
         let config = ureq::Agent::config_builder()
-            .proxy(None)
+            .proxy(proxy.as_ref().map(|proxy| proxy.address.clone()))
             .max_redirects(0)
             .http_status_as_error(false)
             .user_agent(concat!("tenantry/", env!("CARGO_PKG_VERSION")))
@@ -126,9 +149,9 @@ impl Client {
             .timeout_send_body(Some(BODY))
             .timeout_recv_body(Some(BODY))
             .build();
-        let dialler = transport::Dialler::new(tls::for_service(endpoint)?, endpoint.url.host(), interrupt)?;
+        let dialler = transport::Dialler::new(tls::for_service(endpoint)?, &endpoint.url, proxy.clone(), interrupt)?;
         let agent = ureq::Agent::with_parts(config, dialler, DefaultResolver::default());
-        Ok(Self { endpoint: endpoint.clone(), agent })
+        Ok(Self { endpoint: endpoint.clone(), agent, proxy })
     }
 
     /// The service.
@@ -136,7 +159,8 @@ impl Client {
         &self.endpoint
     }
 
-    /// Makes sure of the service's key before a secret is sent. Without a proxy, each handshake does that.
+    /// Makes sure of the service's key before a secret is sent. Each handshake does that already, unless a
+    /// TLS-terminating proxy stands before the service.
     pub fn authenticate(&self) -> Result<()> {
         if self.endpoint.behind_proxy {
             let hello = Hello { nonce: text::encode(keys::random::<16>()?) };
@@ -181,13 +205,20 @@ impl Client {
     fn unreachable(&self, error: ureq::Error) -> Error {
         let (url, error) = (&self.endpoint.url, error.into_io());
         tls::refusal(&error).map(|refusal| refusal.context(url)).unwrap_or_else(|| {
-            let message = format!("cannot reach {url}: {error}; check that the service runs and the address is open");
+            let message = match &self.proxy {
+                None => format!("cannot reach {url}: {error}; check that the service runs and the address is open"),
+                Some(proxy) => format!(
+                    "cannot reach {url} through {proxy}: {error}; check the proxy and the service, or list {} in \
+                     NO_PROXY to connect directly",
+                    url.host()
+                ),
+            };
             ErrorKind::Unavailable.because(message)
         })
     }
 }
 
-/// A service's words, fit for a log.
+/// A service's message, shortened and without control characters, so that it can go into a log.
 pub(crate) fn one_line(message: &str) -> String {
     message.chars().take(1024).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
