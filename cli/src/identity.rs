@@ -1,11 +1,13 @@
 //! `tenantry enroll` and `refresh`: filling an identity directory, and keeping it fresh.
 
+use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use tenantry_authority::Signals;
 use tenantry_core::text::timestamp;
-use tenantry_core::{Agent, Result};
+use tenantry_core::{Agent, ErrorKind, Result};
 use tenantry_node::{Node, Options};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{TokenSource, print};
 
@@ -38,7 +40,7 @@ pub(crate) enum Command {
         /// Renew now, with a new key
         #[arg(long)]
         rekey: bool,
-        /// Keep the directory fresh until stopped, also through outages
+        /// Keep the directory fresh until stopped, also through outages. SIGHUP refreshes at once
         #[arg(long)]
         watch: bool,
     },
@@ -55,22 +57,63 @@ pub(crate) fn run(command: Command) -> Result<()> {
             let enroll = if replace { tenantry_node::enroll_again } else { tenantry_node::enroll };
             print(enroll(&dir, &token.read()?, agent.as_ref())?)
         }
-        Command::Refresh { dir, renew, rekey, watch } => {
-            let node = open(&dir)?;
-            match (rekey, renew, watch) {
-                (true, ..) => node.rekey()?,
-                (_, true, _) => node.renew()?,
-                (.., false) => node.refresh()?,
-                (.., true) => {}
-            }
-            let leaf = node.snapshot().credential.leaf().clone();
-            if !watch {
-                return print(format!("{} holds until {}", leaf.identity(), timestamp(leaf.validity().not_after)));
-            }
-            let (signals, _kept_fresh) = (Signals::catch()?, Node::open(&dir)?);
-            tracing::info!("keeping {} fresh", leaf.identity());
-            signals.wait();
-            Ok(())
-        }
+        Command::Refresh { dir, renew, rekey, watch: true } => watch(&dir, renew, rekey),
+        Command::Refresh { dir, renew, rekey, watch: false } => print(describe(&refresh(&dir, renew, rekey)?)),
     }
+}
+
+fn refresh(dir: &Path, renew: bool, rekey: bool) -> Result<Node> {
+    let node = open(dir)?;
+    match (rekey, renew) {
+        (true, _) => node.rekey()?,
+        (false, true) => node.renew()?,
+        (false, false) => node.refresh()?,
+    }
+    Ok(node)
+}
+
+fn describe(node: &Node) -> String {
+    let snapshot = node.snapshot();
+    let leaf = snapshot.credential.leaf();
+    format!("{} holds until {}", leaf.identity(), timestamp(leaf.validity().not_after))
+}
+
+/// Keeps `dir` fresh until SIGINT or SIGTERM arrives, and refreshes it at once on SIGHUP.
+fn watch(dir: &Path, renew: bool, rekey: bool) -> Result<()> {
+    let cannot_start = |error: io::Error| ErrorKind::Io.because(format!("cannot catch signals: {error}"));
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.max_blocking_threads(1).enable_io().build().map_err(cannot_start)?;
+    let outcome = runtime.block_on(async {
+        let mut hangup = signal(SignalKind::hangup()).map_err(cannot_start)?;
+        // A script that rotates logs may send these. Once they are caught, they no longer end the process.
+        for ignored in [SignalKind::user_defined1(), SignalKind::user_defined2()] {
+            drop(signal(ignored).map_err(cannot_start)?);
+        }
+        if renew || rekey {
+            refresh(dir, renew, rekey)?;
+        }
+        let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot_start)?;
+        let mut terminate = signal(SignalKind::terminate()).map_err(cannot_start)?;
+        let node = Arc::new(Node::open(dir)?);
+        tracing::info!("keeping {} fresh", node.identity());
+        let refresh_on_hangup = async {
+            while hangup.recv().await.is_some() {
+                let node = node.clone();
+                let refreshed = tokio::task::spawn_blocking(move || match node.refresh() {
+                    Ok(()) => tracing::info!("refreshed on SIGHUP: {}", describe(&node)),
+                    Err(error) => tracing::warn!("cannot refresh on SIGHUP: {error}"),
+                });
+                let _ = refreshed.await;
+            }
+        };
+        tokio::select! {
+            () = refresh_on_hangup => {}
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        Ok(())
+    });
+    // A refresh may be waiting for a region that does not answer, and stopping must not wait with it.
+    runtime.shutdown_background();
+    outcome
 }
