@@ -82,6 +82,11 @@ pub(crate) fn print(line: impl Display) -> Result<()> {
     }
 }
 
+/// Writes a line to standard error. Unlike `eprintln!`, it does not panic when nobody reads that any more.
+pub(crate) fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
 pub(crate) fn print_json(value: &impl serde::Serialize) -> Result<()> {
     let failed = |error| ErrorKind::Internal.because(format!("cannot encode JSON: {error}"));
     print(serde_json::to_string_pretty(value).map_err(failed)?)

@@ -10,9 +10,9 @@ use tenantry_core::{ErrorKind, Result};
 use tenantry_node::audit::{Audit, Event, Kind, Line};
 use tenantry_node::files::cannot;
 
-use crate::args::{print_json, print_table};
+use crate::args::{note, print_json, print_table};
 
-/// Far more than a line of full fields needs.
+/// The most bytes in a line. An event whose fields are all full needs far fewer.
 const MAX_LINE: u64 = 256 << 10;
 
 #[derive(clap::Subcommand)]
@@ -66,7 +66,7 @@ pub(crate) fn run(Command::Summarize { logs, json }: Command) -> Result<()> {
         files.iter().try_for_each(|file| summary.read(file))?;
     }
     if summary.suppressed > 0 {
-        eprintln!("warning: the log left out {} events during a flood, so this list may lack some", summary.suppressed);
+        note(format!("warning: the log left out {} events, so this list may lack some", summary.suppressed));
     }
     let rows = summary.denials.into_iter().map(|(denial, (count, last))| Row { denial, count, last });
     if json {
@@ -113,10 +113,12 @@ impl Summary {
         }
         match bad.first() {
             Some(_) if good == 0 => {
-                return Err(malformed("no line is an audit event; give the JSON-lines log, in UTF-8".into()));
+                return Err(malformed(
+                    "no line is an audit event; give the JSON-lines log, in UTF-8 and not compressed".into(),
+                ));
             }
             Some(first) => {
-                eprintln!("warning: {}: skipped {} unreadable lines, from line {first}", path.display(), bad.len())
+                note(format!("warning: {}: skipped {} unreadable lines, from line {first}", path.display(), bad.len()));
             }
             None => {}
         }

@@ -6,7 +6,7 @@ use p12_keystore::{Certificate, KeyStore, KeyStoreEntry, PrivateKey, PrivateKeyC
 use tenantry_core::cert::{CaCertificate, certificates_from_pem};
 use tenantry_core::text::timestamp;
 use tenantry_core::{Error, ErrorKind, Result};
-use tenantry_node::files::{self, SECRET};
+use tenantry_node::files::{self, Access, SECRET};
 use zeroize::Zeroizing;
 
 use crate::args::{print, read_file};
@@ -40,7 +40,8 @@ pub(crate) fn run(Args { dir, out, password, password_file }: Args) -> Result<()
         return Err(ErrorKind::InvalidArgument.because(message));
     }
     // A PKCS#12 file starts as every DER sequence does. Anything else there was named by mistake.
-    if out.exists() && files::read(&out, files::MAX_TEXT)?.first().is_some_and(|first| *first != 0x30) {
+    let is_key_store = |bytes: Vec<u8>| bytes.first().is_none_or(|first| *first == 0x30);
+    if out.exists() && !(out.is_file() && is_key_store(files::read(&out, files::MAX_TEXT)?)) {
         let message = format!("{} exists and is not PKCS#12, so it is left as it is; name another", out.display());
         return Err(ErrorKind::InvalidArgument.because(message));
     }
@@ -56,7 +57,9 @@ pub(crate) fn run(Args { dir, out, password, password_file }: Args) -> Result<()
         let alias = format!("ca-{:.16}", CaCertificate::from_der(&der)?.key().to_string());
         store.add_entry(&alias, KeyStoreEntry::Certificate(Certificate::from_der(&der).map_err(failed)?));
     }
-    files::write(&out, &store.writer(&password).write().map_err(failed)?, SECRET)?;
+    // A new file goes to the owner of the key, whoever owns the directory that it is written to.
+    let access = Access::of(&dir.join("key.pem")).map(Access::secret);
+    files::write_as(&out, &store.writer(&password).write().map_err(failed)?, SECRET, access)?;
     print(format!("exported {}, which holds until {}", leaf.identity(), timestamp(leaf.validity().not_after)))
 }
 

@@ -84,5 +84,5 @@ fn main() -> ExitCode {
         Command::Broker(args) => broker::run(args),
         Command::Dev(args) => dev::run(args),
     };
-    outcome.inspect_err(|error| eprintln!("error: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome.inspect_err(|error| args::note(format!("error: {error}"))).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 
 use tenantry_core::message::{BodyDigest, MAX_SIGNATURE};
 use tenantry_core::seal::{MAX_BODY, MAX_SEALED};
-use tenantry_core::{ErrorKind, Fingerprint, Leaf, Result};
+use tenantry_core::{Error, ErrorKind, Fingerprint, Leaf, Result};
 use tenantry_node::Node;
 use tenantry_node::files::{self, MAX_TEXT, cannot};
 use tenantry_node::signing::Recipient;
+
+use crate::args::note;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -123,7 +125,7 @@ pub(crate) fn run(command: Command) -> Result<()> {
         }
         Command::Unseal { message: Message { identity, dest, file }, age } => {
             let (body, signer) = identity.open()?.unseal(&read(&file, MAX_SEALED)?, &dest, age.max_age)?;
-            eprintln!("sealed by {}", signer.identity());
+            note(format!("sealed by {}", signer.identity()));
             print(&body)
         }
         Command::Login { identity, audience } => print_line(identity.open()?.login(&audience)?),
@@ -132,7 +134,10 @@ pub(crate) fn run(command: Command) -> Result<()> {
 
 /// A name wins over a file of that name, so that the working directory cannot change who reads a message.
 fn recipient(argument: &Path) -> Result<Recipient> {
-    argument.to_string_lossy().parse().or_else(|_| {
+    argument.to_string_lossy().parse().or_else(|not_a_name: Error| {
+        if !argument.exists() {
+            return Err(not_a_name.context(format!("recipient {} is neither a file nor a name", argument.display())));
+        }
         let leaf = files::read(argument, MAX_TEXT).and_then(|pem| Leaf::from_pem(&pem));
         let doing = format!("recipient {} is not REGION/AGENT, so it must be a certificate", argument.display());
         leaf.map(Recipient::Certificate).map_err(|error| error.context(doing))

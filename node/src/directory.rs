@@ -16,7 +16,7 @@ use tenantry_core::{Bundle, Credential, ErrorKind, Leaf, Region, Result, Signing
 use zeroize::Zeroizing;
 
 use crate::client::Endpoint;
-use crate::files::{self, Lock, MAX_TEXT, PUBLIC, SECRET};
+use crate::files::{self, Access, Lock, MAX_TEXT, PUBLIC, SECRET};
 use crate::wire::{self, Issued};
 use crate::{log, now};
 
@@ -66,7 +66,7 @@ struct RetiredKey {
     key: Zeroizing<String>,
 }
 
-/// Changes whenever a file is replaced or written, also behind a symbolic link.
+/// A file's inode, length and change time. They change whenever it is replaced or written, also behind a symbolic link.
 pub(crate) type Stamp = Option<(u64, u64, i64, i64)>;
 
 #[derive(Debug)]
@@ -89,7 +89,7 @@ impl Directory {
     /// Whether something else fills the directory: it cannot be written, or it is made of links, as a Secret is.
     pub(crate) fn is_read_only(&self) -> bool {
         use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
-        let probe = || fs::OpenOptions::new().append(true).create(true).open(self.0.join(LOCK));
+        let probe = || files::open_to_append(&self.0.join(LOCK), SECRET, None);
         crate::hosted::is_hosted(&self.0)
             || fs::metadata(&self.0).is_ok_and(|it| it.permissions().readonly())
             || self.0.join(CERT).is_symlink()
@@ -140,7 +140,7 @@ impl Directory {
     /// The certificate, with its key from wherever a swap has left that.
     pub(crate) fn credential(&self) -> Result<Credential> {
         let leaf = self.read(CERT, MAX_TEXT, Leaf::from_pem)?;
-        // In the order in which a key moves, so that a move between two of these reads cannot hide it.
+        // The files are read in the order in which a key moves, so that a move between two reads cannot hide it.
         let fits = |key: &Arc<SigningKey>| key.public() == leaf.key();
         let placed = [ENROL_KEY, NEXT_KEY, KEY].into_iter().filter_map(|name| self.key(name).ok()).find(fits);
         let key = placed.or_else(|| self.retired_keys().ok()?.into_iter().find(fits));
@@ -160,17 +160,23 @@ impl Directory {
         Ok(self.read(RETIRED, MAX_BUNDLE, wire::from_stored_json::<RetiredKeys>)?.keys)
     }
 
-    /// Newest first.
+    /// The keys that rekeys have replaced, newest first.
     pub(crate) fn retired_keys(&self) -> Result<Vec<Arc<SigningKey>>> {
         self.retired()?.iter().rev().map(|it| SigningKey::from_pem(it.key.as_bytes()).map(Arc::new)).collect()
     }
 
     /// The pending key under `name`, made now if no earlier attempt left one.
     pub(crate) fn pending_key(&self, name: &str) -> Result<Arc<SigningKey>> {
+        [KEY, CERT, RETIRED].into_iter().try_for_each(|name| files::check_links(&self.0.join(name)))?;
         if !self.has(name) {
-            files::write(&self.0.join(name), SigningKey::generate()?.to_pem().as_bytes(), SECRET)?;
+            self.write_secret(name, SigningKey::generate()?.to_pem().as_bytes())?;
         }
         self.key(name)
+    }
+
+    /// Writes a file of private keys. Whoever can read `key.pem` can read a new one, since a node needs them all.
+    fn write_secret(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        files::write_as(&self.0.join(name), bytes, SECRET, Access::of(&self.0.join(KEY)))
     }
 
     pub(crate) fn discard(&self, name: &str) -> Result<()> {
@@ -186,7 +192,10 @@ impl Directory {
 
     /// Moves the key of `leaf` to `key.pem`, if it is still pending.
     pub(crate) fn settle(&self, leaf: &Leaf) -> Result<()> {
-        self.unsettled(leaf).map_or(Ok(()), |name| files::rename(&self.0.join(name), &self.0.join(KEY)))
+        let Some(name) = self.unsettled(leaf) else { return Ok(()) };
+        // The key is copied, because a rename would replace a symbolic link, and could not cross file systems.
+        self.write_secret(KEY, self.key(name)?.to_pem().as_bytes())?;
+        self.discard(name)
     }
 
     pub(crate) fn write_home(&self, home: &Home) -> Result<()> {
@@ -203,7 +212,8 @@ impl Directory {
         files::write(&self.0.join(BUNDLE), &bundle.to_json()?, PUBLIC)
     }
 
-    /// Keeps the key under `name` for unsealing, if it can be read and `issued` replaces it. Its leaf is not at hand.
+    /// Keeps the key under `name` for unsealing, if it can be read and `issued` replaces it. The certificate of that
+    /// key is missing, so the end of the new one decides for how long.
     pub(crate) fn retire(&self, name: &str, issued: &Issued, bundle: &Bundle) -> Result<()> {
         let Some(key) = self.key(name).ok().filter(|key| key.public() != issued.leaf.key()) else { return Ok(()) };
         let (mut keys, age) = (self.retired()?, own_record(bundle).map_or(0, |record| record.max_message_age));
@@ -213,7 +223,7 @@ impl Directory {
 
     fn write_retired(&self, keys: Vec<RetiredKey>) -> Result<()> {
         let json = Zeroizing::new(wire::to_json(&RetiredKeys { version: 1, keys })?);
-        files::write(&self.0.join(RETIRED), json.as_bytes(), SECRET)
+        self.write_secret(RETIRED, json.as_bytes())
     }
 
     /// Puts a new leaf in place, and retires the key of `previous` if the leaf has another.

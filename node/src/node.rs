@@ -1,15 +1,16 @@
 //! The handle that programs hold.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fmt, io};
 
 use tenantry_core::{Agent, Bundle, Credential, ErrorKind, Identity, Leaf, Result, SigningKey, statement};
 
 use crate::client::{Client, Url};
+use crate::directory::CERT;
 use crate::shared::{Renewal, Shared};
 use crate::wire::{self, Found, Lookup};
-use crate::{enroll, is_enrolled, now, read_token, signing};
+use crate::{enroll, files, is_enrolled, now, read_token, signing};
 
 /// How to open a [`Node`].
 #[derive(Clone, Debug, Default)]
@@ -53,11 +54,21 @@ impl Node {
     pub fn open_with(dir: impl AsRef<Path>, options: Options) -> Result<Self> {
         let dir = dir.as_ref();
         if !is_enrolled(dir) {
+            let certificate = dir.join(CERT);
+            if let Err(error) = certificate.try_exists()
+                && error.kind() == io::ErrorKind::PermissionDenied
+            {
+                let error = files::cannot("read", &certificate)(error);
+                return Err(error.kind().because(format!("{error}; run as the user who owns the directory")));
+            }
             let Some(token_file) = &options.token_file else {
-                return Err(ErrorKind::Io.because(format!(
-                    "{} holds no readable identity (cert.pem); run `tenantry enroll`, or give a token file",
-                    dir.display()
-                )));
+                let advice = match files::typing_mistake(dir) {
+                    Some(advice) => advice,
+                    None if dir.is_file() => "; it is a file, so give the directory that holds it",
+                    None => "; run `tenantry enroll`, or give a token file",
+                };
+                let message = format!("{} holds no readable identity ({CERT}){advice}", dir.display());
+                return Err(ErrorKind::Io.because(message));
             };
             enroll(dir, &read_token(token_file)?, options.agent.as_ref())?;
         }

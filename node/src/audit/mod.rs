@@ -4,6 +4,9 @@
 //! become one more line with a `count`, and each tenant has a budget of distinct events, so that one tenant's flood
 //! hides no other's. What is over budget is counted in a `suppressed` line.
 //!
+//! The file stays open, so a process that has run out of descriptors still logs. Lines that cannot be written, as on
+//! a full disk, wait in memory.
+//!
 //! ```no_run
 //! # use tenantry_node::audit::{Audit, Event, Kind};
 //! let audit = Audit::open("audit.jsonl")?;
@@ -11,11 +14,11 @@
 //! # Ok::<(), tenantry_core::Error>(())
 //! ```
 
-use std::collections::HashMap;
+mod file;
+
+use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -24,16 +27,17 @@ use serde::{Deserialize, Serialize};
 use tenantry_core::text::timestamp;
 use tenantry_core::{Fingerprint, Leaf, Result};
 
+use self::file::{FILES, LogFile};
 use crate::{files, log, now};
 
 /// The default for the most bytes on disk, all files together.
 const DEFAULT_LIMIT: u64 = 16 << 20;
-/// How many files the log is spread over: `NAME`, and the older `NAME.1` to `NAME.3`.
-const FILES: u64 = 4;
 const WINDOW: Duration = Duration::from_secs(10);
 const TENANT_BUDGET: u32 = 500;
 const TOTAL_BUDGET: usize = 5000;
 const MAX_FIELD: usize = 1100;
+/// The most bytes of lines that wait in memory. Further events are only counted, as suppressed.
+const MAX_BACKLOG: usize = 4 << 20;
 
 /// What happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -64,7 +68,7 @@ pub enum Kind {
     WouldRefuse,
     /// Audit mode allowed an operation that would be denied.
     WouldDeny,
-    /// `count` events were over budget and left out.
+    /// `count` events were left out, because they were over budget or could not be written.
     Suppressed,
     /// An event of a later release.
     #[serde(other)]
@@ -150,7 +154,6 @@ pub struct Line {
 #[derive(Debug)]
 pub struct Audit {
     path: PathBuf,
-    file_limit: u64,
     state: Mutex<State>,
 }
 
@@ -159,9 +162,13 @@ struct State {
     window: Instant,
     /// This window's events, each with the number of its repeats that are not written yet.
     repeats: HashMap<Event, u64>,
+    /// How many distinct events each tenant has had in this window.
     spent: HashMap<String, u32>,
     suppressed: u64,
-    failing: bool,
+    file: LogFile,
+    /// The lines that could not be written yet, oldest first.
+    backlog: VecDeque<Vec<u8>>,
+    backlog_bytes: usize,
 }
 
 impl Audit {
@@ -173,20 +180,20 @@ impl Audit {
     /// Opens or creates a log of at most `limit` bytes, and at least 256 KiB. The oldest quarter makes room.
     pub fn with_limit(path: impl AsRef<Path>, limit: u64) -> Result<Self> {
         let path = std::path::absolute(&path).map_err(files::cannot("find", path.as_ref()))?;
-        open(&path).map_err(files::cannot("write", &path))?;
-        let (repeats, spent) = Default::default();
-        let state = State { window: Instant::now(), repeats, spent, suppressed: 0, failing: false };
-        Ok(Self { path, file_limit: (limit / FILES).max(64 << 10), state: Mutex::new(state) })
+        let file = LogFile::open(&path, (limit / FILES).max(64 << 10)).map_err(files::cannot("write", &path))?;
+        let (repeats, spent, backlog) = Default::default();
+        let state = State { window: Instant::now(), repeats, spent, suppressed: 0, file, backlog, backlog_bytes: 0 };
+        Ok(Self { path, state: Mutex::new(state) })
     }
 
     /// The files of the log at `path` that exist, oldest first.
     pub fn files(path: &Path) -> Vec<PathBuf> {
-        (0..FILES).rev().map(|age| aged(path, age)).filter(|file| file.exists()).collect()
+        file::existing(path)
     }
 
     /// Records an event, and says whether it got a line of its own, so that a caller can limit its own log alike.
     ///
-    /// It never fails: a log that cannot be written is reported once, as a warning.
+    /// It never fails. A log that cannot be written is reported once, as a warning, and is tried again later.
     pub fn record(&self, event: Event) -> bool {
         let mut state = self.lock();
         if state.window.elapsed() >= WINDOW {
@@ -204,7 +211,13 @@ impl Audit {
         admitted
     }
 
-    /// Writes the counts of repeated and suppressed events so far. Call it every few seconds; a drop does it too.
+    /// Writes one line that stands for `count` events, which the caller has counted itself. No budget applies.
+    pub fn record_count(&self, event: Event, count: u64) {
+        self.write(&mut self.lock(), event, Some(count));
+    }
+
+    /// Writes the lines that wait, and the counts of repeated and suppressed events so far. Call it every few seconds;
+    /// a drop does it too.
     pub fn flush(&self) {
         self.write_counts(&mut self.lock());
     }
@@ -214,6 +227,7 @@ impl Audit {
     }
 
     fn write_counts(&self, state: &mut State) {
+        let _ = state.write_backlog();
         let repeated = state.repeats.iter_mut().filter(|(_, count)| **count > 0);
         let mut counts: Vec<_> = repeated.map(|(event, count)| (event.clone(), std::mem::take(count))).collect();
         counts.push((Event::new(Kind::Suppressed), std::mem::take(&mut state.suppressed)));
@@ -223,52 +237,24 @@ impl Audit {
     }
 
     fn write(&self, state: &mut State, event: Event, count: Option<u64>) {
-        let outcome = self.append(&Line { v: 1, time: timestamp(now()), event, count });
-        if let Err(error) = &outcome
-            && !state.failing
+        let line = serde_json::to_vec(&Line { v: 1, time: timestamp(now()), event, count });
+        let was_failing = !state.backlog.is_empty();
+        match line {
+            Ok(mut line) if state.backlog_bytes < MAX_BACKLOG => {
+                line.push(b'\n');
+                state.backlog_bytes += line.len();
+                state.backlog.push_back(line);
+            }
+            _ => state.suppressed += count.unwrap_or(1),
+        }
+        if let Err(error) = state.write_backlog()
+            && !was_failing
         {
-            log::warn(&format!("audit events are being lost: cannot write {}: {error}", self.path.display()));
+            log::warn(&format!(
+                "cannot write {}: {error}; up to {MAX_BACKLOG} bytes of audit events wait in memory, and more are lost",
+                self.path.display()
+            ));
         }
-        state.failing = outcome.is_err();
-    }
-
-    /// Opens the file for each line, so that rotation by another process or by an outside tool needs no signal.
-    fn append(&self, line: &Line) -> io::Result<()> {
-        let mut bytes = serde_json::to_vec(line)?;
-        bytes.push(b'\n');
-        loop {
-            let file = open(&self.path)?;
-            // Without the lock, a line that another process is still writing would look cut short.
-            file.lock()?;
-            let written = self.append_or_rotate(&file, &bytes);
-            if file.unlock().and(written)? {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Says whether the line was written.
-    fn append_or_rotate(&self, mut file: &fs::File, line: &[u8]) -> io::Result<bool> {
-        let found = file.metadata()?;
-        if found.len() > 0 && found.len() + line.len() as u64 >= self.file_limit {
-            return self.rotate(found.ino()).map(|()| false);
-        }
-        let mut last = *b"\n";
-        if found.len() > 0 && file.read_exact_at(&mut last, found.len() - 1).is_ok() && last != *b"\n" {
-            // A full disk cut the last line short, and must not spoil this one too.
-            file.write_all(b"\n")?;
-        }
-        file.write_all(line).map(|()| true)
-    }
-
-    /// Moves each file one step back, unless another process did while this one waited for the lock.
-    fn rotate(&self, full: u64) -> io::Result<()> {
-        if fs::metadata(&self.path).is_ok_and(|current| current.ino() == full) {
-            for age in (1..FILES).rev().filter(|age| aged(&self.path, age - 1).exists()) {
-                fs::rename(aged(&self.path, age - 1), aged(&self.path, age))?;
-            }
-        }
-        Ok(())
     }
 }
 
@@ -279,6 +265,15 @@ impl Drop for Audit {
 }
 
 impl State {
+    fn write_backlog(&mut self) -> io::Result<()> {
+        while let Some(line) = self.backlog.front() {
+            self.file.append(line)?;
+            self.backlog_bytes -= line.len();
+            self.backlog.pop_front();
+        }
+        Ok(())
+    }
+
     fn admit(&mut self, event: &Event) -> bool {
         // A client's port differs with every connection, so its address does not make an event distinct.
         let key = Event { remote: None, ..event.clone() };
@@ -297,16 +292,4 @@ impl State {
         self.repeats.insert(key, 0);
         true
     }
-}
-
-fn open(path: &Path) -> io::Result<File> {
-    OpenOptions::new().read(true).append(true).create(true).mode(0o640).open(path)
-}
-
-fn aged(path: &Path, age: u64) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    if age > 0 {
-        name.push(format!(".{age}"));
-    }
-    name.into()
 }
