@@ -1,6 +1,7 @@
 //! The region's certificate authority, and the requests that it answers.
 
 use std::net::IpAddr;
+use std::sync::{Mutex, PoisonError};
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
@@ -13,7 +14,7 @@ use x509_parser::prelude::FromDer;
 use crate::cert::{self, CaCertificate, MAX_CERTIFICATE, Validity};
 use crate::error::check_size;
 use crate::text::{self, Quoted, timestamp};
-use crate::{Error, ErrorKind, Identity, Leaf, PublicKey, Region, Result, SigningKey, Uid, keys};
+use crate::{Error, ErrorKind, Identity, KeySigner, Leaf, PublicKey, Region, Result, SigningKey, Uid, keys};
 
 /// How many seconds before its issue a certificate starts, so that a slow clock accepts it.
 pub const BACKDATE: u64 = 60;
@@ -21,11 +22,10 @@ pub const BACKDATE: u64 = 60;
 pub const MAX_HOSTS: usize = 32;
 
 /// One CA key of a region, with its self-signed certificate.
-pub struct RegionCa {
+pub struct RegionCa<K: KeySigner = SigningKey> {
     region: Region,
     certificate: CaCertificate,
-    key: SigningKey,
-    issuer: Issuer<'static, rcgen::KeyPair>,
+    issuer: Issuer<'static, X509Signer<K>>,
 }
 
 /// Everything that goes into a leaf. The issuer chooses all of it but the key.
@@ -44,21 +44,25 @@ pub struct LeafSpec<'a> {
 }
 
 impl RegionCa {
-    /// A new CA that ends `lifetime` seconds from `now`.
+    /// A new CA, with a new key in memory, that ends `lifetime` seconds from `now`.
     pub fn generate(region: &Region, now: u64, lifetime: u64) -> Result<Self> {
-        let key = SigningKey::generate()?;
+        Self::self_signed(region, SigningKey::generate()?, now, lifetime)
+    }
+}
+
+impl<K: KeySigner> RegionCa<K> {
+    /// A new CA for `key` that ends `lifetime` seconds from `now`.
+    pub fn self_signed(region: &Region, key: K, now: u64, lifetime: u64) -> Result<Self> {
         let params = ca_params(region, key.public(), now, now.saturating_add(lifetime))?;
-        let certificate = params.self_signed(&key.for_x509()?).map_err(cannot_sign)?;
-        Self::new(region.clone(), CaCertificate::from_der(certificate.der())?, key)
+        Self::new(region.clone(), self_sign(&params, &key)?, key)
     }
 
     /// A CA that was stored before.
-    pub fn new(region: Region, certificate: CaCertificate, key: SigningKey) -> Result<Self> {
+    pub fn new(region: Region, certificate: CaCertificate, key: K) -> Result<Self> {
         if certificate.key() != key.public().fingerprint() {
             return Err(ErrorKind::InvalidArgument.because("the private key does not belong to the CA certificate"));
         }
-        let issuer = Issuer::from_ca_cert_der(&certificate.der().into(), key.for_x509()?).map_err(cannot_sign)?;
-        Ok(Self { region, certificate, key, issuer })
+        Ok(Self { region, issuer: issuer(&certificate, key)?, certificate })
     }
 
     pub(crate) fn region(&self) -> &Region {
@@ -70,9 +74,9 @@ impl RegionCa {
         &self.certificate
     }
 
-    /// The CA's private key, for storing it.
-    pub fn key(&self) -> &SigningKey {
-        &self.key
+    /// The CA's private key.
+    pub fn key(&self) -> &K {
+        &self.issuer.key().key
     }
 
     /// Signs a leaf that starts [`BACKDATE`] seconds before `now`.
@@ -110,7 +114,7 @@ impl RegionCa {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
             params.subject_alt_names = CertificateParams::new(spec.hosts).map_err(cannot_sign)?.subject_alt_names;
         }
-        Leaf::from_der(params.signed_by(spec.key, &self.issuer).map_err(cannot_sign)?.der())
+        Leaf::from_der(params.signed_by(spec.key, &self.issuer).map_err(|it| self.issuer.key().explain(it))?.der())
     }
 }
 
@@ -139,7 +143,7 @@ pub(crate) fn ca_params(region: &Region, key: &PublicKey, now: u64, not_after: u
     Ok(params)
 }
 
-/// Parameters that owe nothing to rcgen's defaults: an empty subject, a random serial and a stated validity.
+/// Parameters that replace rcgen's defaults with an empty subject, a random serial and a stated validity.
 pub(crate) fn fresh_params(now: u64, not_after: u64) -> Result<CertificateParams> {
     let mut serial: [u8; 16] = keys::random()?;
     serial[0] = serial[0] & 0x3f | 0x40;
@@ -151,15 +155,63 @@ pub(crate) fn fresh_params(now: u64, not_after: u64) -> Result<CertificateParams
     Ok(params)
 }
 
-pub(crate) fn cannot_sign(error: rcgen::Error) -> Error {
+/// A [`KeySigner`] in the form that rcgen takes.
+pub(crate) struct X509Signer<K> {
+    key: K,
+    /// The signer's latest error, which is kept here because rcgen's error type cannot carry it.
+    failure: Mutex<Option<Error>>,
+}
+
+impl<K> X509Signer<K> {
+    fn new(key: K) -> Self {
+        Self { key, failure: Mutex::new(None) }
+    }
+
+    /// The signer's own error if it caused `error`, and otherwise rcgen's.
+    pub(crate) fn explain(&self, error: rcgen::Error) -> Error {
+        let failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        failure.filter(|_| error == rcgen::Error::RemoteKeyError).unwrap_or_else(|| cannot_sign(error))
+    }
+}
+
+impl<K: KeySigner> rcgen::PublicKeyData for X509Signer<K> {
+    fn der_bytes(&self) -> &[u8] {
+        self.key.public().as_bytes()
+    }
+
+    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+        &rcgen::PKCS_ECDSA_P256_SHA256
+    }
+}
+
+impl<K: KeySigner> rcgen::SigningKey for X509Signer<K> {
+    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
+        self.key.sign(message).map(|signature| signature.to_der()).map_err(|error| {
+            *self.failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+            rcgen::Error::RemoteKeyError
+        })
+    }
+}
+
+pub(crate) fn issuer<K: KeySigner>(certificate: &CaCertificate, key: K) -> Result<Issuer<'static, X509Signer<K>>> {
+    Issuer::from_ca_cert_der(&certificate.der().into(), X509Signer::new(key)).map_err(cannot_sign)
+}
+
+pub(crate) fn self_sign(params: &CertificateParams, key: &dyn KeySigner) -> Result<CaCertificate> {
+    let signer = X509Signer::new(key);
+    CaCertificate::from_der(params.self_signed(&signer).map_err(|error| signer.explain(error))?.der())
+}
+
+fn cannot_sign(error: rcgen::Error) -> Error {
     ErrorKind::Internal.because(format!("cannot sign a certificate: {error}"))
 }
 
 /// A PEM certificate request that proves possession of `key` and asks for nothing else.
-pub fn request(key: &SigningKey) -> Result<String> {
+pub fn request(key: &dyn KeySigner) -> Result<String> {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
-    let request = params.serialize_request(&key.for_x509()?).map_err(cannot_sign)?;
+    let signer = X509Signer::new(key);
+    let request = params.serialize_request(&signer).map_err(|error| signer.explain(error))?;
     Ok(text::to_pem("CERTIFICATE REQUEST", request.der()))
 }
 

@@ -1,7 +1,8 @@
-//! P-256 keys, their fingerprints, and randomness.
+//! P-256 keys, their fingerprints, the signer interface, and randomness.
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use p256::pkcs8::EncodePrivateKey;
 use ring::digest::{SHA256, digest};
@@ -126,7 +127,49 @@ impl FromStr for PublicKey {
 
 serde_as_text!(PublicKey);
 
-/// A P-256 private key. Its `Debug` shows only the fingerprint.
+/// A P-256 private key that signs and need not be readable, such as one in a hardware token.
+pub trait KeySigner: Send + Sync {
+    /// The public half.
+    fn public(&self) -> &PublicKey;
+
+    /// Hashes `message` with SHA-256 and signs it with ECDSA.
+    fn sign(&self, message: &[u8]) -> Result<Signature>;
+}
+
+impl<S: KeySigner + ?Sized> KeySigner for &S {
+    fn public(&self) -> &PublicKey {
+        S::public(self)
+    }
+
+    fn sign(&self, message: &[u8]) -> Result<Signature> {
+        S::sign(self, message)
+    }
+}
+
+impl<S: KeySigner + ?Sized> KeySigner for Arc<S> {
+    fn public(&self) -> &PublicKey {
+        S::public(self)
+    }
+
+    fn sign(&self, message: &[u8]) -> Result<Signature> {
+        S::sign(self, message)
+    }
+}
+
+/// An ECDSA signature as JWS and PKCS#11 write it: `r` and then `s`, in 32 big-endian bytes each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signature(pub [u8; 64]);
+
+impl Signature {
+    /// The DER form, which X.509 and TLS use.
+    pub fn to_der(&self) -> Vec<u8> {
+        yasna::construct_der(|der| {
+            der.write_sequence(|integers| self.0.chunks(32).for_each(|it| integers.next().write_bigint_bytes(it, true)))
+        })
+    }
+}
+
+/// A P-256 private key in memory. Its `Debug` shows only the fingerprint.
 pub struct SigningKey {
     pair: EcdsaKeyPair,
     pkcs8: Zeroizing<Vec<u8>>,
@@ -171,14 +214,17 @@ impl SigningKey {
     pub fn public(&self) -> &PublicKey {
         &self.public
     }
+}
 
-    pub(crate) fn sign(&self, message: &[u8]) -> Result<ring::signature::Signature> {
-        self.pair.sign(&SystemRandom::new(), message).map_err(no_randomness)
+impl KeySigner for SigningKey {
+    fn public(&self) -> &PublicKey {
+        &self.public
     }
 
-    /// The same key in the form that signs certificates and requests.
-    pub(crate) fn for_x509(&self) -> Result<rcgen::KeyPair> {
-        rcgen::KeyPair::try_from(self.pkcs8()).map_err(|_| unusable_key())
+    fn sign(&self, message: &[u8]) -> Result<Signature> {
+        let signature = self.pair.sign(&SystemRandom::new(), message).map_err(no_randomness)?;
+        let wrong_length = |_| ErrorKind::Internal.because("a P-256 signature does not have 64 bytes");
+        signature.as_ref().try_into().map(Signature).map_err(wrong_length)
     }
 }
 

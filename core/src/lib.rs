@@ -26,5 +26,5 @@ pub mod text;
 pub use bundle::{Bundle, Peer};
 pub use cert::{Credential, Leaf};
 pub use error::{Error, ErrorKind, Result};
-pub use keys::{Fingerprint, PublicKey, SigningKey};
+pub use keys::{Fingerprint, KeySigner, PublicKey, SigningKey};
 pub use names::{Agent, Identity, Region, Tenant, TenantSet, Uid};

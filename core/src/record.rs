@@ -1,4 +1,4 @@
-//! What a region says about itself, and what a receiver remembers of it.
+//! A region's record: its signed list of CAs and revocations.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cert::CaCertificate;
 use crate::statement::{self, Claims};
-use crate::{ErrorKind, Fingerprint, Leaf, Region, Result, SigningKey, Tenant, Uid};
+use crate::{ErrorKind, Fingerprint, KeySigner, Leaf, Region, Result, Tenant, Uid};
 
 /// The most CAs in one record, which bounds the cost of verifying a leaf.
 pub const MAX_CAS: usize = 64;
@@ -21,26 +21,26 @@ pub fn next_sequence(previous: u64, now_millis: u64) -> u64 {
 pub struct TenantRevocation {
     /// Leaves whose `notBefore` is at or before this time are revoked.
     pub cutoff: u64,
-    /// When nothing that those leaves signed can still verify.
+    /// When the entry expires. By then those leaves cannot renew, and nothing that they signed verifies.
     pub until: u64,
 }
 
-/// What a region has revoked. Each entry ends when nothing that it bars could verify anyway.
+/// What a region has revoked. An entry expires once what it revokes could neither renew nor verify anyway.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Revocations {
-    /// Revoked enrolments, each with its end.
+    /// Revoked enrolments, each with the time at which its entry expires.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub nodes: BTreeMap<Uid, u64>,
     /// Revoked tenants; `_broker` stands for the region's brokers.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub tenants: BTreeMap<Tenant, TenantRevocation>,
-    /// Distrusted CA keys, each with its end.
+    /// Distrusted CA keys, each with the time at which its entry expires.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub cas: BTreeMap<Fingerprint, u64>,
 }
 
 impl Revocations {
-    /// Adds `other`'s entries, keeping the later end and cut-off of each, and drops those that ended before `now`.
+    /// Adds `other`'s entries, keeping the later expiry and cut-off, and drops own entries that expired before `now`.
     pub fn merge(&mut self, other: &Self, now: u64) {
         fn merge_ends<K: Ord + Clone>(into: &mut BTreeMap<K, u64>, from: &BTreeMap<K, u64>, now: u64) {
             into.retain(|_, until| *until >= now);
@@ -86,7 +86,7 @@ impl Claims for Record {
 
 impl Record {
     /// Signs the record with the region key.
-    pub fn sign(&self, region_key: &SigningKey) -> Result<String> {
+    pub fn sign(&self, region_key: &dyn KeySigner) -> Result<String> {
         self.check_limits()?;
         statement::sign_with_key(self, region_key)
     }
@@ -102,7 +102,7 @@ impl Record {
         Ok(record)
     }
 
-    /// Reads a record that the key in its own header signed. The caller must still judge that key.
+    /// Reads a record that the key in its own header signed. The caller must still check that it trusts that key.
     pub(crate) fn read(compact: &str) -> Result<(Fingerprint, Self)> {
         let (key, record) = statement::read_key_signed::<Self>(compact)?;
         record.check_limits()?;

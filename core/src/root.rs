@@ -1,13 +1,13 @@
 //! The optional fabric root: an offline key that certifies each region's name, key and widest tenant set.
 
-use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyUsagePurpose};
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyUsagePurpose};
 use serde::{Deserialize, Serialize};
 
-use crate::ca::{BACKDATE, RegionCa, ca_params, cannot_sign, fresh_params};
+use crate::ca::{BACKDATE, RegionCa, ca_params, fresh_params, issuer, self_sign};
 use crate::cert::CaCertificate;
 use crate::error::check_version;
 use crate::statement::{self, Claims};
-use crate::{ErrorKind, Fingerprint, PublicKey, Region, Result, SigningKey, TenantSet, text};
+use crate::{ErrorKind, Fingerprint, KeySigner, PublicKey, Region, Result, SigningKey, TenantSet, text};
 
 /// A root's statement about one region.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,7 +84,7 @@ impl Endorsement {
     }
 
     /// The PEM certificates that lead from a leaf of `ca` to the root.
-    pub fn chain(&self, region_key: &SigningKey, ca: &RegionCa) -> Result<String> {
+    pub fn chain(&self, region_key: &dyn KeySigner, ca: &RegionCa<impl KeySigner>) -> Result<String> {
         let validity = ca.certificate().validity();
         let issued = validity.not_before + BACKDATE;
         let params = ca_params(ca.region(), ca.key().public(), issued, validity.not_after)?;
@@ -105,7 +105,7 @@ impl Root {
     pub fn generate(now: u64, lifetime: u64) -> Result<Self> {
         let key = SigningKey::generate()?;
         let params = params("Tenantry root", key.public(), 2, now, now.saturating_add(lifetime))?;
-        let certificate = CaCertificate::from_der(params.self_signed(&key.for_x509()?).map_err(cannot_sign)?.der())?;
+        let certificate = self_sign(&params, &key)?;
         Ok(Self { key, certificate })
     }
 
@@ -137,9 +137,9 @@ fn sign(
     mut params: CertificateParams,
     key: &PublicKey,
     by: &CaCertificate,
-    with: &SigningKey,
+    with: &dyn KeySigner,
 ) -> Result<CaCertificate> {
     params.use_authority_key_identifier_extension = true;
-    let issuer = Issuer::from_ca_cert_der(&by.der().into(), with.for_x509()?).map_err(cannot_sign)?;
-    CaCertificate::from_der(params.signed_by(key, &issuer).map_err(cannot_sign)?.der())
+    let issuer = issuer(by, with)?;
+    CaCertificate::from_der(params.signed_by(key, &issuer).map_err(|error| issuer.key().explain(error))?.der())
 }

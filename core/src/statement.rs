@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::cert::MAX_CHAIN;
 use crate::error::{check_size, check_version};
 use crate::text::{self, Quoted};
-use crate::{Credential, ErrorKind, Fingerprint, Leaf, PublicKey, Result, SigningKey};
+use crate::{Credential, ErrorKind, Fingerprint, KeySigner, Leaf, PublicKey, Result};
 
 /// The characters in an encoded signature.
 pub(crate) const SIGNATURE_TEXT: usize = 86;
@@ -66,11 +66,11 @@ pub(crate) fn leaf_header<C: Claims>(leaf: &Leaf) -> Result<String> {
     header::<C>(vec![leaf.to_string()], None)
 }
 
-pub(crate) fn sign_with_header<C: Claims>(header: &str, claims: &C, key: &SigningKey) -> Result<String> {
+pub(crate) fn sign_with_header<C: Claims>(header: &str, claims: &C, key: &dyn KeySigner) -> Result<String> {
     let payload = json(claims)?;
     let mut compact = String::with_capacity(header.len() + payload.len() + SIGNATURE_TEXT + 2);
     compact.extend([header, ".", &payload]);
-    let signature = text::encode(key.sign(compact.as_bytes())?);
+    let signature = text::encode(key.sign(compact.as_bytes())?.0);
     compact.extend([".", &signature]);
     check_size(C::TYP, compact.len(), C::LIMIT)?;
     Ok(compact)
@@ -82,7 +82,7 @@ pub fn sign<C: Claims>(claims: &C, credential: &Credential) -> Result<String> {
 }
 
 /// Signs `claims` as a service whose key others pin.
-pub fn sign_with_key<C: Claims>(claims: &C, key: &SigningKey) -> Result<String> {
+pub fn sign_with_key<C: Claims>(claims: &C, key: &dyn KeySigner) -> Result<String> {
     let (x, y) = key.public().as_bytes()[1..].split_at(32);
     let jwk = Jwk { kty: "EC".into(), crv: "P-256".into(), x: text::encode(x), y: text::encode(y) };
     sign_with_header(&header::<C>(Vec::new(), Some(jwk))?, claims, key)
@@ -147,7 +147,7 @@ impl<'a> Parts<'a> {
     }
 }
 
-/// Reads a statement that the key of its own leaf signed. The caller must still judge that leaf.
+/// Reads a statement that the key of its own leaf signed. The caller must still verify that leaf.
 pub fn read_self_signed<C: Claims>(compact: &str) -> Result<(Leaf, C)> {
     let parts = Parts::split::<C>(compact)?;
     let leaf = parts.leaf::<C>()?;
@@ -155,7 +155,7 @@ pub fn read_self_signed<C: Claims>(compact: &str) -> Result<(Leaf, C)> {
     Ok((leaf, claims))
 }
 
-/// Reads a statement that the key in its own header signed. The caller must still judge that key.
+/// Reads a statement that the key in its own header signed. The caller must still check that it trusts that key.
 pub fn read_key_signed<C: Claims>(compact: &str) -> Result<(Fingerprint, C)> {
     let parts = Parts::split::<C>(compact)?;
     let key = parts.key::<C>()?;

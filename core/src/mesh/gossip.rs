@@ -1,4 +1,4 @@
-//! Handing records on, and taking them in. Any of it may be lost, repeated or reordered.
+//! Sends records to neighbours and merges theirs. Any message may be lost, repeated or reordered.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -47,8 +47,8 @@ impl Mesh {
         }
     }
 
-    /// The keys that were introduced and whose records are not held. A record that came too early was not kept, and
-    /// no cursor brings it again, so neighbours are asked for these.
+    /// The known keys whose records are missing. A record that arrives before the grant or peering that names its key
+    /// is discarded, and the neighbour does not send it again unless it is asked for by key.
     pub fn misses(&self, from: &Viewpoint) -> BTreeSet<Fingerprint> {
         let mut keys = self.reach(from).named;
         keys.retain(|key| !self.globals.contains_key(key));
@@ -90,7 +90,7 @@ impl Mesh {
         // Each record that is taken may introduce the next.
         while !waiting.is_empty() {
             let named = self.reach(from).named;
-            let (taken, rest): (BTreeMap<_, _>, _) =
+            let (taken, unknown): (BTreeMap<_, _>, _) =
                 waiting.into_iter().partition(|(key, _)| named.contains(key) || self.globals.contains_key(key));
             if taken.is_empty() {
                 break;
@@ -99,7 +99,7 @@ impl Mesh {
                 let held = self.hold(signed.clone(), record.sequence, Some(source), now);
                 self.globals.insert(key, Arc::new(Introducer { record, held }));
             }
-            waiting = rest;
+            waiting = unknown;
         }
     }
 

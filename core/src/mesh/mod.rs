@@ -15,12 +15,12 @@ use serde::{Deserialize, Serialize};
 use crate::bundle::{RegionUpdate, Update};
 use crate::record::{Record, next_sequence};
 use crate::statement::{self, Claims};
-use crate::{Fingerprint, Region, Result, SigningKey, Tenant, TenantSet};
+use crate::{Fingerprint, KeySigner, Region, Result, Tenant, TenantSet};
 
 /// The most bytes of other regions' records in an update, which then fits [`MAX_BUNDLE`](crate::bundle::MAX_BUNDLE).
 const FOREIGN_RECORDS: usize = 32 << 20;
 
-/// One end's word on a grant or a peering.
+/// A grant or a peering, as one of its two ends states it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Edge {
     /// The fingerprint of the other end's key.
@@ -50,7 +50,7 @@ impl Claims for GlobalRecord {
     const LIMIT: usize = Record::LIMIT;
 }
 
-/// Where a service stands in the mesh.
+/// The service from whose position scopes are computed.
 #[derive(Clone, Debug)]
 pub struct Viewpoint {
     /// The service's name.
@@ -71,7 +71,7 @@ pub struct Held {
     pub signed: Arc<str>,
     /// Its sequence number.
     pub sequence: u64,
-    /// The neighbour that sent it, which need not be told.
+    /// The neighbour that sent it, to which it is not sent back.
     source: Option<Fingerprint>,
     changed: u64,
 }
@@ -90,7 +90,7 @@ pub struct Member {
     pub conflict: Option<Fingerprint>,
     /// Whether an operator dropped `key`, so that the next key takes its place.
     pub dropped: bool,
-    /// Every tenant that was ever in its scope, whose agents must hear of a narrowing.
+    /// Every tenant that was ever in its scope. Their agents get its updates, so they learn when the scope narrows.
     ever: TenantSet,
     /// The digest of a root and certificate that were checked together, and the tenants that those allow.
     certified: Option<(Fingerprint, TenantSet)>,
@@ -136,7 +136,7 @@ pub enum Entry {
 }
 
 impl Entry {
-    /// A text that only later versions of this entry share.
+    /// The key under which this entry is stored. A later version of the entry has the same one.
     pub fn id(&self) -> String {
         match self {
             Self::Region(name, _) => format!("region/{name}"),
@@ -185,7 +185,7 @@ impl Mesh {
         regions.chain(globals.map(|(key, introducer)| Entry::Global(*key, introducer.clone())))
     }
 
-    /// Takes back an entry from the service's own store, which is trusted as the key in it is.
+    /// Loads an entry from the service's own store. Its signature was checked before it was stored.
     pub fn load(&mut self, entry: Entry) {
         self.cursor = self.cursor.max(entry.changed());
         match entry {
@@ -195,7 +195,7 @@ impl Mesh {
     }
 
     /// Signs and holds a region's own record.
-    pub fn publish_region(&mut self, record: &Record, key: &SigningKey, now_millis: u64) -> Result<()> {
+    pub fn publish_region(&mut self, record: &Record, key: &dyn KeySigner, now_millis: u64) -> Result<()> {
         let held = self.hold(record.sign(key)?.into(), record.sequence, None, now_millis);
         let own =
             Member { scope: Some(TenantSet::All), ever: TenantSet::All, ..Member::new(key.public().fingerprint()) };
@@ -204,14 +204,14 @@ impl Mesh {
     }
 
     /// Signs and holds a global's own record. [`recompute`](Self::recompute) makes it count.
-    pub fn publish_global(&mut self, record: GlobalRecord, key: &SigningKey, now_millis: u64) -> Result<()> {
+    pub fn publish_global(&mut self, record: GlobalRecord, key: &dyn KeySigner, now_millis: u64) -> Result<()> {
         let held = self.hold(statement::sign_with_key(&record, key)?.into(), record.sequence, None, now_millis);
         self.globals.insert(key.public().fingerprint(), Arc::new(Introducer { record, held }));
         Ok(())
     }
 
-    /// Drops the key to which `region` is pinned, so that the next [`recompute`](Self::recompute) pins afresh,
-    /// to any other key before that one.
+    /// Unpins the key of `region`. The next [`recompute`](Self::recompute) pins a key again, and picks the dropped
+    /// one only if no other is granted.
     pub fn drop_pin(&mut self, region: &Region, now_millis: u64) -> Option<Fingerprint> {
         let old = self.regions.get(region).filter(|member| !member.dropped)?;
         let (key, ever) = (old.key, old.ever.clone());
@@ -233,8 +233,9 @@ impl Mesh {
         Update { since, cursor: self.cursor, regions: regions.collect() }
     }
 
-    /// Records of this size and over do not fit. Their regions lose their scope at nodes, so that no flood of records
-    /// keeps the own region's revocations from them, and no region is trusted without its newest ones.
+    /// The size from which other regions' records are left out of an update, so that the update stays within its limit
+    /// and this region's revocations always reach its nodes. Nodes stop trusting a region that is left out, because
+    /// they would miss its revocations.
     fn first_size_over_budget(&self) -> usize {
         let mut sizes: Vec<_> = self.regions.values().map(|member| member.foreign_size()).collect();
         sizes.sort_unstable();

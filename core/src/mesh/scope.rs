@@ -1,4 +1,4 @@
-//! Scope from records: intersect along a path, unite across paths.
+//! Computes each region's scope: the intersection of the tenants along a path, and the union over all paths.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -6,14 +6,14 @@ use super::{Edge, Member, Mesh, Viewpoint};
 use crate::root::Certified;
 use crate::{Error, ErrorKind, Fingerprint, Region, TenantSet};
 
-/// How far a service sees.
+/// The globals that a service is connected to, directly or through peerings.
 #[derive(Default)]
 pub(super) struct Reach {
     /// The globals that a path leads to, nearest first.
     order: Vec<Fingerprint>,
     /// The tenants that the paths to each of them carry.
     carried: BTreeMap<Fingerprint, TenantSet>,
-    /// The globals whose records are wanted: those, and the ones that they name.
+    /// The globals whose records the service accepts: those that it joined or reaches, and the peers that they list.
     pub(super) named: BTreeSet<Fingerprint>,
 }
 
@@ -39,7 +39,7 @@ impl Mesh {
         let mut conflicts = Vec::new();
         for (region, offers) in offers {
             let old = self.regions.get(&region).map(AsRef::as_ref);
-            let Some(new) = judge(from, &region, old, offers).filter(|new| Some(new) != old) else {
+            let Some(new) = evaluate(from, &region, old, offers).filter(|new| Some(new) != old) else {
                 continue;
             };
             if let Some(second) = new.conflict.filter(|second| old.is_none_or(|old| old.conflict != Some(*second))) {
@@ -93,8 +93,8 @@ impl Mesh {
     }
 }
 
-/// What is to be known of `region`, given what was and what the globals in reach grant it.
-fn judge(from: &Viewpoint, region: &Region, old: Option<&Member>, mut offers: Vec<Offer<'_>>) -> Option<Member> {
+/// The new pin and scope of `region`, from its `old` ones and the grants of the reachable globals.
+fn evaluate(from: &Viewpoint, region: &Region, old: Option<&Member>, mut offers: Vec<Offer<'_>>) -> Option<Member> {
     if from.joined.is_some() && *region == from.name {
         let conflict = offers.iter().map(|offer| offer.edge.key).find(|key| *key != from.key);
         return old.map(|own| Member { conflict, ..own.clone() });

@@ -4,6 +4,7 @@ mod bundles;
 mod certificates;
 mod mesh;
 mod names;
+mod signers;
 mod simulation;
 mod statements;
 
