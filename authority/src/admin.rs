@@ -6,14 +6,16 @@ use std::sync::Arc;
 
 use tenantry_core::mesh::GlobalRecord;
 use tenantry_core::record::Revocations;
-use tenantry_core::{ErrorKind, Region, Result, SigningKey};
-use tenantry_node::audit::{Audit, Event, Kind};
+use tenantry_core::{Region, Result, Tenant};
 use tenantry_node::{files, now};
 use zeroize::Zeroizing;
 
-use crate::store::{self, Store};
-use crate::view::{self, Change, State, View};
-use crate::{NodeInfo, Role, Settings, Target, TokenInfo, TokenSpec, nodes, tokens};
+use crate::audit::ServiceLog;
+use crate::error::{self, Error};
+use crate::keys::StoredKey;
+use crate::store::{Nodes, Store, sqlite};
+use crate::view::{Change, State, View};
+use crate::{NodeInfo, Role, Settings, Target, TokenInfo, TokenSpec, tokens};
 
 /// The directory of a region or a global.
 #[derive(Clone, Debug)]
@@ -36,7 +38,7 @@ impl Authority {
             let (key, sequence) = (change.view.key.clone(), change.millis);
             let (regions, peers) = Default::default();
             let record = GlobalRecord { global: name.clone(), sequence, regions, peers };
-            change.edit(|_, mesh| mesh.publish_global(record, &key, sequence))
+            change.edit(|_, mesh| Ok(mesh.publish_global(record, &key, sequence)?))
         })
     }
 
@@ -45,28 +47,29 @@ impl Authority {
         role: Role,
         name: &Region,
         settings: Settings,
-        begin: impl FnOnce(&mut Change<'_>) -> Result<()>,
+        begin: impl FnOnce(&mut Change<'_>) -> error::Result<()>,
     ) -> Result<Self> {
         settings.check()?;
         let state = State {
             role,
             name: name.clone(),
-            key: SigningKey::generate()?.to_pem(),
+            key: StoredKey::generate()?,
             settings,
             cas: Vec::new(),
             links: Vec::new(),
             endorsement: None,
-            floor: 0,
+            restore_cursor: 0,
             last_revocation: 0,
             recovery: None,
             distrusted_at: 0,
+            earlier_grace_until: 0,
+            lapsed_for_good_before: 0,
         };
-        Store::install(dir, |path| {
-            let store = Store::format(path)?;
+        sqlite::create(dir, |store| {
             store.write(|| {
-                store.set("settled", now())?;
-                view::save(&store, &state, 1)?;
-                Change::run(&store, None, &RefCell::default(), begin)
+                store.advance_prune_time(now())?;
+                store.save_revision(1, &state, &[])?;
+                Change::run(store, None, &RefCell::default(), begin)
             })
         })?;
         Self::open(dir)
@@ -74,18 +77,15 @@ impl Authority {
 
     /// Whether `dir` holds a region or a global.
     pub fn exists(dir: impl AsRef<Path>) -> bool {
-        dir.as_ref().join(store::FILE).exists()
+        dir.as_ref().join(sqlite::FILE).exists()
     }
 
     /// Opens a directory that holds a region or a global.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref();
-        let path = dir.join(store::FILE);
+        let path = dir.join(sqlite::FILE);
         if !path.try_exists().map_err(files::cannot("read", &path))? {
-            return Err(ErrorKind::Io.because(format!(
-                "{} holds no region or global; check --dir, or run `tenantry region init`",
-                dir.display()
-            )));
+            return Err(Error::NoService { dir: dir.into() }.into());
         }
         Ok(Self { dir: std::path::absolute(dir).map_err(files::cannot("find", dir))? })
     }
@@ -108,7 +108,7 @@ impl Authority {
 
     /// The tokens and invitations that can still be used.
     pub fn tokens(&self) -> Result<Vec<TokenInfo>> {
-        tokens::list(&self.store()?, now())
+        Ok(tokens::list(&*self.store()?, now())?)
     }
 
     /// Voids a token, given whole or by its id, and returns the id. Nodes that it enrolled stay.
@@ -120,8 +120,13 @@ impl Authority {
     pub fn nodes(&self) -> Result<Vec<NodeInfo>> {
         self.read(|store, view| {
             view.require(Role::Region)?;
-            nodes::select(store, view, "ORDER BY tenant, agent, rowid", [])
+            store.nodes(&view.state.name, Nodes::All)
         })
+    }
+
+    /// The tenants that have a node or a token here, in order.
+    pub fn tenants(&self) -> Result<Vec<Tenant>> {
+        Ok(self.store()?.tenants()?)
     }
 
     /// Revokes `target`, and returns the nodes that were not revoked before.
@@ -144,62 +149,41 @@ impl Authority {
         self.change(|change| change.replace_cas())
     }
 
-    /// Changes the settings. A running service follows, but for `listen`.
+    /// Changes the settings. A running service follows all of them but `listen`.
     pub fn configure(&self, edit: impl FnOnce(&mut Settings)) -> Result<()> {
         self.change(|change| {
-            let before = change.view.state.settings.max_message_age;
+            let before = change.view.state.settings.clone();
             let settings = change.edit(|state, _| {
                 edit(&mut state.settings);
                 state.settings.check().map(|()| state.settings.clone())
             })?;
             change.note("set", tenantry_node::wire::to_json(&settings)?);
-            if change.view.state.role == Role::Region && settings.max_message_age != before {
-                // What is revoked must stay listed for as long as its signatures would now verify.
-                let (mut revoked, longer) =
-                    (change.view.record()?.revoked.clone(), settings.max_message_age.saturating_sub(before));
-                revoked.nodes.values_mut().chain(revoked.cas.values_mut()).for_each(|until| *until += longer);
-                revoked.tenants.values_mut().for_each(|tenant| tenant.until += longer);
-                change.publish(&revoked)?;
+            if change.view.state.role == Role::Region {
+                change.adjust_revocations(&before)?;
             }
             change.recompute()
         })
     }
 
-    pub(crate) fn store(&self) -> Result<Store> {
-        Store::open(&self.dir.join(store::FILE))
+    pub(crate) fn store(&self) -> error::Result<Box<dyn Store>> {
+        sqlite::open(&self.dir)
     }
 
-    pub(crate) fn audit(&self) -> Result<Audit> {
-        Audit::open(self.dir.join("audit.jsonl"))
-    }
-
-    pub(crate) fn read<T>(&self, work: impl FnOnce(&Store, &Arc<View>) -> Result<T>) -> Result<T> {
+    pub(crate) fn read<T>(&self, work: impl FnOnce(&dyn Store, &Arc<View>) -> error::Result<T>) -> Result<T> {
         let store = self.store()?;
-        store.step(|| work(&store, &View::load(&store, None)?))
+        Ok(store.atomically(|| work(&*store, &View::load(&*store, None)?))?)
     }
 
-    pub(crate) fn change<T>(&self, work: impl FnOnce(&mut Change<'_>) -> Result<T>) -> Result<T> {
+    pub(crate) fn change<T>(&self, work: impl FnOnce(&mut Change<'_>) -> error::Result<T>) -> Result<T> {
         let (store, events) = (self.store()?, RefCell::default());
-        // Read before the lock is taken, so that a large mesh does not hold the service up.
-        let view = View::load(&store, None)?;
-        let outcome = store.write(|| Change::run(&store, Some(&view), &events, work))?;
-        // A log that cannot be written must not hold a revocation up, or hide that it was made.
-        match self.audit() {
-            Ok(audit) => events.take().into_iter().for_each(|event| record(&audit, event)),
+        // The view is read before the write lock is taken, so that loading a large mesh does not block the service.
+        let view = View::load(&*store, None)?;
+        let outcome = store.write(|| Change::run(&*store, Some(&view), &events, work))?;
+        // The change is committed by now, so a log that cannot be written is only a warning.
+        match ServiceLog::open(&self.dir) {
+            Ok(log) => events.take().into_iter().for_each(|event| log.record(event)),
             Err(error) => tracing::warn!("the change is made, but not audited: {error}"),
         }
         Ok(outcome)
-    }
-}
-
-/// Audits an event, and logs it too if it is a refusal that got a line of its own.
-pub(crate) fn record(audit: &Audit, event: Event) {
-    let words = |text: &Option<String>| text.clone().unwrap_or_default();
-    let line = (event.event == Kind::Refused).then(|| {
-        let from = event.remote.as_ref().map(|remote| format!(" from {remote}"));
-        format!("refused {}{}: {}", words(&event.action), words(&from), words(&event.reason))
-    });
-    if let (true, Some(line)) = (audit.record(event), line) {
-        tracing::warn!("{line}");
     }
 }

@@ -7,16 +7,18 @@ use tenantry_core::mesh::{Batch, Edge, GlobalRecord};
 use tenantry_core::record::next_sequence;
 use tenantry_core::root::{Certified, Endorsement};
 use tenantry_core::statement::{self, Claims};
-use tenantry_core::{ErrorKind, Fingerprint, Region, Result, TenantSet};
+use tenantry_core::{Fingerprint, Region, TenantSet};
 use tenantry_node::client::Client;
 use tenantry_node::now;
 use tenantry_node::token::{Admits, Token};
 use tenantry_node::wire::{self, MAX_REQUEST};
 use zeroize::Zeroizing;
 
+use crate::error::{Error, Result};
+use crate::store::Tokens;
 use crate::tokens::{self, Grant, StoredToken};
 use crate::view::{Change, Link, View};
-use crate::{Authority, Role, store};
+use crate::{Authority, Role};
 
 /// Signed by the calling service's key, in the `Authorization` header of `/v1/join` and `/v1/sync`.
 #[derive(Serialize, Deserialize)]
@@ -68,7 +70,7 @@ pub(crate) enum Answer {
     Dismissed(String),
 }
 
-/// A global's word that the caller has no grant or peering there.
+/// A global's statement that the caller has no grant or peering there.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Dismissal {
     /// The digest of the caller's statement, so that it answers that request alone.
@@ -89,7 +91,7 @@ impl View {
     pub(crate) fn grants(&self) -> Result<&GlobalRecord> {
         self.require(Role::Global)?;
         let own = self.mesh.globals().get(&self.fingerprint());
-        own.map(|own| &own.record).ok_or_else(|| store::damaged("the global's own record is missing"))
+        own.map(|own| &own.record).ok_or_else(|| Error::damaged("the global's own record is missing"))
     }
 
     pub(crate) fn certificate(&self) -> Option<String> {
@@ -111,7 +113,7 @@ impl View {
         if let Answer::Dismissed(signed) = &answer
             && statement::verify_pinned::<Dismissal>(signed, client.endpoint().key)?.request != request
         {
-            return Err(ErrorKind::Replayed.because("the reply answers another request; turn the proxy's cache off"));
+            return Err(Error::ReplyReplayed);
         }
         Ok(answer)
     }
@@ -119,7 +121,13 @@ impl View {
 
 impl Authority {
     /// Makes a global's invitation, good for one use within `ttl` seconds, for the region or global called `name`.
-    pub fn invite(&self, role: Role, name: &Region, tenants: TenantSet, ttl: Option<u64>) -> Result<Zeroizing<String>> {
+    pub fn invite(
+        &self,
+        role: Role,
+        name: &Region,
+        tenants: TenantSet,
+        ttl: Option<u64>,
+    ) -> tenantry_core::Result<Zeroizing<String>> {
         self.change(|change| {
             change.view.require(Role::Global)?;
             change.store_token(&Grant::Service { role, name: name.clone(), tenants }, Some(1), ttl)
@@ -127,21 +135,21 @@ impl Authority {
     }
 
     /// Takes an invitation up. Returns the global's name and the tenants that the edge carries, at most `tenants`.
-    pub fn join(&self, invitation: &str, tenants: &TenantSet) -> Result<(Region, TenantSet)> {
+    pub fn join(&self, invitation: &str, tenants: &TenantSet) -> tenantry_core::Result<(Region, TenantSet)> {
         let view = self.read(|_, view| Ok(view.clone()))?;
         let role = view.state.role;
         let token = Token::parse_for(invitation, if role == Role::Region { Admits::Region } else { Admits::Global })?;
         let (client, key) = (Client::new(&token.endpoint)?, token.endpoint.key);
         if key == view.fingerprint() {
-            return Err(ErrorKind::InvalidArgument.because("this global made the invitation; use it at the other one"));
+            return Err(Error::OwnInvitation.into());
         }
         client.authenticate()?;
         let join = Join { secret: token.secret(), tenants: tenants.clone(), certificate: view.certificate() };
         let (_, signed) = view.call(&client, "/v1/join", &Zeroizing::new(wire::to_json(&join)?), 0)?;
         let record: GlobalRecord = statement::verify_pinned(&signed, key)?;
         let granted = edges(&record, role).get(&view.state.name).filter(|edge| edge.key == view.fingerprint());
-        let granted = granted.ok_or_else(|| ErrorKind::Untrusted.because("the global's reply holds no grant"))?;
-        // This end keeps to what was agreed now, so the global alone can never widen it.
+        let granted = granted.ok_or(Error::GrantMissing)?;
+        // The link stores the tenants that are agreed now, so the global cannot widen them later on its own.
         let carried = granted.tenants.intersect(tenants);
 
         self.change(|change| {
@@ -155,28 +163,31 @@ impl Authority {
 
     /// Makes a region leave a global. It stops trusting that global's introductions at once; the inner result says
     /// whether the global could be told, which the running service otherwise keeps trying.
-    pub fn leave(&self, global: &Region) -> Result<Result<()>> {
+    pub fn leave(&self, global: &Region) -> tenantry_core::Result<tenantry_core::Result<()>> {
         self.change(|change| {
             change.view.require(Role::Region)?;
             if change.view.state.links.iter().all(|link| link.name != *global) {
-                let message = format!("the region has not joined '{global}'; `tenantry status` shows its globals");
-                return Err(ErrorKind::InvalidArgument.because(message));
+                return Err(Error::NotJoined(global.clone()));
             }
             change.note("leave", format!("global {global}"));
             change.start_leaving(global)
         })?;
-        Ok(self.say_goodbye(global))
+        Ok(self.announce_leaving(global))
     }
 
     /// Takes `tenants` out of a global's grant or peering, or with `None` ends it. Open invitations are void.
     /// Returns the tenants that are left.
-    pub fn withdraw(&self, role: Role, name: &Region, tenants: Option<&TenantSet>) -> Result<Option<TenantSet>> {
+    pub fn withdraw(
+        &self,
+        role: Role,
+        name: &Region,
+        tenants: Option<&TenantSet>,
+    ) -> tenantry_core::Result<Option<TenantSet>> {
         self.change(|change| {
             let edge = edges(change.view.grants()?, role).get(name).cloned();
             let invited = change.void_invitations(role, name)? && tenants.is_none();
             if edge.is_none() && !invited {
-                let message = format!("no {} '{name}' has joined here; `tenantry status` shows who has", role.name());
-                return Err(ErrorKind::InvalidArgument.because(message));
+                return Err(Error::NoSuchMember { role, name: name.clone() });
             }
             let narrow =
                 |(edge, taken): (Edge, _)| without(&edge.tenants, taken).map(|tenants| Edge { tenants, ..edge });
@@ -189,32 +200,31 @@ impl Authority {
         })
     }
 
-    /// Drops the key to which `region` is pinned here, and any grant to it. Returns the key that took its place.
-    pub fn drop_pin(&self, region: &Region) -> Result<Option<Fingerprint>> {
+    /// Drops the key to which `region` is pinned here, and any grant to it. Open invitations for the name are void,
+    /// since any key could now use one to take the name. Returns the key that took its place.
+    pub fn drop_pin(&self, region: &Region) -> tenantry_core::Result<Option<Fingerprint>> {
         self.change(|change| {
             let (view, millis) = (change.view.clone(), change.millis);
-            let refuse = |why: &str| ErrorKind::InvalidArgument.because(format!("cannot drop '{region}': {why}"));
             if view.state.role == Role::Region && *region == view.state.name {
-                return Err(refuse("it is this region"));
+                return Err(Error::DropsItself(region.clone()));
             }
             let old = change.edit(|_, mesh| Ok(mesh.drop_pin(region, millis)))?;
-            let old = old.ok_or_else(|| refuse("no key is pinned for it; `tenantry status` shows the pins"))?;
+            let old = old.ok_or_else(|| Error::NotPinned(region.clone()))?;
+            change.void_invitations(Role::Region, region)?;
             if view.grants().is_ok_and(|own| own.regions.get(region).is_some_and(|edge| edge.key == old)) {
                 change.set_edge(Role::Region, region, None)?;
             }
             change.recompute()?;
             change.note("drop", format!("key {old} of region {region}"));
             match change.view.mesh.regions().get(region).filter(|member| !member.dropped).map(|member| member.key) {
-                Some(new) if new == old => {
-                    Err(refuse("a global still grants its key, and none another; withdraw it first"))
-                }
+                Some(new) if new == old => Err(Error::StillGranted(region.clone())),
                 new => Ok(new),
             }
         })
     }
 
     /// Gives a region the fabric root's endorsement, and returns that root's fingerprint.
-    pub fn endorse(&self, endorsement: Endorsement) -> Result<Fingerprint> {
+    pub fn endorse(&self, endorsement: Endorsement) -> tenantry_core::Result<Fingerprint> {
         self.change(|change| {
             change.view.require(Role::Region)?;
             let root = endorsement.check(&change.view.state.name, change.view.fingerprint())?;
@@ -223,7 +233,7 @@ impl Authority {
         })
     }
 
-    fn say_goodbye(&self, global: &Region) -> Result<()> {
+    fn announce_leaving(&self, global: &Region) -> tenantry_core::Result<()> {
         let view = self.read(|_, view| Ok(view.clone()))?;
         for link in view.state.links.iter().filter(|link| link.name == *global && link.leaving) {
             view.sync(&Client::new(&link.endpoint)?, &Offer { leave: true, ..Offer::default() })?;
@@ -239,11 +249,8 @@ fn without(tenants: &TenantSet, taken: &TenantSet) -> Result<TenantSet> {
         (TenantSet::Only(tenants), TenantSet::Only(taken)) if taken.is_subset(tenants) => {
             Ok(TenantSet::Only(tenants - taken))
         }
-        (TenantSet::Only(_), _) => {
-            Err(ErrorKind::InvalidArgument.because(format!("it carries only '{tenants}'; name some of those")))
-        }
-        (TenantSet::All, _) => Err(ErrorKind::InvalidArgument
-            .because("it carries every tenant, so none can be taken out; invite it again with the tenants to keep")),
+        (TenantSet::Only(_), _) => Err(Error::TenantsNotCarried(tenants.clone())),
+        (TenantSet::All, _) => Err(Error::CarriesEveryTenant),
     }
 }
 
@@ -254,32 +261,27 @@ impl Change<'_> {
         let known = edges(self.view.grants()?, *role).get(name).map(|edge| edge.key);
         let digest = tokens::digest(&join.secret);
         let token = match StoredToken::usable(self.store, &digest, self.now) {
-            Err(_) if known == Some(key) && StoredToken::is_spent(self.store, &digest)? => return Ok(()),
+            Err(Error::TokenSpent) if known == Some(key) => return Ok(()),
             outcome => outcome?,
         };
         let tenants = match &token.grant {
             Grant::Service { role: invited, name: named, tenants } if (invited, named) == (role, name) => tenants,
             grant => {
-                let message = format!("the invitation is for {}, and this is {} {name}", grant.describe(), role.name());
-                return Err(ErrorKind::Denied.because(message));
+                return Err(Error::InvitationForOther { invited: grant.describe(), role: *role, name: name.clone() });
             }
         };
         let pinned = self.view.mesh.regions().get(name).filter(|member| *role == Role::Region && !member.dropped);
         if let Some(first) = known.into_iter().chain(pinned.map(|member| member.key)).find(|first| *first != key) {
-            let remedy = if *role == Role::Region { "drop --region" } else { "withdraw --global" };
-            return Err(ErrorKind::Untrusted.because(format!(
-                "{} '{name}' is pinned to key {first}, not {key}; if it has a new key, first run `tenantry global \
-                 {remedy} {name}` at the global",
-                role.name()
-            )));
+            return Err(Error::PinnedToOtherKey { role: *role, name: name.clone(), pinned: first, offered: key });
         }
         if let (Some(root), Role::Region) = (self.view.state.settings.root, role) {
-            let none =
-                || ErrorKind::Untrusted.because("the global needs its root's endorsement; see `tenantry root certify`");
-            Certified::verify(join.certificate.as_ref().ok_or_else(none)?, root, name, key)?;
+            Certified::verify(join.certificate.as_ref().ok_or(Error::EndorsementMissing)?, root, name, key)?;
         }
-        token.spend(self.store)?;
-        // The caller dials from now on, and a goodbye that it was still owed must not end this peering.
+        self.store.spend_token(&token)?;
+        // An older invitation may carry more tenants than this one, and would let the caller widen its grant again.
+        self.store.delete_tokens(Tokens::Invitations { role: *role, name, before: Some(token.serial) })?;
+        // The caller dials from now on. If this global still had a link to it that was marked as leaving, announcing
+        // that would end the new peering.
         self.edit(|state, _| {
             state.links.retain(|link| link.endpoint.key != key);
             Ok(())
@@ -307,7 +309,7 @@ impl Change<'_> {
             }
         }
         record.sequence = next_sequence(record.sequence, millis);
-        self.edit(|_, mesh| mesh.publish_global(record, &view.key, millis))?;
+        self.edit(|_, mesh| Ok(mesh.publish_global(record, &view.key, millis)?))?;
         self.recompute()
     }
 
@@ -316,7 +318,7 @@ impl Change<'_> {
         let (key, millis) = (self.view.fingerprint(), self.millis);
         let merged = self.edit(|state, mesh| Ok(mesh.merge(&state.viewpoint(key), records, source, millis)))?;
         self.report(merged.problems);
-        merged.own.iter().try_for_each(|record| self.take_back(record))
+        merged.own.iter().try_for_each(|record| self.merge_lost_record(record))
     }
 
     fn add_link(&mut self, link: Link) -> Result<()> {
@@ -325,8 +327,7 @@ impl Change<'_> {
         let linked =
             self.view.state.links.iter().filter(|it| it.name == *name && !it.leaving).map(|it| it.endpoint.key);
         if linked.chain(peer).any(|other| other != key) {
-            let message = format!("another global called '{name}' is joined here; leave or withdraw it, and try again");
-            return Err(ErrorKind::Untrusted.because(message));
+            return Err(Error::GlobalNameInUse(name.clone()));
         }
         if self.view.state.role == Role::Global {
             self.set_edge(Role::Global, name, Some(Edge { key, tenants: link.tenants.clone(), certificate: None }))?;
@@ -356,6 +357,7 @@ impl Change<'_> {
             state.links.retain(|other| other != link);
             Ok(())
         })?;
+        self.store.set_contact(link.endpoint.key, None)?;
         self.note("unlink", format!("global {}", link.name));
         if self.view.grants().is_ok_and(|own| own.peers.get(&link.name).is_some_and(|it| it.key == link.endpoint.key)) {
             self.set_edge(Role::Global, &link.name, None)?;

@@ -1,14 +1,17 @@
 //! A region's CAs from publication to retirement, and the record that lists them.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use tenantry_core::ca::RegionCa;
 use tenantry_core::cert::CaCertificate;
 use tenantry_core::record::{MAX_CAS, Record, Revocations, next_sequence};
 use tenantry_core::text::timestamp;
-use tenantry_core::{ErrorKind, Result, SigningKey, Uid};
-use zeroize::Zeroizing;
+use tenantry_core::{ErrorKind, KeySigner};
 
-use crate::view::{Change, Signer, State, View};
+use crate::error::{Error, Result};
+use crate::keys::StoredKey;
+use crate::view::{Change, IssuingCa, State, View};
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct StoredCa {
@@ -19,40 +22,33 @@ pub(crate) struct StoredCa {
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Stage {
-    /// It signs from this time until its successor does.
-    Keyed { key: Zeroizing<String>, from: u64 },
-    /// Its key is gone, and none of its leaves outlasts this time.
+    /// It has its key, and signs from the time `from` until its successor takes over.
+    Keyed { key: StoredKey, from: u64 },
+    /// Its key is deleted. It stays in the record for its leaves, the last of which ends at `last_leaf`.
     Retired { last_leaf: u64 },
-}
-
-/// A restored region's wait for its newest record, during which it issues nothing.
-#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Recovery {
-    /// The first node that reported. If it brought nothing new, it may be revoked and hiding that, so a second must.
-    pub(crate) witness: Option<Uid>,
-    /// Whether a record from after the backup has come back.
-    pub(crate) merged: bool,
 }
 
 impl State {
     /// The CAs that have keys, with the time from which each signs: the current one, then any successor.
-    pub(crate) fn keyed_cas(&self) -> impl Iterator<Item = (&CaCertificate, &str, u64)> {
+    pub(crate) fn keyed_cas(&self) -> impl Iterator<Item = (&CaCertificate, &StoredKey, u64)> {
         self.cas.iter().filter_map(|ca| match &ca.stage {
-            Stage::Keyed { key, from } => Some((&ca.certificate, key.as_str(), *from)),
+            Stage::Keyed { key, from } => Some((&ca.certificate, key, *from)),
             Stage::Retired { .. } => None,
         })
     }
 
-    fn lapsed(&self, ca: &StoredCa, settled: u64) -> bool {
-        matches!(ca.stage, Stage::Retired { last_leaf } if last_leaf + self.settings.max_message_age < settled)
+    /// Whether nothing that `ca` or its leaves signed can still verify.
+    fn is_obsolete(&self, ca: &StoredCa, prune_time: u64) -> bool {
+        matches!(ca.stage, Stage::Retired { last_leaf } if last_leaf + self.settings.max_message_age < prune_time)
     }
-}
 
-pub(crate) fn signer(state: &State, region_key: &SigningKey) -> Result<Option<Signer>> {
-    let Some((certificate, key, _)) = state.keyed_cas().next() else { return Ok(None) };
-    let ca = RegionCa::new(state.name.clone(), certificate.clone(), SigningKey::from_pem(key.as_bytes())?)?;
-    let chain = state.endorsement.as_ref().map(|it| it.chain(region_key, &ca)).transpose()?;
-    Ok(Some(Signer { ca, chain: chain.unwrap_or_default() }))
+    pub(crate) fn issuing_ca(&self, region_key: &dyn KeySigner) -> Result<Option<IssuingCa>> {
+        let Some((certificate, key, _)) = self.keyed_cas().next() else { return Ok(None) };
+        let ca: RegionCa<Arc<dyn KeySigner>> =
+            RegionCa::new(self.name.clone(), certificate.clone(), key.signer()?).map_err(Error::damaged)?;
+        let chain = self.endorsement.as_ref().map(|it| it.chain(region_key, &ca)).transpose()?;
+        Ok(Some(IssuingCa { ca, chain: chain.unwrap_or_default() }))
+    }
 }
 
 /// The next step of a rollover.
@@ -60,15 +56,19 @@ pub(crate) fn signer(state: &State, region_key: &SigningKey) -> Result<Option<Si
 pub(crate) enum Step {
     /// Publish a successor that signs after this many seconds.
     Publish(u64),
+    /// Start signing with the successor.
     Switch,
-    /// No CA holds at this time: the region was down past the end, or its clock was stepped.
+    /// Make a CA and switch to it at once, because none is valid now: the region was down past its CA's end, or its
+    /// clock was stepped.
     Replace,
+    /// Remove obsolete CAs from the record.
     Retire,
 }
 
 impl View {
-    /// What is due. Nothing is forgotten by the wall clock `now`, only by the `settled` time, which cannot jump.
-    pub(crate) fn due(&self, now: u64, settled: u64) -> Option<Step> {
+    /// The step that is due. CAs are made and switched by the wall clock `now`. They are removed only by `prune_time`,
+    /// so that a clock that jumps ahead and back loses none.
+    pub(crate) fn due(&self, now: u64, prune_time: u64) -> Option<Step> {
         let holds = |ca: &CaCertificate| ca.validity().contains(now) && ca.validity().contains(now + 1);
         let mut keyed = self.state.keyed_cas();
         let ((current, ..), next) = (keyed.next()?, keyed.next());
@@ -77,21 +77,21 @@ impl View {
             Some((next, _, from)) if holds(next) && (from <= now || !holds(current)) => Some(Step::Switch),
             _ if !holds(current) => Some(Step::Replace),
             None if left <= self.state.settings.overlap() => Some(Step::Publish(left / 2)),
-            _ => self.state.cas.iter().any(|ca| self.state.lapsed(ca, settled)).then_some(Step::Retire),
+            _ => self.state.cas.iter().any(|ca| self.state.is_obsolete(ca, prune_time)).then_some(Step::Retire),
         }
     }
 }
 
 impl Change<'_> {
     /// Takes the step that is due, if any.
-    pub(crate) fn roll(&mut self, settled: u64) -> Result<()> {
-        match self.view.due(self.now, settled) {
+    pub(crate) fn roll(&mut self, prune_time: u64) -> Result<()> {
+        match self.view.due(self.now, prune_time) {
             None => return Ok(()),
             Some(Step::Publish(delay)) => self.add_ca(delay)?,
             Some(Step::Switch) => self.switch()?,
             Some(Step::Replace) => self.add_ca(0).and_then(|()| self.switch())?,
             Some(Step::Retire) => self.edit(|state, _| {
-                state.cas = state.cas.iter().filter(|ca| !state.lapsed(ca, settled)).cloned().collect();
+                state.cas = state.cas.iter().filter(|ca| !state.is_obsolete(ca, prune_time)).cloned().collect();
                 Ok(())
             })?,
         }
@@ -100,7 +100,7 @@ impl Change<'_> {
 
     /// Starts a rollover, unless one is under way, and returns the time from which the next CA signs.
     pub(crate) fn rotate(&mut self) -> Result<u64> {
-        let left = self.view.signer()?.ca.certificate().validity().not_after.saturating_sub(self.now);
+        let left = self.view.issuing_ca()?.ca.certificate().validity().not_after.saturating_sub(self.now);
         if let Some((_, _, from)) = self.view.state.keyed_cas().nth(1) {
             return Ok(from);
         }
@@ -129,19 +129,16 @@ impl Change<'_> {
 
     pub(crate) fn add_ca(&mut self, delay: u64) -> Result<()> {
         let (now, from) = (self.now, self.now + delay);
-        let ca = RegionCa::generate(&self.view.state.name, now, self.view.state.settings.ca_ttl)?;
+        let key = StoredKey::generate()?;
+        let ca = RegionCa::self_signed(&self.view.state.name, key.signer()?, now, self.view.state.settings.ca_ttl)?;
         self.note("publish CA", format!("{}, which signs from {}", ca.certificate().key(), timestamp(from)));
         if self.view.state.cas.len() >= MAX_CAS {
             let idle = |ca: &StoredCa| matches!(ca.stage, Stage::Retired { last_leaf } if last_leaf < now);
-            let oldest = self.view.state.cas.iter().position(idle).ok_or_else(|| {
-                let message =
-                    format!("{MAX_CAS} CAs have live leaves, which is the limit; wait for the oldest to lapse");
-                ErrorKind::TooLarge.because(message)
-            })?;
+            let oldest = self.view.state.cas.iter().position(idle).ok_or(Error::TooManyCas)?;
             let gone = self.edit(|state, _| Ok(state.cas.remove(oldest)))?.certificate.key();
             self.note("retire CA early", format!("{gone}; messages that its leaves signed no longer verify"));
         }
-        let stage = Stage::Keyed { key: ca.key().to_pem(), from };
+        let stage = Stage::Keyed { key, from };
         self.edit(|state, _| {
             state.cas.push(StoredCa { certificate: ca.certificate().clone(), stage });
             Ok(())
@@ -165,7 +162,7 @@ impl Change<'_> {
 
     /// A time that no leaf issued so far outlasts, counting those that a restore made the region forget.
     pub(crate) fn last_leaf(&self) -> Result<u64> {
-        let stored = self.store.value("SELECT max(not_after) FROM nodes", [])?.unwrap_or(0);
+        let stored = self.store.last_leaf_end()?.unwrap_or(0);
         Ok(stored.max(self.now + self.view.state.settings.leaf_ttl))
     }
 
@@ -178,7 +175,7 @@ impl Change<'_> {
     pub(crate) fn publish_after(&mut self, seen: u64, added: &Revocations) -> Result<()> {
         let (view, millis) = (self.view.clone(), self.millis);
         let (previous, mut revoked) = view.record().map(|it| (it.sequence, it.revoked.clone())).unwrap_or_default();
-        revoked.merge(added, self.now.min(self.store.get("settled")?));
+        revoked.merge(added, self.now.min(self.store.prune_time()?));
         let record = Record {
             region: view.state.name.clone(),
             sequence: next_sequence(previous.max(seen), millis),
@@ -186,20 +183,15 @@ impl Change<'_> {
             revoked,
             max_message_age: view.state.settings.max_message_age,
         };
-        self.remember(record.sequence)?;
+        self.store.mark_merged(record.sequence)?;
         self.edit(|state, mesh| {
             if *added != Revocations::default() {
                 state.last_revocation = record.sequence;
             }
             mesh.publish_region(&record, &view.key, millis).map_err(|error| match error.kind() {
-                ErrorKind::TooLarge => error.kind().because(format!("{error}; revoke a whole tenant with --all")),
-                _ => error,
+                ErrorKind::TooLarge => Error::RecordTooLarge(error),
+                _ => error.into(),
             })
         })
-    }
-
-    /// Notes that the current record holds all that the one with `sequence` did.
-    pub(crate) fn remember(&self, sequence: u64) -> Result<()> {
-        self.store.run("REPLACE INTO sequences VALUES (?)", [sequence]).map(drop)
     }
 }

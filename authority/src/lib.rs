@@ -17,8 +17,12 @@
 #![forbid(unsafe_code)]
 
 mod admin;
+mod audit;
+mod error;
 mod federation;
 mod issuer;
+mod keys;
+mod network;
 mod nodes;
 mod recovery;
 mod revoke;

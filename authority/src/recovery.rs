@@ -2,67 +2,61 @@
 
 use std::cell::RefCell;
 use std::fs::{self, File, OpenOptions};
-use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+use tenantry_core::Uid;
 use tenantry_core::ca::BACKDATE;
 use tenantry_core::record::{MAX_CAS, Record, Revocations};
-use tenantry_core::{ErrorKind, Result, Uid};
 use tenantry_node::files;
 
-use crate::issuer::{Recovery, Stage, StoredCa};
-use crate::store::{self, Store};
+use crate::error::{Error, Result};
+use crate::issuer::{Stage, StoredCa};
+use crate::store::{Nodes, Tokens, sqlite};
 use crate::view::Change;
-use crate::{Authority, Role, nodes};
+use crate::{Authority, Role};
 
-/// Whether the region's current record holds all that the one with `sequence` did.
-pub(crate) fn is_merged(store: &Store, sequence: u64) -> Result<bool> {
-    let Ok(sequence) = i64::try_from(sequence) else { return Ok(false) };
-    // What is older than every sequence that is still remembered has ended.
-    let sql =
-        "SELECT ?1 < (SELECT min(sequence) FROM sequences) OR EXISTS (SELECT 1 FROM sequences WHERE sequence = ?1)";
-    Ok(store.value(sql, [sequence])?.unwrap_or(false))
+/// The state of a restored region that issues nothing until it has its newest record back.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Recovery {
+    /// The first node that reported having no record newer than the backup. One such report is not enough to resume,
+    /// because a node that was revoked after the backup could withhold the record that revokes it.
+    #[serde(rename = "witness")]
+    first_report: Option<Uid>,
+    /// Whether a record newer than the backup has been merged.
+    merged: bool,
 }
 
 impl Authority {
     /// Writes a consistent copy of a region, private keys included, to a new file.
-    pub fn backup(&self, to: &Path) -> Result<()> {
+    pub fn backup(&self, to: &Path) -> tenantry_core::Result<()> {
         self.read(|_, view| view.require(Role::Region))?;
         let to = std::path::absolute(to).map_err(files::cannot("find", to))?;
         if to.symlink_metadata().is_ok() {
-            let message = format!("{} exists, and is left as it is; name a new file", to.display());
-            return Err(ErrorKind::InvalidArgument.because(message));
+            return Err(Error::BackupExists { path: to }.into());
         }
-        let not_text = || ErrorKind::InvalidArgument.because("the backup's path is not UTF-8; choose another");
-        let draft = format!("{}.{}.draft", to.to_str().ok_or_else(not_text)?, Uid::random()?);
-        let draft_path = Path::new(&draft);
-        store::create_secret(draft_path)?;
+        let draft = to.with_file_name(format!(".{}.draft", Uid::random()?));
+        let file = OpenOptions::new().write(true).create_new(true).mode(files::SECRET).open(&draft);
+        drop(file.map_err(files::cannot("create", &draft))?);
         let copy = || {
-            self.store()?.run("VACUUM INTO ?", [&draft])?;
-            File::open(draft_path).and_then(|file| file.sync_all()).map_err(files::cannot("write", &to))?;
-            files::rename(draft_path, &to)
+            self.store()?.copy_to(&draft)?;
+            File::open(&draft).and_then(|file| file.sync_all()).map_err(files::cannot("write", &to))?;
+            files::rename(&draft, &to)
         };
-        copy().inspect_err(|_| drop(fs::remove_file(draft_path)))
+        copy().inspect_err(|_| drop(fs::remove_file(&draft)))
     }
 
     /// Makes a region in a new directory out of a backup.
     ///
     /// Every token in the backup is void, since it may have been spent or revoked since. The region issues nothing
     /// until it has its newest record back, from a global, from its nodes, or through [`resume`](Self::resume).
-    pub fn restore(dir: impl AsRef<Path>, from: &Path) -> Result<Self> {
-        let mut backup = File::open(from).map_err(files::cannot("read", from))?;
-        Store::install(dir.as_ref(), |path| {
-            let copied = OpenOptions::new().write(true).open(path).and_then(|mut file| {
-                io::copy(&mut backup, &mut file)?;
-                file.sync_all()
-            });
-            copied.map_err(files::cannot("copy", from))?;
-            let store = Store::open(path).and_then(|store| store.check().map(|()| store));
-            let store = store.map_err(|error| error.context(format!("{} is no whole backup", from.display())))?;
+    pub fn restore(dir: impl AsRef<Path>, from: &Path) -> tenantry_core::Result<Self> {
+        sqlite::restore(dir.as_ref(), from, |store| {
             store.write(|| {
                 // Grants may have been withdrawn since, so no other region is trusted until a global answers.
-                store.run("DELETE FROM mesh WHERE id LIKE 'global/%'", [])?;
-                Change::run(&store, None, &RefCell::default(), Change::begin_recovery)
+                store.delete_records_of_globals()?;
+                Change::run(store, None, &RefCell::default(), Change::begin_recovery)
             })
         })?;
         let region = Self::open(dir)?;
@@ -74,11 +68,15 @@ impl Authority {
     }
 
     /// Ends a restored region's wait, after merging the signed `records` that its nodes hold.
-    pub fn resume(&self, records: &[String]) -> Result<()> {
+    pub fn resume(&self, records: &[String]) -> tenantry_core::Result<()> {
         self.change(|change| {
             change.view.require(Role::Region)?;
             for signed in records {
-                change.take_back(&Record::verify(signed, &change.view.state.name, change.view.fingerprint())?)?;
+                change.merge_lost_record(&Record::verify(
+                    signed,
+                    &change.view.state.name,
+                    change.view.fingerprint(),
+                )?)?;
             }
             change.end_recovery("an operator")
         })
@@ -88,7 +86,7 @@ impl Authority {
 impl Change<'_> {
     fn begin_recovery(&mut self) -> Result<()> {
         self.view.require(Role::Region)?;
-        self.store.run("DELETE FROM tokens", [])?;
+        self.store.delete_tokens(Tokens::All)?;
         self.edit(|state, _| {
             state.recovery = Some(Recovery::default());
             Ok(())
@@ -96,10 +94,14 @@ impl Change<'_> {
         self.recompute()
     }
 
-    /// Notes that a node holds no record that the region lacks.
-    pub(crate) fn witness(&mut self, uid: Uid) -> Result<()> {
+    /// Notes that a node holds no record that the region lacks. The region resumes once two nodes have said so, or one
+    /// has after a newer record was merged.
+    pub(crate) fn note_node_is_current(&mut self, uid: Uid) -> Result<()> {
         let enough = self.edit(|state, _| {
-            Ok(state.recovery.as_mut().is_some_and(|it| it.merged || *it.witness.get_or_insert(uid.clone()) != uid))
+            Ok(state
+                .recovery
+                .as_mut()
+                .is_some_and(|it| it.merged || *it.first_report.get_or_insert(uid.clone()) != uid))
         })?;
         if enough { self.end_recovery("its nodes") } else { Ok(()) }
     }
@@ -114,54 +116,58 @@ impl Change<'_> {
     }
 
     /// Merges a record that this region signed and no longer knows.
-    pub(crate) fn take_back(&mut self, lost: &Record) -> Result<()> {
-        if is_merged(self.store, lost.sequence)? {
+    pub(crate) fn merge_lost_record(&mut self, lost: &Record) -> Result<()> {
+        if self.store.is_merged(lost.sequence)? {
             return Ok(());
         }
-        self.remember(lost.sequence)?;
+        self.store.mark_merged(lost.sequence)?;
         self.note("merge record", lost.sequence);
         self.edit(|state, _| {
             state.recovery.iter_mut().for_each(|recovery| recovery.merged = true);
             Ok(())
         })?;
-        self.store.run("DELETE FROM tokens WHERE created < ?", [lost.sequence])?;
-        let mut revoked = self.bar_again(&lost.revoked)?;
+        // Tokens that are older than the lost record may have been spent or revoked in the lost period.
+        self.store.delete_tokens(Tokens::CreatedBefore(lost.sequence))?;
+        let mut revoked = self.revoke_again(&lost.revoked)?;
         if lost.sequence < self.view.state.distrusted_at {
-            // `rotate --now` meant these too, though the region had lost them.
+            // `rotate --now` has since distrusted every earlier CA, which includes those that only this record lists.
             let age = self.view.state.settings.max_message_age;
             revoked.cas.extend(lost.cas.iter().map(|ca| (ca.key(), ca.validity().not_after + age)));
         }
-        self.take_back_cas(lost, &revoked)?;
+        self.merge_lost_cas(lost, &revoked)?;
         self.publish_after(lost.sequence, &revoked)?;
         self.resend_bundle()
     }
 
-    /// Bars the nodes that `lost` revokes. The result lists them for as long as any leaf issued meanwhile matters.
-    fn bar_again(&self, lost: &Revocations) -> Result<Revocations> {
+    /// Revokes the nodes that `lost` lists. Returns `lost`, extended to cover the leaves issued since the restore.
+    fn revoke_again(&self, lost: &Revocations) -> Result<Revocations> {
         let mut revoked = lost.clone();
         let mut barred = Vec::new();
         for uid in lost.nodes.keys() {
-            barred.extend(nodes::select(self.store, &self.view, "WHERE uid = ? AND revoked IS NULL", [uid.as_str()])?);
+            barred.extend(self.nodes(Nodes::WithUid(uid))?.into_iter().filter(|node| node.revoked.is_none()));
         }
         for (tenant, revocation) in &lost.tenants {
-            let clause = "WHERE tenant = ? AND enrolled <= ? AND revoked IS NULL";
-            let found = nodes::select(self.store, &self.view, clause, (tenant.as_str(), revocation.cutoff + BACKDATE))?;
+            let found = self.nodes(Nodes::EnrolledBy(tenant, revocation.cutoff + BACKDATE))?;
             let known =
                 self.view.record()?.revoked.tenants.get(tenant).is_some_and(|it| it.cutoff >= revocation.cutoff);
             for node in found.into_iter().filter(|_| !known) {
                 // The tenant's entry covers it, unless it renewed after the restore.
-                if node.not_before > revocation.cutoff { barred.push(node) } else { self.bar_key(&node)? }
+                if node.not_before > revocation.cutoff {
+                    barred.push(node)
+                } else {
+                    self.store.revoke_node(&node.uid, self.now)?
+                }
             }
         }
         for node in barred {
-            let until = self.bar(&node)?;
+            let until = self.revoke_node(&node)?;
             revoked.nodes.entry(node.uid).and_modify(|end| *end = until.max(*end)).or_insert(until);
         }
         Ok(revoked)
     }
 
     /// Keeps trusting the CAs that were made since the backup, whose keys are lost, and drops those distrusted since.
-    fn take_back_cas(&mut self, lost: &Record, revoked: &Revocations) -> Result<()> {
+    fn merge_lost_cas(&mut self, lost: &Record, revoked: &Revocations) -> Result<()> {
         let last_leaf = self.last_leaf()?;
         let mut distrusted = self.view.record()?.revoked.cas.clone();
         distrusted.extend(&revoked.cas);
@@ -182,7 +188,7 @@ impl Change<'_> {
     /// Makes every node fetch the whole bundle, since its cursor may stand for changes that the region has lost.
     fn resend_bundle(&mut self) -> Result<()> {
         self.edit(|state, mesh| {
-            state.floor = mesh.cursor();
+            state.restore_cursor = mesh.cursor();
             Ok(())
         })
     }

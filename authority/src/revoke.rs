@@ -1,11 +1,14 @@
-//! Revoking nodes and tenants, and forgetting what can no longer matter.
+//! Revoking nodes and tenants, and pruning what has expired.
 
 use tenantry_core::ca::BACKDATE;
 use tenantry_core::record::{Revocations, TenantRevocation};
-use tenantry_core::{Agent, ErrorKind, Result, Tenant, Uid};
+use tenantry_core::{Agent, Tenant, Uid};
 use tenantry_node::audit::{Event, Kind};
 
-use crate::nodes::{self, NodeInfo};
+use crate::Settings;
+use crate::error::{Error, Result};
+use crate::nodes::NodeInfo;
+use crate::store::{Nodes, Tokens};
 use crate::view::Change;
 
 /// What to revoke. The tenant `_broker` stands for the region's brokers.
@@ -22,55 +25,69 @@ pub enum Target {
 impl Change<'_> {
     /// The nodes that `target` names and that are not revoked yet. A target that names nothing at all is an error.
     pub(crate) fn targets(&self, target: &Target) -> Result<Vec<NodeInfo>> {
-        let (store, view) = (self.store, &*self.view);
-        view.record()?;
-        let (mut found, known, what) = match target {
-            Target::Agent(tenant, agent) => {
-                let found =
-                    nodes::select(store, view, "WHERE tenant = ? AND agent = ?", [tenant.as_str(), agent.as_str()])?;
-                (found, false, format!("agent '{agent}' of tenant '{tenant}'"))
-            }
-            Target::Tenant(tenant) => {
-                let tokens = store.value::<u8>("SELECT 1 FROM tokens WHERE tenant = ? LIMIT 1", [tenant.as_str()])?;
-                let found = nodes::select(store, view, "WHERE tenant = ?", [tenant.as_str()])?;
-                (found, tokens.is_some(), format!("node or token of tenant '{tenant}'"))
-            }
-            // A region that was restored may have lost the enrolment, whose leaf still holds.
-            Target::Uid(uid) => (
-                nodes::select(store, view, "WHERE uid = ?", [uid.as_str()])?,
-                view.state.was_restored(),
-                format!("UID {uid}"),
-            ),
-        };
-        if found.is_empty() && !known {
-            let message = format!("region '{}' has no {what}; `tenantry list` shows its nodes", view.state.name);
-            return Err(ErrorKind::InvalidArgument.because(message));
+        self.view.record()?;
+        let mut found = self.nodes(match target {
+            Target::Agent(tenant, agent) => Nodes::Named(tenant, agent),
+            Target::Tenant(tenant) => Nodes::OfTenant(tenant),
+            Target::Uid(uid) => Nodes::WithUid(uid),
+        })?;
+        if found.is_empty() {
+            self.check_target_without_nodes(target)?;
         }
         found.retain(|node| node.revoked.is_none());
         Ok(found)
+    }
+
+    /// Refuses a target that matches no node, unless there is still something to revoke for it.
+    fn check_target_without_nodes(&self, target: &Target) -> Result<()> {
+        let tenants = self.store.tenants()?;
+        let similar_tenant = |typed: &Tenant| {
+            let similar = tenants.iter().find(|it| *it != typed && it.as_str().eq_ignore_ascii_case(typed.as_str()));
+            similar.map(|tenant| format!("tenant '{tenant}'"))
+        };
+        let (target, similar) = match target {
+            // The tenant has tokens.
+            Target::Tenant(tenant) if tenants.contains(tenant) => return Ok(()),
+            // A restore may have lost the enrolment, whose leaf is still valid.
+            Target::Uid(_) if self.view.state.was_restored() => return Ok(()),
+            Target::Tenant(tenant) => (format!("node or token of tenant '{tenant}'"), similar_tenant(tenant)),
+            Target::Uid(uid) => (format!("UID {uid}"), None),
+            Target::Agent(tenant, agent) => {
+                let mut agents = self.nodes(Nodes::OfTenant(tenant))?.into_iter().map(|node| node.identity.agent);
+                let similar = agents.find(|it| it.as_str().eq_ignore_ascii_case(agent.as_str()));
+                let similar = similar.map(|agent| format!("agent '{agent}'")).or_else(|| similar_tenant(tenant));
+                (format!("agent '{agent}' of tenant '{tenant}'"), similar)
+            }
+        };
+        Err(Error::NoSuchTarget { region: self.view.state.name.clone(), target, similar })
+    }
+
+    pub(crate) fn nodes(&self, which: Nodes<'_>) -> Result<Vec<NodeInfo>> {
+        self.store.nodes(&self.view.state.name, which)
     }
 
     pub(crate) fn revoke(&mut self, target: &Target) -> Result<Vec<NodeInfo>> {
         let nodes = self.targets(target)?;
         let mut added = Revocations::default();
         if let Target::Tenant(tenant) = target {
-            let (cutoff, until) = (self.now.saturating_sub(BACKDATE), self.last_signature()?);
-            // A leaf from before the clock was stepped back starts after the cut-off.
+            let (cutoff, until) = (self.now.saturating_sub(BACKDATE), self.listed_until(self.last_leaf()?));
+            // A leaf that was issued while the clock was ahead starts after the cut-off, so it needs its own entry.
             added
                 .nodes
                 .extend(nodes.iter().filter(|node| node.not_before > cutoff).map(|node| (node.uid.clone(), until)));
             added.tenants.insert(tenant.clone(), TenantRevocation { cutoff, until });
-            self.bar_tenant(tenant)?;
+            self.store.revoke_nodes_of(tenant, self.now)?;
+            self.store.delete_tokens(Tokens::OfTenant(tenant))?;
             self.audit(Event::new(Kind::Revoked).identity(format!("{tenant}|{}|*", self.view.state.name)));
         } else {
             for node in &nodes {
-                added.nodes.insert(node.uid.clone(), self.bar(node)?);
+                added.nodes.insert(node.uid.clone(), self.revoke_node(node)?);
             }
             if let Target::Uid(uid) = target
                 && nodes.is_empty()
                 && self.view.state.was_restored()
             {
-                added.nodes.insert(uid.clone(), self.last_signature()?);
+                added.nodes.insert(uid.clone(), self.listed_until(self.last_leaf()?));
                 self.audit(Event::new(Kind::Revoked).uid(uid));
             }
         }
@@ -80,52 +97,79 @@ impl Change<'_> {
         Ok(nodes)
     }
 
-    /// A time after which nothing that any leaf issued so far has signed can verify, and none can renew.
-    pub(crate) fn last_signature(&self) -> Result<u64> {
-        Ok(self.last_leaf()? + self.view.state.settings.afterlife())
+    /// How long the record must list the revocation of a leaf that ends at `leaf_end`: until nothing that it signed
+    /// can verify, and it could not renew even at a region that was restored from an earlier backup.
+    fn listed_until(&self, leaf_end: u64) -> u64 {
+        (leaf_end + self.view.state.settings.retention()).max(self.view.state.earlier_grace_until)
     }
 
-    /// Bars a node's key and name, and returns how long the record must list it.
-    pub(crate) fn bar(&self, node: &NodeInfo) -> Result<u64> {
-        self.bar_key(node)?;
-        self.store.run(
-            "REPLACE INTO barred_names SELECT ?, ?, coalesce(max(serial), 0) FROM tokens",
-            [node.identity.tenant.as_str(), node.identity.agent.as_str()],
-        )?;
+    /// Revokes a node's key, bars its name, and returns how long the record must list it.
+    pub(crate) fn revoke_node(&self, node: &NodeInfo) -> Result<u64> {
+        self.store.revoke_node(&node.uid, self.now)?;
+        self.store.bar_name(&node.identity.tenant, &node.identity.agent)?;
         self.audit(Event::new(Kind::Revoked).identity(&node.identity).uid(&node.uid));
+        Ok(self.listed_until(node.not_after.max(self.now + self.view.state.settings.leaf_ttl)))
+    }
+
+    /// Keeps every revocation in force after a region's settings have changed from `before`.
+    pub(crate) fn adjust_revocations(&mut self, before: &Settings) -> Result<()> {
+        let (settings, last_leaf, now) = (self.view.state.settings.clone(), self.last_leaf()?, self.now);
+        self.edit(|state, _| {
+            if settings.grace < before.grace {
+                state.earlier_grace_until = state.earlier_grace_until.max(last_leaf + before.grace);
+            }
+            // The nodes that had lapsed by the time of a restore may have been revoked after the backup, with entries
+            // that have expired since. The region cannot tell which, so a longer grace period revives none of them.
+            if settings.grace > before.grace && state.was_restored() {
+                let recovered = if state.recovery.is_some() { now } else { now.min(state.restore_cursor / 1000) };
+                state.lapsed_for_good_before = state.lapsed_for_good_before.max(recovered.saturating_sub(before.grace));
+            }
+            Ok(())
+        })?;
+
+        let longer = settings.retention().saturating_sub(before.retention());
+        let older_messages = settings.max_message_age.saturating_sub(before.max_message_age);
+        let mut extended = Revocations::default();
+        if longer > 0 || older_messages > 0 {
+            extended = self.view.record()?.revoked.clone();
+            extended.nodes.values_mut().for_each(|until| *until += longer);
+            extended.tenants.values_mut().for_each(|tenant| tenant.until += longer);
+            extended.cas.values_mut().for_each(|until| *until += older_messages);
+            self.list_expired_again(&mut extended)?;
+        }
+        if settings.max_message_age != before.max_message_age || extended != Revocations::default() {
+            self.publish(&extended)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the revoked nodes whose entries have expired, and would not have under the current settings.
+    fn list_expired_again(&self, listed: &mut Revocations) -> Result<()> {
         let settings = &self.view.state.settings;
-        Ok(node.not_after.max(self.now + settings.leaf_ttl) + settings.afterlife())
+        let since = self.now.min(self.store.prune_time()?).saturating_sub(settings.retention() + settings.leaf_ttl);
+        for node in self.nodes(Nodes::RevokedAndLiveSince(since))? {
+            if listed.tenants.get(&node.identity.tenant).is_none_or(|tenant| node.not_before > tenant.cutoff) {
+                let leaf_end = node.not_after.max(node.revoked.unwrap_or(0) + settings.leaf_ttl);
+                listed.nodes.entry(node.uid).or_insert(self.listed_until(leaf_end));
+            }
+        }
+        Ok(())
     }
 
-    pub(crate) fn bar_key(&self, node: &NodeInfo) -> Result<()> {
-        self.store
-            .run("UPDATE nodes SET revoked = ?, leaf = x'' WHERE uid = ?", (self.now, node.uid.as_str()))
-            .map(drop)
-    }
-
-    /// Bars the keys of a tenant's nodes, and voids its tokens.
-    fn bar_tenant(&self, tenant: &Tenant) -> Result<()> {
-        let nodes = "UPDATE nodes SET revoked = ?, leaf = x'' WHERE tenant = ? AND revoked IS NULL";
-        self.store.run(nodes, (self.now, tenant.as_str()))?;
-        self.store.run("DELETE FROM tokens WHERE tenant = ?", [tenant.as_str()]).map(drop)
-    }
-
-    /// Forgets lapsed nodes, expired tokens and ended revocations. Revoked keys are kept for good.
-    pub(crate) fn prune(&mut self, settled: u64) -> Result<()> {
-        self.store.set("settled", settled.max(self.store.get("settled")?))?;
+    /// Deletes the nodes, tokens and revocations that had expired by `prune_time`. Revoked keys are kept for good.
+    pub(crate) fn prune(&mut self, prune_time: u64) -> Result<()> {
+        self.store.advance_prune_time(prune_time)?;
         let settings = &self.view.state.settings;
-        let horizon = settled.saturating_sub(settings.afterlife());
-        self.store.run("DELETE FROM nodes WHERE revoked IS NULL AND not_after < ?", [horizon])?;
-        self.store.run("DELETE FROM tokens WHERE expires < ?1 OR uses = 0 AND created < ?1 * 1000", [horizon])?;
+        let horizon = prune_time.saturating_sub(settings.retention());
+        self.store.prune_nodes(horizon)?;
+        self.store.delete_tokens(Tokens::EndedBefore(horizon))?;
         let Ok(record) = self.view.record() else { return Ok(()) };
-        let old = horizon.saturating_sub(settings.leaf_ttl);
-        // The newest of the old ones stays, as the mark below which all count as merged.
-        let sequences =
-            "DELETE FROM sequences WHERE sequence < (SELECT max(sequence) FROM sequences WHERE sequence < ?)";
-        self.store.run(sequences, [old * 1000])?;
-        // Any other change drops them too, so a quiet region wakes its nodes for this once a leaf lifetime at most.
+        // A sequence number is the time at which its record was signed, in milliseconds.
+        self.store.prune_merged(horizon.saturating_sub(settings.leaf_ttl) * 1000)?;
+        // Every new record leaves expired revocations out. One is published just for that only when an entry has been
+        // expired for a whole leaf lifetime, because each record wakes every node.
         let mut live = record.revoked.clone();
-        live.merge(&Revocations::default(), settled.saturating_sub(settings.leaf_ttl));
+        live.merge(&Revocations::default(), prune_time.saturating_sub(settings.leaf_ttl));
         if live != record.revoked {
             self.publish(&Revocations::default())?;
         }

@@ -1,16 +1,19 @@
 //! What an operator chooses about a service. Times are in seconds.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
-use tenantry_core::{ErrorKind, Fingerprint, Result, Tenant, TenantSet};
+use tenantry_core::{Fingerprint, Tenant, TenantSet};
 use tenantry_node::client::Url;
+
+use crate::error::{Error, Result};
 
 const DAY: u64 = 86_400;
 /// The longest time that any setting may name.
 pub(crate) const LONGEST: u64 = 36_525 * DAY;
 
-/// A service's settings. A global uses only the first four.
+/// A service's settings. A global uses only the first five.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Settings {
@@ -22,6 +25,9 @@ pub struct Settings {
     pub listen: Option<SocketAddr>,
     /// The fabric root that must have certified every other region.
     pub root: Option<Fingerprint>,
+    /// The most connections from one IPv4 address or IPv6 /64. With none, an address may use all that others do not.
+    #[serde(default)]
+    pub max_connections_per_address: Option<NonZeroU32>,
     /// How long a leaf holds.
     pub leaf_ttl: u64,
     /// How long after its leaf's end a node may still renew.
@@ -44,6 +50,7 @@ impl Settings {
             behind_proxy: false,
             listen: None,
             root: None,
+            max_connections_per_address: None,
             leaf_ttl: DAY,
             grace: 14 * DAY,
             ca_ttl: 365 * DAY,
@@ -63,13 +70,13 @@ impl Settings {
         ];
         match times.into_iter().find(|(_, value, least)| !(*least..=LONGEST).contains(value)) {
             None => Ok(()),
-            Some((name, value, least)) => Err(ErrorKind::InvalidArgument
-                .because(format!("{name} is {value} s; give a time between {least} s and 100 years"))),
+            Some((flag, value, least)) => Err(Error::TimeOutOfRange { flag, value, least }),
         }
     }
 
-    /// How long after a leaf's end its node can still matter: by a signature, or by renewing at a restored region.
-    pub(crate) fn afterlife(&self) -> u64 {
+    /// How long after a leaf's end its node must be remembered, because it may still renew, or a message that it
+    /// signed may still verify.
+    pub(crate) fn retention(&self) -> u64 {
         self.grace.max(self.max_message_age)
     }
 

@@ -1,16 +1,15 @@
 //! A report on a service, from its store alone.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
-use tenantry_core::{ErrorKind, Fingerprint, Identity, PublicKey, Region, Result, Tenant, TenantSet};
+use tenantry_core::{Fingerprint, Identity, PublicKey, Region, TenantSet};
 use tenantry_node::client::Url;
-use tenantry_node::{now, wire};
+use tenantry_node::now;
 
+use crate::error::Result;
 use crate::issuer::Stage;
-use crate::store::Store;
+use crate::store::{NodeCounts, Nodes, Store};
 use crate::view::{Link, View};
-use crate::{Authority, NodeInfo, Role, Settings, nodes};
+use crate::{Authority, NodeInfo, Role, Settings};
 
 /// The state of a region or a global. Times are Unix seconds.
 #[derive(Clone, Debug, Serialize)]
@@ -24,7 +23,7 @@ pub struct Status {
     pub key: Fingerprint,
     /// The key itself, for a root to certify.
     pub public_key: PublicKey,
-    /// Whether a process serves the directory.
+    /// Whether a process holds the directory. [`Authority::health`] tells whether that process answers.
     pub serving: bool,
     /// Whether it was restored, and issues nothing until it has its newest record.
     pub recovering: bool,
@@ -54,7 +53,7 @@ pub struct CaStatus {
     pub not_after: u64,
 }
 
-/// A region's nodes in sum.
+/// A summary of a region's nodes.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Census {
@@ -84,7 +83,7 @@ pub struct PeerStatus {
     pub tenants: TenantSet,
     /// Where this service dials it. The other end dials if there is none.
     pub url: Option<Url>,
-    /// Whether it no longer counts, and has yet to be told.
+    /// Whether this service has left it, and has yet to tell it so.
     pub leaving: bool,
     /// How dialling it last went.
     pub contact: Option<Contact>,
@@ -98,17 +97,6 @@ pub struct Contact {
     pub since: u64,
     /// Why it fails, if it does.
     pub error: Option<String>,
-}
-
-impl Contact {
-    pub(crate) fn name(link: &Link) -> String {
-        format!("contact/{}", link.endpoint.key)
-    }
-
-    pub(crate) fn of(store: &Store, link: &Link) -> Result<Option<Self>> {
-        let json = store.value::<String>("SELECT value FROM meta WHERE name = ?", [Self::name(link)])?;
-        json.map(|json| wire::from_json("a contact", json)).transpose()
-    }
 }
 
 /// One known region.
@@ -137,8 +125,8 @@ impl RegionStatus {
 
 impl Authority {
     /// The service's state, whether or not it is serving.
-    pub fn status(&self) -> Result<Status> {
-        let serving = self.lock_serving(Duration::ZERO).is_err_and(|error| error.kind() == ErrorKind::Unavailable);
+    pub fn status(&self) -> tenantry_core::Result<Status> {
+        let serving = self.is_served();
         self.read(|store, view| {
             let regions = view.mesh.regions().iter().map(|(name, member)| {
                 let sequence = member.record.as_ref().map(|held| held.sequence);
@@ -176,25 +164,21 @@ fn cas(view: &View) -> Vec<CaStatus> {
     cas.collect()
 }
 
-pub(crate) fn census(store: &Store, view: &View) -> Result<Census> {
-    let now = now();
-    let counts = "SELECT count(*) FILTER (WHERE revoked IS NULL AND not_after >= ?1),
-                         count(*) FILTER (WHERE revoked IS NULL AND not_after < ?1), count(revoked) FROM nodes";
-    let counts = store.rows(counts, [now], |row| <(u64, u64, u64)>::try_from(row))?;
-    let (valid, expired, revoked) = counts.into_iter().next().unwrap_or_default();
-    let first = "WHERE revoked IS NULL AND not_after >= ? ORDER BY not_after LIMIT 5";
-    let behind = "WHERE tenant = ? AND revoked IS NULL AND not_after >= ? AND fetched < ? ORDER BY agent";
-    let behind = nodes::select(store, view, behind, (Tenant::broker().as_str(), now, view.state.last_revocation))?;
+pub(crate) fn census(store: &dyn Store, view: &View) -> Result<Census> {
+    let (region, now) = (&view.state.name, now());
+    let NodeCounts { valid, expired, revoked } = store.count_nodes(now)?;
+    let first_to_expire = store.nodes(region, Nodes::FirstToExpire { now, limit: 5 })?;
+    let behind = store.nodes(region, Nodes::BrokersBehind { now, sequence: view.state.last_revocation })?;
     let brokers_behind = behind.into_iter().map(|node| node.identity).collect();
-    Ok(Census { valid, expired, revoked, first_to_expire: nodes::select(store, view, first, [now])?, brokers_behind })
+    Ok(Census { valid, expired, revoked, first_to_expire, brokers_behind })
 }
 
-fn peers(store: &Store, view: &View) -> Result<Vec<PeerStatus>> {
+fn peers(store: &dyn Store, view: &View) -> Result<Vec<PeerStatus>> {
     let (own, mut peers) = (view.grants().ok(), Vec::new());
     for link in &view.state.links {
         let Link { name, endpoint, tenants, leaving, .. } = link.clone();
         let tenants = own.and_then(|own| own.peers.get(&name)).map_or(tenants, |edge| edge.tenants.clone());
-        let (key, url, contact) = (endpoint.key, Some(endpoint.url), Contact::of(store, link)?);
+        let (key, url, contact) = (endpoint.key, Some(endpoint.url), store.contact(endpoint.key)?);
         peers.push(PeerStatus { kind: Role::Global, name, key, tenants, url, leaving, contact });
     }
     for (kind, edges) in own.iter().flat_map(|own| [(Role::Global, &own.peers), (Role::Region, &own.regions)]) {

@@ -1,23 +1,21 @@
 //! Join tokens and invitations. Only the digest of a secret is stored.
 
-use rusqlite::Row;
 use serde::{Deserialize, Serialize};
-use tenantry_core::text::{Quoted, timestamp};
-use tenantry_core::{Agent, ErrorKind, Fingerprint, Region, Result, Tenant, TenantSet, ca};
+use tenantry_core::{Agent, Fingerprint, Region, Tenant, TenantSet, ca};
 use tenantry_node::audit::{Event, Kind};
 use tenantry_node::token::{Admits, Token};
-use tenantry_node::wire;
 use zeroize::Zeroizing;
 
 use crate::Role;
+use crate::error::{Error, Result};
 use crate::settings::LONGEST;
-use crate::store::{self, Store};
+use crate::store::{Store, Tokens};
 use crate::view::Change;
 
 /// The lifetime of a token, unless another is given.
 const DEFAULT_TTL: u64 = 600;
 /// How many digits of the digest make a token's id.
-const ID: usize = 12;
+pub(crate) const ID_LENGTH: usize = 12;
 
 /// What a join token allows.
 #[derive(Clone, Debug)]
@@ -71,49 +69,41 @@ pub struct TokenInfo {
     pub expires: Option<u64>,
 }
 
+pub(crate) struct NewToken<'a> {
+    pub(crate) digest: &'a str,
+    pub(crate) grant: &'a Grant,
+    pub(crate) uses: Option<u32>,
+    pub(crate) expires: Option<u64>,
+    pub(crate) created_millis: u64,
+}
+
 pub(crate) struct StoredToken {
+    /// Orders tokens by when they were made, whatever the clock did.
     pub(crate) serial: u64,
     pub(crate) digest: String,
     pub(crate) grant: Grant,
-    uses: Option<u32>,
-    expires: Option<u64>,
+    pub(crate) uses: Option<u32>,
+    pub(crate) expires: Option<u64>,
 }
 
 impl StoredToken {
-    fn read(row: &Row<'_>) -> rusqlite::Result<Self> {
-        Ok(Self {
-            serial: row.get("serial")?,
-            digest: row.get("digest")?,
-            grant: store::decoded(row, "admits")?,
-            uses: row.get("uses")?,
-            expires: row.get("expires")?,
-        })
-    }
-
     /// The token with this digest, if it can be used.
-    pub(crate) fn usable(store: &Store, digest: &str, now: u64) -> Result<Self> {
-        let token = store.rows("SELECT * FROM tokens WHERE digest = ?", [digest], Self::read)?.pop();
-        let token = token.ok_or_else(|| {
-            ErrorKind::Denied.because("the token is unknown here: it is wrong, revoked or long past; ask for a new one")
-        })?;
+    pub(crate) fn usable(store: &dyn Store, digest: &str, now: u64) -> Result<Self> {
+        let token = store.token(digest)?.ok_or(Error::TokenUnknown)?;
         token.check(now).map(|()| token)
     }
 
-    pub(crate) fn is_spent(store: &Store, digest: &str) -> Result<bool> {
-        Ok(store.value::<u32>("SELECT uses FROM tokens WHERE digest = ?", [digest])? == Some(0))
+    /// Whether it admits only one agent's name.
+    pub(crate) fn names_agent(&self) -> bool {
+        matches!(self.grant, Grant::Node { agent: Some(_), .. })
     }
 
     fn check(&self, now: u64) -> Result<()> {
-        if self.uses == Some(0) {
-            return Err(ErrorKind::Denied.because("the token is spent; ask for a new one, with --uses for several"));
+        match (self.uses, self.expires) {
+            (Some(0), _) => Err(Error::TokenSpent),
+            (_, Some(at)) if at < now => Err(Error::TokenExpired { at }),
+            _ => Ok(()),
         }
-        self.expires.filter(|expires| *expires < now).map_or(Ok(()), |expires| {
-            Err(ErrorKind::Expired.because(format!("the token expired at {}; ask for a new one", timestamp(expires))))
-        })
-    }
-
-    pub(crate) fn spend(&self, store: &Store) -> Result<()> {
-        store.run("UPDATE tokens SET uses = uses - 1 WHERE serial = ? AND uses IS NOT NULL", [self.serial]).map(drop)
     }
 }
 
@@ -135,11 +125,11 @@ pub(crate) fn digest(secret: &str) -> String {
 }
 
 pub(crate) fn id(digest: &str) -> &str {
-    digest.get(..ID).unwrap_or(digest)
+    digest.get(..ID_LENGTH).unwrap_or(digest)
 }
 
-pub(crate) fn list(store: &Store, now: u64) -> Result<Vec<TokenInfo>> {
-    let tokens = store.rows("SELECT * FROM tokens ORDER BY serial", [], StoredToken::read)?;
+pub(crate) fn list(store: &dyn Store, now: u64) -> Result<Vec<TokenInfo>> {
+    let tokens = store.tokens()?;
     let info = |StoredToken { digest, grant, uses, expires, .. }| TokenInfo {
         id: id(&digest).to_owned(),
         admits: grant.describe(),
@@ -157,7 +147,7 @@ impl Change<'_> {
             Tenant::ordinary(tenant.as_str())?;
         }
         if tenant.is_broker() == hosts.is_empty() {
-            return Err(ErrorKind::InvalidArgument.because("a broker needs at least one --host, and an agent has none"));
+            return Err(Error::HostsDoNotFitRole);
         }
         ca::check_hosts(&hosts)?;
         self.store_token(&Grant::Node { tenant, agent, hosts, replicas }, uses, ttl)
@@ -165,40 +155,33 @@ impl Change<'_> {
 
     pub(crate) fn store_token(&self, grant: &Grant, uses: Option<u32>, ttl: Option<u64>) -> Result<Zeroizing<String>> {
         if uses == Some(0) || ttl.is_some_and(|ttl| !(1..=LONGEST).contains(&ttl)) {
-            let message =
-                "a token needs at least one use, and a lifetime between 1 s and 100 years; or say 'unlimited'";
-            return Err(ErrorKind::InvalidArgument.because(message));
+            return Err(Error::TokenLimitsOutOfRange);
         }
-        let (admits, tenant) = match grant {
-            Grant::Node { tenant, .. } => (Admits::Node, Some(tenant.as_str())),
-            Grant::Service { role: Role::Region, .. } => (Admits::Region, None),
-            Grant::Service { role: Role::Global, .. } => (Admits::Global, None),
+        let admits = match grant {
+            Grant::Node { .. } => Admits::Node,
+            Grant::Service { role: Role::Region, .. } => Admits::Region,
+            Grant::Service { role: Role::Global, .. } => Admits::Global,
         };
         let token = Token::generate(admits, self.view.endpoint())?;
-        let digest = digest(&token.secret());
-        self.store.run(
-            "INSERT INTO tokens (digest, tenant, admits, uses, expires, created) VALUES (?, ?, ?, ?, ?, ?)",
-            (&digest, tenant, wire::to_json(grant)?, uses, ttl.map(|ttl| self.now + ttl), self.millis),
-        )?;
+        let (digest, expires) = (digest(&token.secret()), ttl.map(|ttl| self.now + ttl));
+        self.store.add_token(&NewToken { digest: &digest, grant, uses, expires, created_millis: self.millis })?;
         self.audit(Event::new(Kind::Changed).action("create token").token(id(&digest)).reason(grant.describe()));
         Ok(token.reveal())
     }
 
     /// Voids the invitations of one region or global, and says whether there were any.
     pub(crate) fn void_invitations(&self, role: Role, name: &Region) -> Result<bool> {
-        let sql = "DELETE FROM tokens WHERE admits ->> '$.service.role' = ? AND admits ->> '$.service.name' = ?";
-        Ok(self.store.run(sql, [role.name(), name.as_str()])? > 0)
+        Ok(self.store.delete_tokens(Tokens::Invitations { role, name, before: None })? > 0)
     }
 
     /// Voids a token, given whole or by its id, and returns the id.
     pub(crate) fn revoke_token(&self, token: &str) -> Result<String> {
         let id = match token.trim() {
-            given if given.len() <= 2 * ID => given.to_owned(),
+            given if given.len() <= 2 * ID_LENGTH => given.to_ascii_lowercase(),
             whole => id(&digest(&whole.parse::<Token>()?.secret())).to_owned(),
         };
-        if self.store.run("DELETE FROM tokens WHERE substr(digest, 1, ?) = ?", (ID, &id))? == 0 {
-            let message = format!("no token has the id {}; `tenantry token list` shows them", Quoted(&id));
-            return Err(ErrorKind::InvalidArgument.because(message));
+        if self.store.delete_tokens(Tokens::WithId(&id))? == 0 {
+            return Err(Error::NoSuchToken { id });
         }
         self.audit(Event::new(Kind::Changed).action("revoke token").token(&id));
         Ok(id)

@@ -8,15 +8,17 @@ use tenantry_core::ca::RegionCa;
 use tenantry_core::mesh::{Edge, Mesh, Viewpoint};
 use tenantry_core::record::Record;
 use tenantry_core::root::Endorsement;
-use tenantry_core::{ErrorKind, Fingerprint, Region, Result, SigningKey, TenantSet};
+use tenantry_core::{Fingerprint, KeySigner, Region, TenantSet};
 use tenantry_node::audit::{Event, Kind};
 use tenantry_node::client::Endpoint;
-use tenantry_node::{now_millis, wire};
-use zeroize::Zeroizing;
+use tenantry_node::now_millis;
 
 use crate::Settings;
-use crate::issuer::{Recovery, StoredCa};
-use crate::store::{self, Store};
+use crate::error::{Error, Result};
+use crate::issuer::StoredCa;
+use crate::keys::StoredKey;
+use crate::recovery::Recovery;
+use crate::store::Store;
 
 /// Which of the two services a directory holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,35 +46,49 @@ pub(crate) struct Link {
     pub(crate) name: Region,
     pub(crate) endpoint: Endpoint,
     pub(crate) tenants: TenantSet,
-    /// When, in milliseconds, which tells it from an earlier link to the same global.
+    /// When it was joined, in milliseconds. This distinguishes it from an earlier link to the same global.
     pub(crate) joined: u64,
-    /// It no longer counts here, and is kept until the global has been told.
+    /// Whether the service has left. The link then gives no trust, and is kept only until the global has been told.
     pub(crate) leaving: bool,
 }
 
+/// All of a service but its nodes, its tokens and the mesh. The field names are part of the store format.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct State {
     pub(crate) role: Role,
     pub(crate) name: Region,
-    pub(crate) key: Zeroizing<String>,
+    pub(crate) key: StoredKey,
     pub(crate) settings: Settings,
     /// Oldest first. The first that still has its key is the one that signs.
     pub(crate) cas: Vec<StoredCa>,
     pub(crate) links: Vec<Link>,
     pub(crate) endorsement: Option<Endorsement>,
-    /// A node whose cursor is below this may know what a restore lost, and gets the whole bundle.
-    pub(crate) floor: u64,
+    /// The mesh's cursor when the region last recovered from a restore, or 0. A node whose cursor is lower may have
+    /// seen changes that the region lost, so it gets the whole bundle.
+    #[serde(rename = "floor")]
+    pub(crate) restore_cursor: u64,
     /// The sequence of the first record that held the latest revocation.
     pub(crate) last_revocation: u64,
     pub(crate) recovery: Option<Recovery>,
     /// When, in milliseconds, every earlier CA was last distrusted.
     #[serde(default)]
     pub(crate) distrusted_at: u64,
+    /// Until when a node could renew at a region that is restored from a backup with an earlier, longer grace period.
+    #[serde(default)]
+    pub(crate) earlier_grace_until: u64,
+    /// Nodes whose leaf ended before this time stay lapsed, whatever the grace period.
+    #[serde(default)]
+    pub(crate) lapsed_for_good_before: u64,
 }
 
 impl State {
+    /// A node whose leaf ended before the returned time is past its grace period.
+    pub(crate) fn lapsed_before(&self, now: u64) -> u64 {
+        now.saturating_sub(self.settings.grace).max(self.lapsed_for_good_before)
+    }
+
     pub(crate) fn was_restored(&self) -> bool {
-        self.floor > 0 || self.recovery.is_some()
+        self.restore_cursor > 0 || self.recovery.is_some()
     }
 
     pub(crate) fn viewpoint(&self, key: Fingerprint) -> Viewpoint {
@@ -84,8 +100,8 @@ impl State {
 }
 
 /// The CA that signs, with what follows a leaf in `cert.pem`.
-pub(crate) struct Signer {
-    pub(crate) ca: RegionCa,
+pub(crate) struct IssuingCa {
+    pub(crate) ca: RegionCa<Arc<dyn KeySigner>>,
     pub(crate) chain: String,
 }
 
@@ -93,36 +109,33 @@ pub(crate) struct Signer {
 pub(crate) struct View {
     pub(crate) revision: u64,
     pub(crate) state: State,
-    pub(crate) key: Arc<SigningKey>,
+    pub(crate) key: Arc<dyn KeySigner>,
     pub(crate) mesh: Mesh,
     record: Option<Arc<Record>>,
-    signer: Option<Arc<Signer>>,
+    issuing_ca: Option<Arc<IssuingCa>>,
 }
 
 impl View {
     /// The store's current revision. What has not changed since `known` is not read again.
-    pub(crate) fn load(store: &Store, known: Option<&Arc<Self>>) -> Result<Arc<Self>> {
-        let revision = store.get::<u64>("revision")?;
+    pub(crate) fn load(store: &dyn Store, known: Option<&Arc<Self>>) -> Result<Arc<Self>> {
+        let revision = store.revision()?;
         match known {
             Some(known) if known.revision == revision => Ok(known.clone()),
-            _ => store.step(|| Self::read(store, known.map(Arc::as_ref))).map(Arc::new),
+            _ => store.atomically(|| Self::read(store, known.map(Arc::as_ref))).map(Arc::new),
         }
     }
 
-    fn read(store: &Store, known: Option<&Self>) -> Result<Self> {
-        let damaged = |error: tenantry_core::Error| store::damaged(&error.to_string());
-        let state: State =
-            wire::from_json("its state", Zeroizing::new(store.get::<String>("state")?)).map_err(damaged)?;
+    fn read(store: &dyn Store, known: Option<&Self>) -> Result<Self> {
+        let state = store.state()?;
         let mut mesh = known.map(|known| known.mesh.clone()).unwrap_or_default();
-        let changed = "SELECT entry FROM mesh WHERE changed > ?";
-        store.rows(changed, [mesh.cursor()], |row| store::decoded(row, "entry").map(|entry| mesh.load(entry)))?;
+        store.mesh_entries(mesh.cursor())?.into_iter().for_each(|entry| mesh.load(entry));
 
-        let (key, signer) = match known.filter(|known| known.state == state) {
-            Some(known) => (known.key.clone(), known.signer.clone()),
+        let (key, issuing_ca) = match known.filter(|known| known.state == state) {
+            Some(known) => (known.key.clone(), known.issuing_ca.clone()),
             None => {
-                let key = SigningKey::from_pem(state.key.as_bytes()).map_err(damaged)?;
-                let signer = crate::issuer::signer(&state, &key).map_err(damaged)?;
-                (Arc::new(key), signer.map(Arc::new))
+                let key = state.key.signer()?;
+                let issuing_ca = state.issuing_ca(&key)?;
+                (key, issuing_ca.map(Arc::new))
             }
         };
         let own = mesh.regions().get(&state.name).filter(|_| state.role == Role::Region);
@@ -130,8 +143,8 @@ impl View {
             let same = known.and_then(|known| known.record.clone()).filter(|record| record.sequence == held.sequence);
             same.map_or_else(|| Record::verify(&held.signed, &state.name, key.public().fingerprint()).map(Arc::new), Ok)
         });
-        let record = record.transpose().map_err(damaged)?;
-        Ok(Self { revision: store.get("revision")?, state, key, mesh, record, signer })
+        let record = record.transpose().map_err(Error::damaged)?;
+        Ok(Self { revision: store.revision()?, state, key, mesh, record, issuing_ca })
     }
 
     pub(crate) fn fingerprint(&self) -> Fingerprint {
@@ -145,10 +158,8 @@ impl View {
 
     /// Refuses a service of the other role.
     pub(crate) fn require(&self, role: Role) -> Result<()> {
-        let State { name, role: ours, .. } = &self.state;
-        if *ours != role {
-            let message = format!("'{name}' is a {}, and this needs a {}", ours.name(), role.name());
-            return Err(ErrorKind::WrongPurpose.because(message));
+        if self.state.role != role {
+            return Err(Error::WrongRole { name: self.state.name.clone(), actual: self.state.role, needed: role });
         }
         Ok(())
     }
@@ -156,36 +167,43 @@ impl View {
     /// A region's own newest record.
     pub(crate) fn record(&self) -> Result<&Record> {
         self.require(Role::Region)?;
-        self.record.as_deref().ok_or_else(|| store::damaged("the region's own record is missing"))
+        self.record.as_deref().ok_or_else(|| Error::damaged("the region's own record is missing"))
     }
 
-    pub(crate) fn signer(&self) -> Result<&Arc<Signer>> {
+    pub(crate) fn issuing_ca(&self) -> Result<&IssuingCa> {
         self.require(Role::Region)?;
-        self.signer.as_ref().ok_or_else(|| store::damaged("no CA has a key"))
+        self.issuing_ca.as_deref().ok_or_else(|| Error::damaged("no CA has a key"))
+    }
+
+    /// Whether a leaf that was decided and signed under `other` is just as valid under this revision. Changes to the
+    /// rest of the mesh make no difference, so they cannot keep a region from issuing.
+    pub(crate) fn issues_like(&self, other: &Self) -> Result<bool> {
+        Ok(self.revision == other.revision
+            || (self.state == other.state && self.record()?.sequence == other.record()?.sequence))
     }
 }
 
 /// One change, within a transaction.
 pub(crate) struct Change<'a> {
-    pub(crate) store: &'a Store,
+    pub(crate) store: &'a dyn Store,
     pub(crate) view: Arc<View>,
     pub(crate) millis: u64,
     pub(crate) now: u64,
-    /// For the audit log, once the transaction is committed.
+    /// These go to the audit log once the transaction is committed.
     events: &'a RefCell<Vec<Event>>,
 }
 
 impl<'a> Change<'a> {
     /// Runs `work` on the current revision. If it fails, nothing of it stays.
     pub(crate) fn run<T>(
-        store: &'a Store,
+        store: &'a dyn Store,
         known: Option<&Arc<View>>,
         events: &'a RefCell<Vec<Event>>,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let (millis, earlier) = (now_millis(), events.borrow().len());
         let mut change = Self { store, view: View::load(store, known)?, millis, now: millis / 1000, events };
-        store.step(|| work(&mut change)).inspect_err(|_| events.borrow_mut().truncate(earlier))
+        store.atomically(|| work(&mut change)).inspect_err(|_| events.borrow_mut().truncate(earlier))
     }
 
     pub(crate) fn audit(&self, event: Event) {
@@ -203,17 +221,13 @@ impl<'a> Change<'a> {
         let outcome = edit(&mut state, &mut mesh)?;
         let since = self.view.mesh.cursor();
         if state != self.view.state || mesh.cursor() != since {
-            for entry in mesh.entries(since) {
-                let row = (entry.id(), entry.changed(), wire::to_json(&entry)?);
-                self.store.run("REPLACE INTO mesh VALUES (?, ?, ?)", row)?;
-            }
-            save(self.store, &state, self.view.revision + 1)?;
+            self.store.save_revision(self.view.revision + 1, &state, &mesh.entries(since).collect::<Vec<_>>())?;
             self.view = View::load(self.store, Some(&self.view))?;
         }
         Ok(outcome)
     }
 
-    /// Brings scopes in line after a change of links, grants, pins or the root.
+    /// Recomputes the scopes after a change of links, grants, pins or the root.
     pub(crate) fn recompute(&mut self) -> Result<()> {
         let (key, millis) = (self.view.fingerprint(), self.millis);
         let problems = self.edit(|state, mesh| Ok(mesh.recompute(&state.viewpoint(key), millis)))?;
@@ -224,9 +238,4 @@ impl<'a> Change<'a> {
     pub(crate) fn report(&self, problems: Vec<tenantry_core::Error>) {
         problems.into_iter().for_each(|problem| self.audit(Event::new(Kind::Refused).action("merge").reason(problem)));
     }
-}
-
-pub(crate) fn save(store: &Store, state: &State, revision: u64) -> Result<()> {
-    store.set("state", Zeroizing::new(wire::to_json(state)?).as_str())?;
-    store.set("revision", revision)
 }

@@ -6,8 +6,8 @@ use tenantry_core::text::timestamp;
 use tenantry_core::{Agent, Result, Tenant, Uid};
 use tenantry_node::now;
 
-use crate::args::{self, Limit, TokenSource, print, print_json, print_table};
-use crate::service::Dir;
+use crate::args::{self, Limit, TokenSource, note, print, print_json, print_table};
+use crate::service::{Dir, trimmed, warn_of_case};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -20,7 +20,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         dir: Dir,
         /// Only this tenant's; _broker for brokers
-        #[arg(long)]
+        #[arg(long, value_parser = trimmed::<Tenant>)]
         tenant: Option<Tenant>,
         /// Print JSON
         #[arg(long)]
@@ -68,7 +68,7 @@ pub(crate) struct Create {
     #[command(flatten)]
     dir: Dir,
     /// Admit agents of this tenant
-    #[arg(long, value_parser = args::tenant)]
+    #[arg(long, value_parser = tenant)]
     tenant: Option<Tenant>,
     /// Admit a broker
     #[arg(long, requires = "host")]
@@ -77,7 +77,7 @@ pub(crate) struct Create {
     #[arg(long, num_args = 1.., value_delimiter = ',', conflicts_with = "tenant")]
     host: Vec<String>,
     /// Admit only this name
-    #[arg(long)]
+    #[arg(long, value_parser = trimmed::<Agent>)]
     agent: Option<Agent>,
     /// How many nodes it admits, or 'unlimited'
     #[arg(long, value_name = "N", default_value = "1", value_parser = args::uses)]
@@ -97,32 +97,44 @@ pub(crate) struct Revoke {
     #[command(flatten)]
     dir: Dir,
     /// Among this tenant's agents
-    #[arg(long, value_parser = args::tenant)]
+    #[arg(long, value_parser = tenant)]
     tenant: Option<Tenant>,
     /// Among the region's brokers
     #[arg(long)]
     broker: bool,
     /// The node with this name, and its replicas
-    #[arg(long)]
+    #[arg(long, value_parser = trimmed::<Agent>)]
     agent: Option<Agent>,
     /// All of them, and their tokens
     #[arg(long)]
     all: bool,
     /// The one enrolment with this UID
-    #[arg(long)]
+    #[arg(long, value_parser = uid)]
     uid: Option<Uid>,
     /// Only show who would be revoked
     #[arg(long)]
     dry_run: bool,
 }
 
+fn tenant(text: &str) -> Result<Tenant> {
+    args::tenant(text.trim())
+}
+
+/// A UUID means the same in either case.
+fn uid(text: &str) -> Result<Uid> {
+    trimmed(&text.to_ascii_lowercase())
+}
+
 pub(crate) fn run(command: Command) -> Result<()> {
     match command {
         Command::Token(Token::Create(create)) => {
-            let mut spec = create.tenant.map_or_else(|| TokenSpec::broker(create.host), TokenSpec::tenant);
+            let hosts = create.host.iter().map(|host| host.trim()).filter(|host| !host.is_empty());
+            let mut spec = create.tenant.map_or_else(|| TokenSpec::broker(hosts), TokenSpec::tenant);
             (spec.agent, spec.replicas, spec.uses, spec.ttl) =
                 (create.agent, create.replicas, create.uses.0, create.ttl.0);
-            print(Authority::open(create.dir.dir)?.create_token(&spec)?.as_str())
+            let region = Authority::open(create.dir.dir)?;
+            warn_of_case("tenant", spec.tenant.as_str(), region.tenants()?.iter().map(Tenant::as_str));
+            print(region.create_token(&spec)?.as_str())
         }
         Command::Token(Token::List { dir, json }) => {
             let tokens = Authority::open(dir.dir)?.tokens()?;
@@ -141,7 +153,13 @@ pub(crate) fn run(command: Command) -> Result<()> {
         }
         Command::List { dir, tenant, json } => {
             let mut nodes = Authority::open(dir.dir)?.nodes()?;
-            nodes.retain(|node| tenant.as_ref().is_none_or(|tenant| *tenant == node.identity.tenant));
+            if let Some(tenant) = tenant {
+                warn_of_case("tenant", tenant.as_str(), nodes.iter().map(|node| node.identity.tenant.as_str()));
+                nodes.retain(|node| node.identity.tenant == tenant);
+                if nodes.is_empty() {
+                    note(format!("tenant '{tenant}' has no node here"));
+                }
+            }
             if json { print_json(&nodes) } else { print_nodes(nodes) }
         }
         Command::Revoke(revoke) => revoke.run(),
@@ -176,7 +194,7 @@ impl Revoke {
             ("revoked", region.revoke(&target)?)
         };
         if nodes.is_empty() {
-            eprintln!("no enrolled node that matches was left to revoke");
+            note("no enrolled node that matches was left to revoke");
         }
         nodes.iter().try_for_each(|node| print(format!("{verb} {} {}", node.identity, node.uid)))
     }

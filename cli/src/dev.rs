@@ -9,6 +9,7 @@ use tenantry_core::{ErrorKind, Result};
 use tenantry_node::{Node, enroll, files, is_enrolled};
 
 use crate::args::print;
+use crate::service::listen_address;
 
 const TENANTS: [&str; 2] = ["acme", "globex"];
 
@@ -20,7 +21,7 @@ pub(crate) struct Args {
     #[arg(long)]
     dir: Option<PathBuf>,
     /// Where clients connect, with STOMP over TLS
-    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:61614")]
+    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:61614", value_parser = listen_address)]
     listen: SocketAddr,
     /// A TOML file of settings for the broker
     #[arg(long, value_name = "FILE")]

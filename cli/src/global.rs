@@ -1,10 +1,12 @@
 //! `tenantry global`.
 
+use std::collections::BTreeSet;
+
 use tenantry_authority::{Authority, Role};
-use tenantry_core::{Region, Result, TenantSet};
+use tenantry_core::{ErrorKind, Region, Result, TenantSet};
 
 use crate::args::{self, Limit, print};
-use crate::service::{self, Dir};
+use crate::service::{self, Dir, trimmed, warn_of_case};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -44,7 +46,7 @@ pub(crate) enum Command {
         #[arg(long)]
         tenants: Option<TenantSet>,
     },
-    /// Drop the key pinned for a region, and any grant to it, so that its new key is accepted
+    /// Drop the key pinned for a region, with its grant and its open invitations, so that its new key is accepted
     #[command(after_help = "Example:\n  tenantry global drop --dir g1 --region east")]
     Drop(service::DropPin),
     /// Change settings
@@ -56,10 +58,10 @@ pub(crate) enum Command {
 #[group(required = true, multiple = false)]
 pub(crate) struct Whom {
     /// A region
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = trimmed::<Region>)]
     region: Option<Region>,
     /// Another global
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = trimmed::<Region>)]
     global: Option<Region>,
 }
 
@@ -81,12 +83,20 @@ pub(crate) fn run(command: Command) -> Result<()> {
         Command::Serve(serve) => serve.run(Role::Global),
         Command::Invite { dir, whom, tenants, ttl } => {
             let (role, name) = whom.get();
-            print(dir.open(Role::Global)?.invite(role, &name, tenants, ttl.0)?.as_str())
+            let global = dir.open(Role::Global)?;
+            warn_of_cases(&global, role, &name, Some(&tenants))?;
+            print(global.invite(role, &name, tenants, ttl.0)?.as_str())
         }
         Command::Join(join) => join.run(Role::Global),
         Command::Withdraw { dir, whom, tenants } => {
             let (role, name) = whom.get();
-            match dir.open(Role::Global)?.withdraw(role, &name, tenants.as_ref())? {
+            if tenants == Some(TenantSet::NONE) {
+                let message = "--tenants is empty; name the tenants to take out, or leave it out to withdraw all";
+                return Err(ErrorKind::InvalidArgument.because(message));
+            }
+            let global = dir.open(Role::Global)?;
+            warn_of_cases(&global, role, &name, tenants.as_ref())?;
+            match global.withdraw(role, &name, tenants.as_ref())? {
                 None => print(format!("withdrew {} {name}", role.name())),
                 Some(left) => print(format!("{} {name} keeps {}", role.name(), args::tenants_in_words(&left))),
             }
@@ -94,4 +104,21 @@ pub(crate) fn run(command: Command) -> Result<()> {
         Command::Drop(drop) => drop.run(Role::Global),
         Command::Set(set) => set.dir.open(Role::Global)?.configure(|settings| set.apply(settings)),
     }
+}
+
+/// Warns of each name that differs only in case from one in the global's grants and peerings.
+fn warn_of_cases(global: &Authority, role: Role, name: &Region, tenants: Option<&TenantSet>) -> Result<()> {
+    fn names(tenants: &TenantSet) -> Vec<&str> {
+        match tenants {
+            TenantSet::All => Vec::new(),
+            TenantSet::Only(tenants) => tenants.iter().map(|tenant| tenant.as_str()).collect(),
+        }
+    }
+    let peers = global.status()?.peers;
+    warn_of_case(role.name(), name.as_str(), peers.iter().filter(|it| it.kind == role).map(|it| it.name.as_str()));
+    let known: BTreeSet<_> = peers.iter().flat_map(|peer| names(&peer.tenants)).collect();
+    for tenant in tenants.map(names).unwrap_or_default().into_iter().filter(|tenant| !known.contains(tenant)) {
+        warn_of_case("tenant", tenant, known.iter().copied());
+    }
+    Ok(())
 }

@@ -9,7 +9,7 @@ use tenantry_core::{ErrorKind, Region, Result, TenantSet};
 
 use crate::args::{self, print, read_file};
 use crate::identity;
-use crate::service::{self, Dir};
+use crate::service::{self, Dir, trimmed};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -72,7 +72,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         dir: Dir,
         /// The global, if the region has joined several
-        #[arg(long, value_name = "NAME")]
+        #[arg(long, value_name = "NAME", value_parser = trimmed::<Region>)]
         global: Option<Region>,
     },
     /// Drop the key pinned for another region, so that its new key is accepted
@@ -182,7 +182,7 @@ fn leave(region: &Authority, global: Option<Region>) -> Result<()> {
         }
     };
     if let Err(error) = region.leave(&global)? {
-        eprintln!("warning: the global is not told yet, and the running region keeps trying: {error}");
+        args::note(format!("warning: the global is not told yet, and the running region keeps trying: {error}"));
     }
     print(format!("left global {global}"))
 }

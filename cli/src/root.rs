@@ -10,6 +10,7 @@ use tenantry_node::files::{self, Lock, PUBLIC, SECRET};
 use tenantry_node::now;
 
 use crate::args::{self, print, read_file};
+use crate::service::trimmed;
 
 const KEY: &str = "root-key.pem";
 const CERTIFICATE: &str = "root.pem";
@@ -35,10 +36,10 @@ pub(crate) enum Command {
         #[arg(long)]
         dir: PathBuf,
         /// The region's name
-        #[arg(long, value_name = "NAME")]
+        #[arg(long, value_name = "NAME", value_parser = trimmed::<Region>)]
         region: Region,
         /// The region's public key, from `tenantry status`
-        #[arg(long)]
+        #[arg(long, value_parser = trimmed::<PublicKey>)]
         key: PublicKey,
         /// The most that any global can grant it, or * for all
         #[arg(long)]

@@ -1,13 +1,35 @@
 //! What `tenantry region` and `tenantry global` have in common.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use tenantry_authority::{Authority, Listen, Role, Settings, Signals};
-use tenantry_core::{Fingerprint, Region, Result, TenantSet};
+use tenantry_core::{Error, Fingerprint, Region, Result, TenantSet};
 use tenantry_node::client::Url;
 
-use crate::args::{TokenSource, print, tenants_in_words};
+use crate::args::{self, Limit, TokenSource, print, tenants_in_words};
+
+/// Parses a name or a key without the white space that copying and pasting leaves around it.
+pub(crate) fn trimmed<T: FromStr<Err = Error>>(text: &str) -> Result<T> {
+    text.trim().parse()
+}
+
+/// Parses `IP:PORT`, or `localhost:PORT`.
+pub(crate) fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let address = text.strip_prefix("localhost:").map_or(text.clone(), |port| format!("127.0.0.1:{port}"));
+    address.parse().map_err(|_| "give an IP address and a port, such as 127.0.0.1:7443, or 0.0.0.0:7443 for all".into())
+}
+
+/// Warns if `typed` is none of the `known` names and differs from one only in case, which makes it another name.
+pub(crate) fn warn_of_case<'a>(what: &str, typed: &str, known: impl IntoIterator<Item = &'a str>) {
+    let similar: Vec<_> = known.into_iter().filter(|name| name.eq_ignore_ascii_case(typed)).collect();
+    if let Some(name) = similar.first().filter(|_| !similar.contains(&typed)) {
+        args::note(format!("warning: {what} '{typed}' is not the existing {what} '{name}'; names are case-sensitive"));
+    }
+}
 
 #[derive(clap::Args)]
 pub(crate) struct Dir {
@@ -28,7 +50,7 @@ pub(crate) struct Init {
     #[command(flatten)]
     pub(crate) dir: Dir,
     /// Its name, unique in the mesh
-    #[arg(long)]
+    #[arg(long, value_parser = trimmed::<Region>)]
     pub(crate) name: Region,
     /// Where others reach it: https://HOST:PORT
     #[arg(long)]
@@ -52,17 +74,24 @@ impl Init {
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// Where `serve` listens [default: loopback, at the URL's port]
-    #[arg(long, value_name = "IP:PORT")]
+    #[arg(long, value_name = "IP:PORT", value_parser = listen_address)]
     listen: Option<SocketAddr>,
     /// Accept only regions that this fabric root certified
-    #[arg(long, value_name = "FINGERPRINT")]
+    #[arg(long, value_name = "FINGERPRINT", value_parser = trimmed::<Fingerprint>)]
     root: Option<Fingerprint>,
+    /// Refuse further connections from an address that holds this many, or 'unlimited'. All nodes behind one NAT
+    /// gateway or proxy count together [default: unlimited, and a full service takes from the largest holder]
+    #[arg(long, value_name = "N", value_parser = args::uses)]
+    max_connections_per_address: Option<Limit<u32>>,
 }
 
 impl Options {
     pub(crate) fn apply(&self, settings: &mut Settings) {
         settings.listen = self.listen.or(settings.listen);
         settings.root = self.root.or(settings.root);
+        if let Some(Limit(limit)) = self.max_connections_per_address {
+            settings.max_connections_per_address = limit.and_then(NonZeroU32::new);
+        }
     }
 }
 
@@ -71,10 +100,10 @@ pub(crate) struct Serve {
     #[command(flatten)]
     dir: Dir,
     /// Where to listen [default: as given to `init`, or else loopback at the URL's port]
-    #[arg(long, value_name = "IP:PORT")]
+    #[arg(long, value_name = "IP:PORT", value_parser = listen_address)]
     listen: Option<SocketAddr>,
     /// Serve /metrics and /healthz here, over plain HTTP
-    #[arg(long, value_name = "IP:PORT")]
+    #[arg(long, value_name = "IP:PORT", value_parser = listen_address)]
     metrics: Option<SocketAddr>,
 }
 
@@ -142,14 +171,17 @@ pub(crate) struct DropPin {
     #[command(flatten)]
     dir: Dir,
     /// The region that has a new key
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = trimmed::<Region>)]
     region: Region,
 }
 
 impl DropPin {
     pub(crate) fn run(self, role: Role) -> Result<()> {
-        let next = self.dir.open(role)?.drop_pin(&self.region)?;
+        let service = self.dir.open(role)?;
+        warn_of_case("region", self.region.as_str(), service.status()?.regions.iter().map(|it| it.name.as_str()));
+        let next = service.drop_pin(&self.region)?;
         let next = next.map_or("the next key that is granted".into(), |key| format!("key {key}"));
-        print(format!("dropped the key of region {}; it is pinned to {next}", self.region))
+        let invitations = if role == Role::Global { ", and its open invitations are void" } else { "" };
+        print(format!("dropped the key of region {}; it is pinned to {next}{invitations}", self.region))
     }
 }

@@ -23,7 +23,7 @@ pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Exit with 1 if the identity is not healthy, or the service does not serve and issue
+    /// Exit with 1 if the identity is not healthy, the service does not answer or cannot issue, or the root has expired
     #[arg(long)]
     check: bool,
 }
@@ -42,21 +42,38 @@ struct NodeStatus {
     regions: Vec<RegionStatus>,
 }
 
+#[derive(Serialize)]
+struct ServiceStatus<'a> {
+    #[serde(flatten)]
+    status: &'a Status,
+    healthy: bool,
+    problem: Option<&'a str>,
+}
+
 pub(crate) fn run(Args { dir, json, check }: Args) -> Result<()> {
     let health = if Authority::exists(&dir) {
-        service(&Authority::open(&dir)?.status()?, json)?
+        service(&Authority::open(&dir)?, json)?
     } else if tenantry_node::is_enrolled(&dir) {
         node(&dir, json)?
     } else {
-        let none = || format!("{} holds no identity, region, global or root; check --dir", dir.display());
-        let certificate = root::certificate(&dir).ok_or_else(|| ErrorKind::Io.because(none()))??;
-        let (key, not_after) = (certificate.key(), certificate.validity().not_after);
-        return match json {
-            true => print_json(&json!({"kind": "root", "key": key, "not_after": not_after})),
-            false => field("root", key).and_then(|()| field("expires", when(not_after))),
-        };
+        root(&dir, json)?
     };
     if check { health } else { Ok(()) }
+}
+
+/// Prints a root's status, and returns its health.
+fn root(dir: &Path, json: bool) -> Result<Result<()>> {
+    let none = || format!("{} holds no identity, region, global or root; check --dir", dir.display());
+    let certificate = root::certificate(dir).ok_or_else(|| ErrorKind::Io.because(none()))??;
+    let (key, not_after) = (certificate.key(), certificate.validity().not_after);
+    if json {
+        print_json(&json!({"kind": "root", "key": key, "not_after": not_after}))?;
+    } else {
+        field("root", key)?;
+        field("expires", when(not_after))?;
+    }
+    let expired = ErrorKind::Expired.because("the root's certificate has expired; move the regions to a new root");
+    Ok(if now() <= not_after { Ok(()) } else { Err(expired) })
 }
 
 /// Prints a node's status, and returns its health.
@@ -94,15 +111,12 @@ fn node(dir: &Path, json: bool) -> Result<Result<()>> {
 }
 
 /// Prints a service's status, and returns its health.
-fn service(status: &Status, json: bool) -> Result<Result<()>> {
-    let problem = match status {
-        Status { serving: false, .. } => Some(format!("not serving; run `tenantry {} serve`", status.kind.name())),
-        Status { recovering: true, .. } => Some("restored, and waiting for its newest record".into()),
-        _ => None,
-    };
-    let health = problem.as_ref().map_or(Ok(()), |problem| Err(ErrorKind::Unavailable.because(problem)));
+fn service(authority: &Authority, json: bool) -> Result<Result<()>> {
+    let (status, health) = (&authority.status()?, authority.health());
+    let problem = health.as_ref().err().map(ToString::to_string);
     if json {
-        return print_json(status).map(|()| health);
+        let report = ServiceStatus { status, healthy: health.is_ok(), problem: problem.as_deref() };
+        return print_json(&report).map(|()| health);
     }
     field(status.kind.name(), &status.name)?;
     field("url", &status.settings.url)?;

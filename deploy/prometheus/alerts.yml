@@ -49,6 +49,12 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.instance }} refuses many requests; run `tenantry audit summarize`."
+      - alert: TenantryDroppingConnections
+        expr: rate(tenantry_dropped_connections_total[10m]) > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} is at a limit on connections; its audit log names the address."
   - name: tenantry-broker
     rules:
       - alert: TenantryBrokerLeafEnding

@@ -3,18 +3,19 @@
 use std::time::Duration;
 
 use hyper::body::Bytes;
+use tenantry_core::Fingerprint;
 use tenantry_core::bundle::MAX_BUNDLE;
 use tenantry_core::mesh::Edge;
 use tenantry_core::record::Record;
 use tenantry_core::root::Certified;
 use tenantry_core::statement::{self, Claims};
-use tenantry_core::{ErrorKind, Fingerprint, Result};
 use tenantry_node::wire::{self, MAX_WAIT};
 use tokio::time::{Instant, timeout_at};
 
 use super::Service;
 use super::http::{Request, check_clock};
 use crate::Role;
+use crate::error::{Error, Result};
 use crate::federation::{Answer, Caller, Dismissal, Offer, edges};
 use crate::view::View;
 
@@ -30,9 +31,9 @@ impl View {
 impl Caller {
     fn body<T: serde::de::DeserializeOwned>(&self, body: &str) -> Result<T> {
         if Fingerprint::of(body.as_bytes()) != self.sha256 {
-            return Err(ErrorKind::BadSignature.because("the body is not the one that the caller signed"));
+            return Err(Error::BodyNotSigned);
         }
-        wire::from_json("the request", body)
+        Ok(wire::from_json("the request", body)?)
     }
 }
 
@@ -41,7 +42,7 @@ impl Service {
         self.catch_up()?;
         let (key, caller) = statement::read_key_signed::<Caller>(request.statement()?)?;
         if caller.aud != self.view().fingerprint() {
-            return Err(ErrorKind::WrongDestination.because("the request is for a global with another key"));
+            return Err(Error::WrongAudience);
         }
         Ok((key, caller))
     }
@@ -68,37 +69,41 @@ impl Service {
     pub(super) async fn sync(&self, request: Request) -> Result<Bytes> {
         let (key, caller) = self.calling_service(&request)?;
         let dismissal = Dismissal { request: Fingerprint::of(request.statement()?.as_bytes()) };
-        let dismiss = || wire::to_json(&Answer::Dismissed(statement::sign_with_key(&dismissal, &self.view().key)?));
+        let dismiss = || -> Result<Bytes> {
+            let signed = statement::sign_with_key(&dismissal, &self.view().key)?;
+            Ok(wire::to_json(&Answer::Dismissed(signed))?.into())
+        };
         let mut changes = self.current.subscribe();
         if self.view().edge(key, &caller)?.is_none() {
             request.discard(MAX_BUNDLE).await;
-            return dismiss().map(Bytes::from);
+            return dismiss();
         }
         let limit = if caller.role == Role::Region { MAX_REGION_OFFER } else { MAX_BUNDLE };
         let mut offer: Offer = caller.body(&request.upload(limit).await?)?;
         self.take_offer(key, &caller, &mut offer).await?;
 
         let deadline = Instant::now() + Duration::from_secs(offer.wait.min(MAX_WAIT));
-        let _waiting = self.counters.waiting();
+        let _waiting = self.counters.long_poll();
         let mut last = offer.wait == 0;
         loop {
             let view = changes.borrow_and_update().view.clone();
             if view.edge(key, &caller)?.is_none() {
-                return dismiss().map(Bytes::from);
+                return dismiss();
             }
             let cursor = view.mesh.cursor();
             let records = view.mesh.gossip(key, if offer.since > cursor { 0 } else { offer.since }, &offer.misses);
             if last || !records.is_empty() {
                 let mut misses = view.mesh.misses(&view.state.viewpoint(view.fingerprint()));
                 misses.retain(|missed| caller.role == Role::Global || *missed == key);
-                return wire::to_json(&Answer::Records { cursor, misses, records }).map(Bytes::from);
+                return Ok(wire::to_json(&Answer::Records { cursor, misses, records })?.into());
             }
             drop(view);
             last = !matches!(timeout_at(deadline, changes.changed()).await, Ok(Ok(())));
         }
     }
 
-    /// Records speak for themselves, so a wrong clock holds none up. A change of the edge must be fresh.
+    /// Merges the caller's records whatever its clock says, because they carry their own signatures and sequences.
+    /// Leaving and a new endorsement need a recent request, so that an old one cannot be replayed.
     async fn take_offer(&self, key: Fingerprint, caller: &Caller, offer: &mut Offer) -> Result<()> {
         let (role, name, leave) = (caller.role, caller.name.clone(), offer.leave);
         let listed = self.view().edge(key, caller)?.and_then(|edge| edge.certificate.clone());

@@ -1,8 +1,7 @@
-//! Sockets, TLS, routing, and the limits on all three.
+//! Sockets, routing, the limits on requests, and the HTTP status of each error.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -12,32 +11,30 @@ use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustls::server::{ClientHello, NoClientAuth, ResolvesServerCert};
-use rustls::sign::CertifiedKey;
-use tenantry_core::ca::{LeafSpec, RegionCa};
-use tenantry_core::text::{Quoted, timestamp};
-use tenantry_core::{Error, ErrorKind, Identity, Result, Tenant, Uid, statement};
+use tenantry_core::{ErrorKind, statement};
 use tenantry_node::audit::{Event, Kind};
+use tenantry_node::now;
 use tenantry_node::wire::{self, Failure, Greeting, Hello, MAX_REQUEST};
-use tenantry_node::{now, tls};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::Semaphore;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
+use super::connections::{Connections, METRICS_CONNECTIONS};
 use super::{Service, lock};
-use crate::view::View;
-use crate::{Role, admin};
+use crate::Role;
+use crate::error::{Error, Result};
+use crate::network::Network;
 
-pub(super) const MAX_CONNECTIONS: u32 = 60_000;
-/// For a handshake, for the head of a request, and for a small body.
-const PATIENCE: Duration = Duration::from_secs(10);
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(120);
-/// A connection is asked to end after this, and is cut a little later, so one that stopped reading cannot stay.
+/// The time allowed for each of a handshake, the head of a request, and a small body.
+const TIMEOUT: Duration = Duration::from_secs(10);
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(120);
+/// After this long a connection may finish its current request, for `LAST_REQUEST`, and is then closed. That also
+/// removes a client that has stopped reading.
 const LIFETIME: Duration = Duration::from_secs(3600);
 const LAST_REQUEST: Duration = Duration::from_secs(180);
-/// A request that is too large is let pass up to this size, since many clients read no reply until all is sent.
+/// A body that is too large is read and discarded up to this size, because many clients read no reply until they
+/// have sent everything.
 const DRAIN: usize = 4 << 20;
 /// How far a caller's clock may be from the service's.
 pub(super) const MAX_SKEW: u64 = 300;
@@ -53,61 +50,56 @@ pub(super) struct Request {
 impl Request {
     /// The body of an ordinary request.
     pub(super) async fn text(self) -> Result<String> {
-        self.read(MAX_REQUEST, PATIENCE).await
+        self.read(MAX_REQUEST, TIMEOUT).await
     }
 
     /// The statement that comes ahead of an upload.
     pub(super) fn statement(&self) -> Result<&str> {
         let header = self.inner.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
         let statement = header.and_then(|header| header.strip_prefix("Tenantry "));
-        statement.ok_or_else(|| ErrorKind::Untrusted.because("the request has no 'Authorization: Tenantry' header"))
+        statement.ok_or(Error::AuthorizationMissing)
     }
 
     /// The body of an upload, whose sender is known.
     pub(super) async fn upload(self, limit: usize) -> Result<String> {
-        self.read(limit, UPLOAD_PATIENCE).await
+        self.read(limit, UPLOAD_TIMEOUT).await
     }
 
-    /// Lets an unwanted body pass without keeping it, so that its sender gets to read the reply.
+    /// Reads and discards an unwanted body, so that its sender gets to read the reply.
     pub(super) async fn discard(self, limit: usize) {
         let mut body = Limited::new(self.inner.into_body(), limit);
-        let _ = timeout(PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+        let _ = timeout(TIMEOUT, async { while let Some(Ok(_)) = body.frame().await {} }).await;
     }
 
-    async fn read(self, limit: usize, patience: Duration) -> Result<String> {
-        let too_large = || ErrorKind::TooLarge.because(format!("the request is past the limit of {limit} bytes"));
+    async fn read(self, limit: usize, allowed: Duration) -> Result<String> {
         let declared = self.inner.body().size_hint().lower();
         if declared > limit as u64 {
             if declared <= DRAIN as u64 {
                 self.discard(DRAIN).await;
             }
-            return Err(too_large());
+            return Err(Error::RequestTooLarge { limit });
         }
         let body = self.inner.into_body();
-        let bytes = match timeout(patience, Limited::new(body, limit).collect()).await {
+        let bytes = match timeout(allowed, Limited::new(body, limit).collect()).await {
             Ok(Ok(collected)) => collected.to_bytes(),
-            Ok(Err(error)) if error.is::<LengthLimitError>() => return Err(too_large()),
-            _ => return Err(ErrorKind::Unavailable.because("the request did not arrive whole; send it again")),
+            Ok(Err(error)) if error.is::<LengthLimitError>() => return Err(Error::RequestTooLarge { limit }),
+            _ => return Err(Error::RequestIncomplete),
         };
-        String::from_utf8(bytes.into()).map_err(|_| ErrorKind::Malformed.because("the request is not UTF-8"))
+        String::from_utf8(bytes.into()).map_err(|_| Error::RequestNotText)
     }
 }
 
 /// Refuses a request that is dated too far from this clock.
 pub(super) fn check_clock(iat: u64) -> Result<()> {
     if now().abs_diff(iat) > MAX_SKEW {
-        return Err(ErrorKind::Clock.because(format!(
-            "the caller's clock says {} and the service's clock {}; set both to within a minute",
-            timestamp(iat),
-            timestamp(now())
-        )));
+        return Err(Error::ClockSkew { caller: iat, service: now() });
     }
     Ok(())
 }
 
 /// Failed enrolments and joins by address, in the current window.
 #[derive(Default)]
-pub(super) struct Failures(Mutex<(Option<Instant>, HashMap<IpAddr, u32>)>);
+pub(super) struct Failures(Mutex<(Option<Instant>, HashMap<Network, u32>)>);
 
 impl Failures {
     /// Counts a failure, and replaces it once its address has had too many. Only failures come here, so a good
@@ -119,17 +111,15 @@ impl Failures {
             counts.clear();
         }
         if counts.len() < FAILURE_ADDRESSES {
-            let count = counts.entry(remote).or_default();
+            let count = counts.entry(Network::of(remote)).or_default();
             *count = count.saturating_add(1);
             if *count <= FAILURES_ALLOWED {
                 return error;
             }
         }
-        ErrorKind::Unavailable.because(TOO_MANY)
+        Error::TooManyFailures { retry_after: FAILURE_WINDOW.as_secs() }
     }
 }
-
-const TOO_MANY: &str = "too many failed attempts from this address; check the token, and try again in 10 s";
 
 pub(super) fn bind(socket: Option<std::net::TcpListener>, address: SocketAddr) -> Result<TcpListener> {
     let bind = || {
@@ -142,87 +132,71 @@ pub(super) fn bind(socket: Option<std::net::TcpListener>, address: SocketAddr) -
         socket.bind(address)?;
         socket.listen(4096)
     };
-    bind().map_err(|error| {
-        ErrorKind::Io.because(format!("cannot listen on {address}: {error}; free it, or name another"))
-    })
-}
-
-/// Presents the service's own key, which callers pin. A region's CA certifies it too, for `curl --cacert ca.pem`.
-struct OwnCertificate {
-    service: Arc<Service>,
-    made: Mutex<(Arc<View>, Arc<CertifiedKey>)>,
-}
-
-fn certify(view: &View) -> Result<Arc<CertifiedKey>> {
-    let name = &view.state.name;
-    let identity =
-        Identity { tenant: Tenant::authority(), region: name.clone(), agent: view.state.role.name().parse()? };
-    let (uid, hosts) = (Uid::random()?, [view.state.settings.url.host().to_owned()]);
-    let lifetime = view.state.settings.ca_ttl;
-    let spec = LeafSpec { identity: &identity, uid: &uid, key: view.key.public(), hosts: &hosts, lifetime };
-    let leaf = view.signer().and_then(|signer| signer.ca.issue(spec, now()));
-    let leaf = leaf.or_else(|_| RegionCa::generate(name, now(), lifetime)?.issue(spec, now()))?;
-    tls::certified(leaf.der(), &view.key)
-}
-
-impl ResolvesServerCert for OwnCertificate {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let (view, mut made) = (self.service.view(), lock(&self.made));
-        if made.0.revision != view.revision {
-            let certified = if made.0.state == view.state { made.1.clone() } else { certify(&view).ok()? };
-            *made = (view, certified);
-        }
-        Some(made.1.clone())
-    }
-}
-
-impl fmt::Debug for OwnCertificate {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("OwnCertificate")
-    }
-}
-
-pub(super) fn acceptor(service: &Arc<Service>) -> Result<TlsAcceptor> {
-    let view = service.view();
-    let own = OwnCertificate { service: service.clone(), made: (view.clone(), certify(&view)?).into() };
-    Ok(Arc::new(tls::server(Arc::new(NoClientAuth), Arc::new(own))?).into())
+    bind().map_err(|error| Error::CannotListen { address, cause: error.to_string() })
 }
 
 /// Serves the API with `tls`, and metrics without.
 pub(super) async fn accept(service: Arc<Service>, listener: TcpListener, tls: Option<TlsAcceptor>) {
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
-    while let Ok(seat) = room.clone().acquire_owned().await {
+    let connections = if tls.is_some() { service.connections.clone() } else { Connections::new(METRICS_CONNECTIONS) };
+    loop {
         let (tcp, remote) = match listener.accept().await {
             Ok((tcp, remote)) => (tcp, remote.ip().to_canonical()),
             Err(error) => {
-                admin::record(&service.audit, Event::new(Kind::Refused).action("a connection").reason(error));
-                tokio::time::sleep(Duration::from_millis(100)).await;
+                // The usual cause is that the process has run out of descriptors, and closing a connection frees one.
+                let pause = if connections.evict().is_some() { 1 } else { 100 };
+                service.audit.record(Event::new(Kind::Refused).action("a connection").reason(error));
+                tokio::time::sleep(Duration::from_millis(pause)).await;
                 continue;
             }
         };
+        let network = Network::of(remote);
+        let limit = service.view().state.settings.max_connections_per_address;
+        if let Some(limit) = limit.filter(|limit| tls.is_some() && connections.is_at_limit(network, *limit)) {
+            service
+                .note_dropped(network, &format!("the address holds --max-connections-per-address, which is {limit}"));
+            continue;
+        }
+        if let Some(largest) = connections.is_full().then(|| connections.evict()).flatten() {
+            service.note_dropped(largest, "every connection is in use, and this address holds the most");
+        }
+        let Some(mut admission) = connections.admit(network).await else { return };
         let (service, tls) = (service.clone(), tls.clone());
         tokio::spawn(async move {
-            let _ = tcp.set_nodelay(true);
-            match tls {
-                None => converse(service, tcp, remote, false).await,
-                Some(tls) => {
-                    if let Ok(Ok(stream)) = timeout(PATIENCE, tls.accept(tcp)).await {
-                        converse(service, stream, remote, true).await;
-                    }
-                }
+            tokio::select! {
+                () = serve_socket(service, tcp, remote, tls) => {}
+                () = admission.evicted() => {}
             }
-            drop(seat);
         });
     }
 }
 
-async fn converse(service: Arc<Service>, stream: impl AsyncRead + AsyncWrite + Unpin, remote: IpAddr, api: bool) {
+impl Service {
+    fn note_dropped(&self, network: Network, reason: &str) {
+        self.counters.dropped_connections.inc();
+        self.audit.record(Event::new(Kind::Refused).action("a connection").remote(network).reason(reason));
+    }
+}
+
+async fn serve_socket(service: Arc<Service>, tcp: TcpStream, remote: IpAddr, tls: Option<TlsAcceptor>) {
+    let _ = tcp.set_nodelay(true);
+    let Some(tls) = tls else { return serve_connection(service, tcp, remote, false).await };
+    if let Ok(Ok(stream)) = timeout(TIMEOUT, tls.accept(tcp)).await {
+        serve_connection(service, stream, remote, true).await;
+    }
+}
+
+async fn serve_connection(
+    service: Arc<Service>,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    remote: IpAddr,
+    api: bool,
+) {
     let respond = hyper::service::service_fn(|inner| {
         let service = service.clone();
         async move { Ok::<_, Infallible>(respond(&service, Request { inner, remote }, api).await) }
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_REQUEST);
+    builder.timer(TokioTimer::new()).header_read_timeout(TIMEOUT).max_buf_size(MAX_REQUEST);
     let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), respond));
     if timeout(LIFETIME, connection.as_mut()).await.is_err() {
         connection.as_mut().graceful_shutdown();
@@ -243,6 +217,12 @@ async fn respond(service: &Arc<Service>, request: Request, api: bool) -> Respons
                 Err(error) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{error}\n").into()),
             };
         }
+        // This is `/healthz` with the cause as a JSON error, for `tenantry status`.
+        (Method::POST, "/v1/health", Some(_)) => {
+            return service
+                .health()
+                .map_or_else(|error| failure(&error), |()| reply(StatusCode::OK, JSON, "{}".into()));
+        }
         (Method::GET, "/metrics", None) => (TEXT, service.metrics().map(Bytes::from)),
         (Method::POST, "/v1/hello", Some(_)) => (JOSE, hello(service, request).await),
         (Method::POST, "/v1/enroll", Some(Role::Region)) => (JSON, service.enrol(request).await),
@@ -252,43 +232,41 @@ async fn respond(service: &Arc<Service>, request: Request, api: bool) -> Respons
         (Method::POST, "/v1/record", Some(Role::Region)) => (JSON, service.record(request).await),
         (Method::POST, "/v1/join", Some(Role::Global)) => (JOSE, service.join(request).await),
         (Method::POST, "/v1/sync", Some(Role::Global)) => (JSON, service.sync(request).await),
-        (method, path, _) => {
-            let message = format!("there is no route {} {} here", Quoted(method.as_str()), Quoted(path));
-            return failure(StatusCode::NOT_FOUND, &ErrorKind::InvalidArgument.because(message));
-        }
+        (method, path, _) => return failure(&Error::NoRoute { method: method.to_string(), path: path.into() }),
     };
     let error = match outcome {
         Ok(body) => return reply(StatusCode::OK, content, body),
         Err(error) => error,
     };
-    let event = Event::new(Kind::Refused).action(uri.path()).remote(remote).reason(&error);
-    service.counters.count(&event);
-    admin::record(&service.audit, event);
-    failure(status(&error), &error)
+    service.record_event(Event::new(Kind::Refused).action(uri.path()).remote(remote).reason(&error));
+    failure(&error)
 }
 
 async fn hello(service: &Service, request: Request) -> Result<Bytes> {
     let Hello { nonce } = wire::from_json("the request", request.text().await?)?;
-    statement::sign_with_key(&Greeting { nonce }, &service.view().key).map(Bytes::from)
+    Ok(statement::sign_with_key(&Greeting { nonce }, &service.view().key)?.into())
 }
 
 fn status(error: &Error) -> StatusCode {
-    match error.kind() {
-        ErrorKind::InvalidArgument | ErrorKind::Malformed | ErrorKind::UnsupportedVersion => StatusCode::BAD_REQUEST,
-        ErrorKind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-        ErrorKind::Replayed => StatusCode::CONFLICT,
-        ErrorKind::Unavailable if error.to_string() == TOO_MANY => StatusCode::TOO_MANY_REQUESTS,
-        ErrorKind::Unavailable | ErrorKind::Io => StatusCode::SERVICE_UNAVAILABLE,
-        ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+    match (error, error.kind()) {
+        (Error::NoRoute { .. }, _) => StatusCode::NOT_FOUND,
+        (Error::TooManyFailures { .. }, _) => StatusCode::TOO_MANY_REQUESTS,
+        (_, ErrorKind::InvalidArgument | ErrorKind::Malformed | ErrorKind::UnsupportedVersion) => {
+            StatusCode::BAD_REQUEST
+        }
+        (_, ErrorKind::TooLarge) => StatusCode::PAYLOAD_TOO_LARGE,
+        (_, ErrorKind::Replayed) => StatusCode::CONFLICT,
+        (_, ErrorKind::Unavailable | ErrorKind::Io) => StatusCode::SERVICE_UNAVAILABLE,
+        (_, ErrorKind::Internal) => StatusCode::INTERNAL_SERVER_ERROR,
         _ => StatusCode::FORBIDDEN,
     }
 }
 
-fn failure(status: StatusCode, error: &Error) -> Response<Full<Bytes>> {
+fn failure(error: &Error) -> Response<Full<Bytes>> {
     let failure = Failure { error: error.kind().name().into(), message: error.to_string() };
-    let mut response = reply(status, "application/json", wire::to_json(&failure).unwrap_or_default().into());
-    if status == StatusCode::TOO_MANY_REQUESTS {
-        response.headers_mut().insert(RETRY_AFTER, FAILURE_WINDOW.as_secs().into());
+    let mut response = reply(status(error), "application/json", wire::to_json(&failure).unwrap_or_default().into());
+    if let Error::TooManyFailures { retry_after } = error {
+        response.headers_mut().insert(RETRY_AFTER, (*retry_after).into());
     }
     response
 }

@@ -7,14 +7,15 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use tenantry_core::Fingerprint;
 use tenantry_core::mesh::Batch;
-use tenantry_core::{Fingerprint, Result};
 use tenantry_node::client::Client;
-use tenantry_node::wire::{self, MAX_WAIT};
+use tenantry_node::wire::MAX_WAIT;
 use tenantry_node::{Backoff, now};
 
 use super::{Service, spawn};
 use crate::Role;
+use crate::error::Result;
 use crate::federation::{Answer, Offer};
 use crate::status::Contact;
 use crate::view::{Link, View};
@@ -52,6 +53,7 @@ fn follow(service: &Arc<Service>, link: &Link) {
             session = Some(current);
             Ok(())
         });
+        let outcome = outcome.map_err(tenantry_core::Error::from);
         backoff.note(&outcome);
         let state = Some(outcome.as_ref().err().map(|error| error.kind()));
         if reported != state && !service.is_stopped() {
@@ -61,19 +63,19 @@ fn follow(service: &Arc<Service>, link: &Link) {
     }
 }
 
-fn report(service: &Service, link: &Link, outcome: Result<()>) {
+fn report(service: &Service, link: &Link, outcome: tenantry_core::Result<()>) {
     match &outcome {
         Ok(()) => tracing::info!("in touch with global '{}'", link.name),
         Err(error) => tracing::warn!("out of touch with global '{}', so its last records serve: {error}", link.name),
     }
-    let (name, contact) =
-        (Contact::name(link), Contact { since: now(), error: outcome.err().map(|it| it.to_string()) });
-    service.write_later(move |change| change.store.set(&name, wire::to_json(&contact)?));
+    let (global, contact) =
+        (link.endpoint.key, Contact { since: now(), error: outcome.err().map(|it| it.to_string()) });
+    service.write_later(move |change| change.store.set_contact(global, Some(&contact)));
 }
 
 struct Session {
     client: Client,
-    /// During a long poll, the revision that it started from; otherwise 0. A newer one gives the poll up.
+    /// During a long poll, the revision that it started from; otherwise 0. A newer revision interrupts the poll.
     waiting_on: Arc<AtomicU64>,
     /// The global's cursor.
     since: u64,
@@ -99,7 +101,8 @@ impl Session {
         if view.state.role == Role::Global {
             return (view.mesh.gossip(link.endpoint.key, self.pushed, &self.wanted), view.mesh.cursor());
         }
-        // A region listens first: after a restore, its own record must come back before a newer one replaces it.
+        // A region sends nothing until the global has answered once. After a restore, the global holds a record with
+        // revocations that the region lost, and a newer record from the region would replace it.
         let own = view.mesh.regions().get(&view.state.name).and_then(|own| own.record.as_ref());
         match own.filter(|own| self.since > 0 && (own.sequence != self.pushed || !self.wanted.is_empty())) {
             Some(own) => (Batch { globals: Vec::new(), regions: vec![own.signed.clone()] }, own.sequence),
@@ -110,7 +113,7 @@ impl Session {
     fn exchange(&mut self, service: &Service, link: &Link) -> Result<()> {
         let view = service.view();
         let (records, pushed) = self.outgoing(&view, link);
-        // Only a poll that carries no news waits, since only such a one can be given up with nothing lost.
+        // Only a request that carries no changes is a long poll, because a long poll can be interrupted at any time.
         let wait = if records.is_empty() && self.told == view.revision { MAX_WAIT } else { 0 };
         let misses = view.mesh.misses(&view.state.viewpoint(view.fingerprint()));
         let offer =
@@ -127,7 +130,7 @@ impl Session {
             }
             return service.write_blocking(move |change| change.remove_link(&link));
         };
-        // A record that one end keeps asking for and refusing must not make the two spin.
+        // If one end keeps asking for a record and then refusing it, the pause below prevents a busy loop.
         let stuck = !misses.is_empty() && misses == self.wanted && !offer.records.is_empty();
         let news = !records.is_empty();
         if news || view.state.recovery.is_some() {

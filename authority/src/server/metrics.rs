@@ -1,125 +1,141 @@
-//! Prometheus metrics and the health check.
+//! Prometheus metrics.
 
-use std::fmt::{Display, Write};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-
-use tenantry_core::{ErrorKind, Result};
+use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
 use tenantry_node::audit::{Event, Kind};
 
-use super::{Service, lock};
-use crate::status::{self, Contact};
+use super::Service;
+use crate::error::{Error, Result};
+use crate::status;
+use crate::view::View;
 
-#[derive(Default)]
+/// The metrics that are counted as things happen. The others are read from the store at each scrape.
 pub(super) struct Counters {
-    enrolled: AtomicU64,
-    renewed: AtomicU64,
-    rekeyed: AtomicU64,
-    refused: AtomicU64,
-    waiting: AtomicU64,
+    issued: IntCounterVec,
+    enrolled: IntCounter,
+    renewed: IntCounter,
+    rekeyed: IntCounter,
+    refused: IntCounter,
+    long_polls: IntGauge,
+    pub(super) dropped_connections: IntCounter,
 }
 
 /// Counts one long poll while it lives.
-pub(super) struct Waiting<'a>(&'a AtomicU64);
+pub(super) struct LongPoll<'a>(&'a IntGauge);
+
+impl From<prometheus::Error> for Error {
+    fn from(error: prometheus::Error) -> Self {
+        Self::Metrics { cause: error.to_string() }
+    }
+}
 
 impl Counters {
+    pub(super) fn new() -> Result<Self> {
+        let issued = Opts::new("tenantry_certificates_issued_total", "Leaves that were issued.");
+        let issued = IntCounterVec::new(issued, &["kind"])?;
+        let [enrolled, renewed, rekeyed] = ["enrolled", "renewed", "rekeyed"].map(|it| issued.with_label_values(&[it]));
+        Ok(Self {
+            issued,
+            enrolled,
+            renewed,
+            rekeyed,
+            refused: IntCounter::new("tenantry_refusals_total", "Requests and records that were refused.")?,
+            long_polls: IntGauge::new("tenantry_long_polls", "Callers that wait for a change.")?,
+            dropped_connections: IntCounter::new(
+                "tenantry_dropped_connections_total",
+                "Connections that were closed or refused because of a limit on connections.",
+            )?,
+        })
+    }
+
     pub(super) fn count(&self, event: &Event) {
-        let counter = match event.event {
-            Kind::Enrolled => &self.enrolled,
-            Kind::Renewed => &self.renewed,
-            Kind::Rekeyed => &self.rekeyed,
-            Kind::Refused => &self.refused,
-            _ => return,
-        };
-        counter.fetch_add(1, Relaxed);
-    }
-
-    pub(super) fn waiting(&self) -> Waiting<'_> {
-        self.waiting.fetch_add(1, Relaxed);
-        Waiting(&self.waiting)
-    }
-}
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
-/// The text format. Label values are constants or checked names, which need no escaping.
-#[derive(Default)]
-struct Page(String);
-
-impl Page {
-    fn family<V: Display>(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (String, V)>) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let _ = writeln!(self.0, "# HELP tenantry_{name} {help}\n# TYPE tenantry_{name} {kind}");
-        for (labels, value) in samples {
-            let _ = writeln!(self.0, "tenantry_{name}{labels} {value}");
+        match event.event {
+            Kind::Enrolled => self.enrolled.inc(),
+            Kind::Renewed => self.renewed.inc(),
+            Kind::Rekeyed => self.rekeyed.inc(),
+            Kind::Refused => self.refused.inc(),
+            _ => {}
         }
     }
 
-    fn single(&mut self, name: &str, help: &str, value: impl Display) {
-        self.family(name, help, [(String::new(), value)]);
+    pub(super) fn long_poll(&self) -> LongPoll<'_> {
+        self.long_polls.inc();
+        LongPoll(&self.long_polls)
     }
 }
 
-fn label(name: &str, value: impl Display) -> String {
-    format!("{{{name}=\"{value}\"}}")
+impl Drop for LongPoll<'_> {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+/// The metrics of one scrape.
+#[derive(Default)]
+struct Scrape(Registry);
+
+impl Scrape {
+    fn gauge(&self, name: &str, help: &str, value: impl TryInto<i64>) -> Result<()> {
+        let gauge = IntGauge::new(name, help)?;
+        gauge.set(value.try_into().unwrap_or(i64::MAX));
+        Ok(self.0.register(Box::new(gauge))?)
+    }
+
+    fn gauges(&self, name: &str, help: &str, label: &str) -> Result<IntGaugeVec> {
+        let gauges = IntGaugeVec::new(Opts::new(name, help), &[label])?;
+        self.0.register(Box::new(gauges.clone()))?;
+        Ok(gauges)
+    }
 }
 
 impl Service {
-    /// Fails if the service cannot do its job. An unreachable global is no such case.
-    pub(super) fn health(&self) -> Result<()> {
-        if self.view().state.recovery.is_some() {
-            return Err(ErrorKind::Unavailable.because("the region was restored, and waits for its newest record"));
-        }
-        lock(&self.trouble).clone().map_or(Ok(()), Err)
-    }
-
     pub(super) fn metrics(&self) -> Result<String> {
         self.catch_up()?;
-        let (view, counters, mut page) = (self.view(), &self.counters, Page::default());
-        page.single("healthy", "Whether the health check passes.", u8::from(self.health().is_ok()));
-        page.single("refusals_total", "Requests and records that were refused.", counters.refused.load(Relaxed));
-        page.single("long_polls", "Callers that wait for a change.", counters.waiting.load(Relaxed));
-        let members = view.mesh.regions().values();
-        page.single(
-            "trusted_regions",
-            "Regions that have a scope.",
-            members.clone().filter(|it| it.scope.is_some()).count(),
-        );
-        let conflicts = members.filter(|member| member.conflict.is_some()).count();
-        page.single("key_conflicts", "Regions for which a second key is refused.", conflicts);
-        let links = view.state.links.iter().filter(|link| !link.leaving).map(|link| {
-            let contact = self.read(|store| Contact::of(store, link))?;
-            Ok((label("global", &link.name), u8::from(contact.is_some_and(|contact| contact.error.is_none()))))
-        });
-        page.family("global_up", "Whether a global that was joined answers.", links.collect::<Result<Vec<_>>>()?);
-        let Ok(record) = view.record() else { return Ok(page.0) };
+        let (view, counters, scrape) = (self.view(), &self.counters, Scrape::default());
+        scrape.0.register(Box::new(counters.refused.clone()))?;
+        scrape.0.register(Box::new(counters.long_polls.clone()))?;
+        scrape.0.register(Box::new(counters.dropped_connections.clone()))?;
+        scrape.gauge("tenantry_healthy", "Whether the health check passes.", self.health().is_ok())?;
+        scrape.gauge("tenantry_connections", "Open connections to the service.", self.connections.count())?;
+        self.scrape_mesh(&view, &scrape)?;
+        if view.state.role == crate::Role::Region {
+            self.scrape_region(&view, &scrape)?;
+        }
+        Ok(TextEncoder::new().encode_to_string(&scrape.0.gather())?)
+    }
 
-        let issued = [("enrolled", &counters.enrolled), ("renewed", &counters.renewed), ("rekeyed", &counters.rekeyed)];
-        let issued = issued.map(|(kind, count)| (label("kind", kind), count.load(Relaxed)));
-        page.family("certificates_issued_total", "Leaves that were issued.", issued);
-        let revoked = &record.revoked;
-        page.single(
-            "revocations",
-            "Entries in the record.",
-            revoked.nodes.len() + revoked.tenants.len() + revoked.cas.len(),
-        );
-        let ca_end = view.signer()?.ca.certificate().validity().not_after;
-        page.single("ca_expiry_timestamp_seconds", "When the signing CA ends.", ca_end);
-        page.single("leaf_ttl_seconds", "How long a new leaf holds.", view.state.settings.leaf_ttl);
-        let census = self.read(|store| status::census(store, &view))?;
-        let states = [("valid", census.valid), ("expired", census.expired), ("revoked", census.revoked)];
-        page.family("nodes", "Enrolled nodes.", states.map(|(state, count)| (label("state", state), count)));
-        page.single(
-            "brokers_behind",
-            "Brokers that have yet to fetch the latest revocation.",
-            census.brokers_behind.len(),
-        );
-        let first = census.first_to_expire.first().map(|node| (String::new(), node.not_after));
-        page.family("first_leaf_expiry_timestamp_seconds", "When the first current leaf ends.", first);
-        Ok(page.0)
+    fn scrape_mesh(&self, view: &View, scrape: &Scrape) -> Result<()> {
+        let regions = view.mesh.regions().values();
+        let trusted = regions.clone().filter(|region| region.scope.is_some()).count();
+        scrape.gauge("tenantry_trusted_regions", "Regions that have a scope.", trusted)?;
+        let conflicts = regions.filter(|region| region.conflict.is_some()).count();
+        scrape.gauge("tenantry_key_conflicts", "Regions for which a second key is refused.", conflicts)?;
+        let up = scrape.gauges("tenantry_global_up", "Whether a global that was joined answers.", "global")?;
+        for link in view.state.links.iter().filter(|link| !link.leaving) {
+            let contact = self.read(|store| store.contact(link.endpoint.key))?;
+            up.with_label_values(&[link.name.as_str()]).set(contact.is_some_and(|it| it.error.is_none()).into());
+        }
+        Ok(())
+    }
+
+    fn scrape_region(&self, view: &View, scrape: &Scrape) -> Result<()> {
+        scrape.0.register(Box::new(self.counters.issued.clone()))?;
+        let revoked = &view.record()?.revoked;
+        let entries = revoked.nodes.len() + revoked.tenants.len() + revoked.cas.len();
+        scrape.gauge("tenantry_revocations", "Entries in the record.", entries)?;
+        let ca_end = view.issuing_ca()?.ca.certificate().validity().not_after;
+        scrape.gauge("tenantry_ca_expiry_timestamp_seconds", "When the signing CA ends.", ca_end)?;
+        scrape.gauge("tenantry_leaf_ttl_seconds", "How long a new leaf holds.", view.state.settings.leaf_ttl)?;
+
+        let census = self.read(|store| status::census(store, view))?;
+        let nodes = scrape.gauges("tenantry_nodes", "Enrolled nodes.", "state")?;
+        for (state, count) in [("valid", census.valid), ("expired", census.expired), ("revoked", census.revoked)] {
+            nodes.with_label_values(&[state]).set(count.cast_signed());
+        }
+        let behind = census.brokers_behind.len();
+        scrape.gauge("tenantry_brokers_behind", "Brokers that have yet to fetch the latest revocation.", behind)?;
+        census.first_to_expire.first().map_or(Ok(()), |node| {
+            let help = "When the first current leaf ends.";
+            scrape.gauge("tenantry_first_leaf_expiry_timestamp_seconds", help, node.not_after)
+        })
     }
 }

@@ -1,11 +1,14 @@
 //! A running service: HTTPS in front, one thread that writes the store behind.
 
+mod connections;
 mod global;
+mod health;
 mod http;
 mod links;
 mod metrics;
 mod region;
 mod signals;
+mod tls;
 mod writer;
 
 use std::net::{SocketAddr, TcpListener};
@@ -13,18 +16,24 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use signals::Signals;
-use tenantry_core::{Error, ErrorKind, Result};
-use tenantry_node::audit::Audit;
+use tenantry_core::ErrorKind;
+use tenantry_node::audit::Event;
 use tenantry_node::files::Lock;
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 
+use self::connections::Connections;
+use self::health::WriterHealth;
 use crate::Authority;
+use crate::audit::ServiceLog;
+use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::view::View;
+
+const SERVE_LOCK: &str = ".serve.lock";
 
 /// Where a service listens.
 #[derive(Debug, Default)]
@@ -58,12 +67,12 @@ struct Service {
     /// The newest committed revision.
     current: watch::Sender<Arc<Current>>,
     jobs: mpsc::Sender<writer::Job>,
-    reader: Mutex<Store>,
-    audit: Audit,
+    reader: Mutex<Box<dyn Store>>,
+    audit: ServiceLog,
+    connections: Arc<Connections>,
     counters: metrics::Counters,
     failures: http::Failures,
-    /// Why the last write failed, until one succeeds.
-    trouble: Mutex<Option<Error>>,
+    writer_health: Mutex<WriterHealth>,
     started: tokio::time::Instant,
     stopped: AtomicBool,
 }
@@ -91,20 +100,28 @@ impl Service {
 
     /// Takes up the store's revision if it is new, whoever wrote it.
     fn catch_up(&self) -> Result<()> {
-        // The reader's lock keeps two callers from publishing out of order.
-        self.read(|store| {
-            let known = self.view();
-            let view = View::load(store, Some(&known))?;
-            if !Arc::ptr_eq(&view, &known) {
-                self.current.send_replace(Current::new(view));
-            }
-            Ok(())
-        })
+        self.read(|store| self.refresh_view(store)).map(drop)
+    }
+
+    /// Like [`catch_up`](Self::catch_up), inside [`read`](Self::read), whose lock keeps revisions in order.
+    fn refresh_view(&self, store: &dyn Store) -> Result<Arc<View>> {
+        let known = self.view();
+        let view = View::load(store, Some(&known))?;
+        if !Arc::ptr_eq(&view, &known) {
+            self.current.send_replace(Current::new(view.clone()));
+        }
+        Ok(view)
+    }
+
+    /// Counts an event in the metrics, and audits it.
+    fn record_event(&self, event: Event) {
+        self.counters.count(&event);
+        self.audit.record(event);
     }
 
     /// Reads what is committed. In WAL mode that waits for no writer.
-    fn read<T>(&self, work: impl FnOnce(&Store) -> Result<T>) -> Result<T> {
-        work(&lock(&self.reader))
+    fn read<T>(&self, work: impl FnOnce(&dyn Store) -> Result<T>) -> Result<T> {
+        work(&**lock(&self.reader))
     }
 
     fn is_stopped(&self) -> bool {
@@ -114,39 +131,39 @@ impl Service {
 
 impl Authority {
     /// Starts the service, and returns once it listens. Only one at a time can serve a directory.
-    pub fn serve(&self, listen: Listen) -> Result<Server> {
+    pub fn serve(&self, listen: Listen) -> tenantry_core::Result<Server> {
         let lock = self.lock_serving(Duration::from_millis(500))?;
         let store = self.store()?;
-        store.check().map_err(|error| error.context(self.dir().display()))?;
-        let view = View::load(&store, None)?;
+        store.check_integrity().map_err(|error| error.context(self.dir().display()))?;
+        let view = View::load(&*store, None)?;
         let settings = view.state.settings.clone();
-        // Each waiting node holds a socket.
-        let _ = rlimit::increase_nofile_limit(u64::from(http::MAX_CONNECTIONS) + 1024);
 
         let (jobs, queue) = mpsc::channel();
         let service = Arc::new(Service {
             current: watch::Sender::new(Current::new(view)),
             jobs,
             reader: self.store()?.into(),
-            audit: self.audit()?,
-            counters: metrics::Counters::default(),
+            audit: ServiceLog::open(self.dir())?,
+            connections: Connections::new(connections::capacity()),
+            counters: metrics::Counters::new()?,
             failures: http::Failures::default(),
-            trouble: None.into(),
+            writer_health: WriterHealth { last_turn: Instant::now(), failure: None }.into(),
             started: tokio::time::Instant::now(),
             stopped: false.into(),
         });
         let mut writer = writer::Writer::new(service.clone(), store)?;
         writer.maintain();
 
-        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(cannot_start)?;
+        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(Error::cannot_start)?;
         let entered = runtime.enter();
         let listener = http::bind(listen.socket, listen.address.unwrap_or_else(|| settings.address()))?;
         let plain = listen.metrics.map(|address| http::bind(None, address)).transpose()?;
-        let address = listener.local_addr().map_err(cannot_start)?;
-        let metrics = plain.as_ref().map(|plain| plain.local_addr()).transpose().map_err(cannot_start)?;
-        runtime.spawn(http::accept(service.clone(), listener, Some(http::acceptor(&service)?)));
+        let address = listener.local_addr().map_err(Error::cannot_start)?;
+        let metrics = plain.as_ref().map(|plain| plain.local_addr()).transpose().map_err(Error::cannot_start)?;
+        runtime.spawn(http::accept(service.clone(), listener, Some(tls::acceptor(&service)?)));
         plain.map(|plain| runtime.spawn(http::accept(service.clone(), plain, None)));
         drop(entered);
+        self.record_address(address);
 
         let host = settings.url.host();
         let local = host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
@@ -164,12 +181,16 @@ impl Authority {
         Ok(server)
     }
 
-    pub(crate) fn lock_serving(&self, patience: Duration) -> Result<Lock> {
-        Lock::acquire(&self.dir().join(".serve.lock"), patience).map_err(|error| match error.kind() {
-            ErrorKind::Unavailable => {
-                error.kind().because(format!("another process already serves {}; stop it first", self.dir().display()))
-            }
-            _ => error,
+    /// Whether a process holds the lock that serving takes.
+    pub(crate) fn is_served(&self) -> bool {
+        self.dir().join(SERVE_LOCK).exists()
+            && matches!(self.lock_serving(Duration::ZERO), Err(Error::AlreadyServing { .. }))
+    }
+
+    fn lock_serving(&self, timeout: Duration) -> Result<Lock> {
+        Lock::acquire(&self.dir().join(SERVE_LOCK), timeout).map_err(|error| match error.kind() {
+            ErrorKind::Unavailable => Error::AlreadyServing { dir: self.dir().into() },
+            _ => error.into(),
         })
     }
 }
@@ -189,22 +210,19 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.service.stopped.store(true, SeqCst);
-        // On a thread of its own, since a runtime cannot be dropped from within another.
+        // The runtime is dropped on a thread of its own, because the caller may be inside another runtime.
         let runtime = self.runtime.take();
         self.threads.extend(spawn("tenantry-stop", move || drop(runtime)));
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        self.service.audit.end_window();
         self.service.audit.flush();
     }
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    thread::Builder::new().name(name.into()).spawn(work).map_err(cannot_start)
+    thread::Builder::new().name(name.into()).spawn(work).map_err(Error::cannot_start)
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn cannot_start(error: std::io::Error) -> Error {
-    ErrorKind::Internal.because(format!("cannot start the service: {error}"))
 }

@@ -1,6 +1,7 @@
 //! The routes that a region serves to its nodes.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
@@ -8,24 +9,28 @@ use hyper::body::Bytes;
 use tenantry_core::bundle::Update;
 use tenantry_core::record::Record;
 use tenantry_core::statement::{self, Claims};
-use tenantry_core::{Bundle, ErrorKind, Leaf, Region, Result, Tenant, ca};
+use tenantry_core::{Bundle, ErrorKind, Leaf, Region, Tenant, ca};
 use tenantry_node::now;
 use tenantry_node::wire::{self, Enrol, Found, Issued, Lookup, MAX_WAIT, Poll, Position, Renew};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::http::{MAX_SKEW, Request, check_clock};
 use super::{Current, Service, lock};
-use crate::nodes::{self, Applicant, Issue, NodeInfo};
-use crate::recovery;
+use crate::error::{Error, Result};
+use crate::nodes::{self, Applicant, Approval, Issue, NodeInfo};
+use crate::store::Store;
 use crate::tokens::{self, StoredToken};
 use crate::view::View;
 
 /// The most bytes of signed updates that are kept for one revision.
 const CACHE: usize = 128 << 20;
 
-/// How long a restored region only collects records. Every running node retries within this, so a revoked one cannot
-/// end the wait by being first.
-const HEARING: Duration = Duration::from_secs(3);
+/// For this long after it starts, a restored region takes records from nodes and does not count their reports. Every
+/// running node retries within this time, so revoked nodes cannot make the region resume by reporting first.
+const COLLECT_RECORDS: Duration = Duration::from_secs(3);
+
+/// How often a request is decided again when the region changes under it.
+const ATTEMPTS: usize = 8;
 
 /// The signed updates of one revision, so that each is signed once however many nodes wait for it.
 #[derive(Default)]
@@ -48,7 +53,7 @@ impl Current {
         if since >= mesh.cursor() {
             return Ok(None);
         }
-        let since = if since < state.floor { 0 } else { since };
+        let since = if since < state.restore_cursor { 0 } else { since };
         let everything = tenant.is_broker() || state.settings.full_bundle_tenants.contains(tenant.as_str());
         let position = (since, (!everything && mesh.regions().len() > 1).then(|| tenant.clone()));
         let mut cache = lock(&self.updates.signed);
@@ -88,60 +93,80 @@ impl Current {
     /// A signed update that holds the region's own record and nothing else.
     fn own_update(&self, since: u64) -> Result<String> {
         let update = Update { since, ..self.view.mesh.update_of(&self.view.state.name) };
-        statement::sign_with_key(&update, &self.view.key)
+        Ok(statement::sign_with_key(&update, &self.view.key)?)
     }
 
-    /// Judges a leaf by this region's own CAs and revocations.
+    /// Verifies a leaf against this region's own CAs and revocations.
     fn verify(&self, leaf: &Leaf) -> Result<()> {
         let empty = Bundle::new(self.view.state.name.clone(), self.view.fingerprint());
         let own = self.updates.own.get_or_init(|| Ok(empty.apply(&self.own_update(0)?, 0)?.0));
-        own.as_ref().map_err(Clone::clone)?.verify_leaf(leaf.clone(), now()).map(drop)
+        own.as_ref().map_err(Clone::clone)?.verify_leaf(leaf.clone(), now())?;
+        Ok(())
     }
 }
 
 impl Service {
     pub(super) async fn enrol(&self, request: Request) -> Result<Bytes> {
         let remote = request.remote;
-        let screened = request.text().await.and_then(|body| self.screen(&body, remote));
-        let applicant = screened.map_err(|error| self.failures.limit(remote, error))?;
-        let issue = self.write(move |change| change.enrol(&applicant)).await?;
-        self.issued(issue, 0)
+        let applicant = request.text().await.and_then(|body| self.applicant(&body));
+        let applicant = applicant.map_err(|error| self.failures.limit(remote, error))?;
+        let issued =
+            self.issue(remote, 0, |store, view| nodes::approve_enrolment(store, view, &applicant, now())).await;
+        issued.map_err(|error| match error {
+            Error::TokenUnknown | Error::TokenSpent | Error::TokenExpired { .. } => self.failures.limit(remote, error),
+            other => other,
+        })
     }
 
-    /// Turns away whoever has no usable token before the writer hears of it.
-    fn screen(&self, body: &str, remote: std::net::IpAddr) -> Result<Applicant> {
+    fn applicant(&self, body: &str) -> Result<Applicant> {
         let Enrol { secret, agent, csr, iat } = wire::from_json("the request", body)?;
         iat.map_or(Ok(()), check_clock)?;
-        let (token, view) = (tokens::digest(&secret), self.view());
-        let usable = self.read(|store| StoredToken::usable(store, &token, now()));
-        let key = ca::requested_key(csr.as_bytes());
-        if let Err(refusal) = usable {
-            let Ok(key) = &key else { return Err(refusal) };
-            let retry = (key.fingerprint().to_string(), &token);
-            if self.read(|store| nodes::select(store, &view, "WHERE key = ? AND token = ?", retry))?.is_empty() {
-                return Err(refusal);
-            }
+        let token = tokens::digest(&secret);
+        match ca::requested_key(csr.as_bytes()) {
+            Ok(key) => Ok(Applicant { token, agent, key }),
+            // If the token is bad too, that is the error to report.
+            Err(error) => self.read(|store| StoredToken::usable(store, &token, now())).and(Err(error.into())),
         }
-        Ok(Applicant { token, agent, key: key?, remote })
     }
 
     pub(super) async fn renew(&self, request: Request) -> Result<Bytes> {
         let remote = request.remote;
         let (leaf, Renew { iat, csr, position }) = statement::read_self_signed(request.text().await?.trim())?;
         check_clock(iat)?;
-        let node = self.caller(&leaf, position).await?;
-        node.map_or_else(|| self.enrolled(&leaf), Ok)?.check_standing(&self.view(), now())?;
+        self.caller(&leaf, position).await?.map_or(Ok(()), |node| node.check_active(&self.view(), now()))?;
         let next = csr.map(|csr| ca::requested_key(csr.as_bytes())).transpose()?;
-        let issue = self.write(move |change| change.renew(&leaf, next.as_ref(), remote)).await?;
-        self.issued(issue, position.since)
+        let approve = |store: &dyn Store, view: &View| nodes::approve_renewal(store, view, &leaf, next.as_ref(), now());
+        self.issue(remote, position.since, approve).await
+    }
+
+    /// Signs and stores the leaf that `approve` allows. A request that it refuses never reaches the writer thread.
+    async fn issue(
+        &self,
+        remote: IpAddr,
+        since: u64,
+        approve: impl Fn(&dyn Store, &View) -> Result<Approval>,
+    ) -> Result<Bytes> {
+        for _ in 0..ATTEMPTS {
+            let (approval, view) = self.read(|store| {
+                store.atomically(|| {
+                    let view = self.refresh_view(store)?;
+                    Ok((approve(store, &view)?, view))
+                })
+            })?;
+            let signed = approval.sign(view, now())?;
+            match self.write(move |change| change.store_leaf(signed, remote)).await {
+                Err(Error::Conflict) => {}
+                stored => return self.issued(stored?, since),
+            }
+        }
+        Err(Error::Conflict)
     }
 
     fn issued(&self, Issue { leaf, chain, warning }: Issue, since: u64) -> Result<Bytes> {
         let current = self.current();
         let update = current.update(since, &leaf.identity().tenant)?;
         let update = update.map(|signed| String::from_utf8_lossy(&signed).into_owned());
-        wire::to_json(&Issued { region: current.view.state.name.clone(), leaf, chain, update, warning })
-            .map(Bytes::from)
+        Ok(wire::to_json(&Issued { region: current.view.state.name.clone(), leaf, chain, update, warning })?.into())
     }
 
     pub(super) async fn bundle(&self, request: Request) -> Result<Bytes> {
@@ -149,30 +174,28 @@ impl Service {
         let mut changes = self.current.subscribe();
         let node = self.caller(&leaf, position).await?;
         let current = self.current();
-        if let Some(Err(refusal)) = node.as_ref().map(|node| node.check_standing(&current.view, now())) {
-            if refusal.kind() == ErrorKind::Expired {
+        if let Some(Err(refusal)) = node.as_ref().map(|node| node.check_active(&current.view, now())) {
+            if matches!(refusal, Error::NodeLapsed { .. }) {
                 check_clock(iat)?;
             }
             // A revoked node gets the record that says so, and nothing of other regions.
-            let unaware = refusal.kind() == ErrorKind::Revoked && position.sequence < current.view.record()?.sequence;
+            let unaware =
+                matches!(refusal, Error::NodeRevoked(_)) && position.sequence < current.view.record()?.sequence;
             return if unaware { current.own_update(position.since).map(Bytes::from) } else { Err(refusal) };
         }
         if position.since > current.view.mesh.cursor().max((now() + MAX_SKEW) * 1000) {
-            return Err(ErrorKind::Clock.because(
-                "the node's bundle dates from a time when the region's clock was ahead, which a restore has lost; \
-                 delete the node's bundle.json and start it again",
-            ));
+            return Err(Error::BundleFromFuture);
         }
         let tenant = &node.as_ref().map_or(leaf.identity(), |node| &node.identity).tenant;
         let deadline = Instant::now() + Duration::from_secs(wait.min(MAX_WAIT));
-        let _waiting = self.counters.waiting();
+        let _waiting = self.counters.long_poll();
         loop {
             let current = changes.borrow_and_update().clone();
             if let Some(update) = current.update(position.since, tenant)? {
                 return Ok(update);
             }
             drop(current);
-            // Only now, so that a wrong clock keeps no revocation from a broker.
+            // The clock is checked only when there is no update, so a broker with a wrong clock still gets revocations.
             check_clock(iat)?;
             if wait == 0 || !matches!(timeout_at(deadline, changes.changed()).await, Ok(Ok(()))) {
                 return Ok(Bytes::new());
@@ -184,23 +207,23 @@ impl Service {
         let (leaf, Lookup { iat, agent }) = statement::read_self_signed(request.text().await?.trim())?;
         check_clock(iat)?;
         let node = self.enrolled(&leaf)?;
-        node.check_standing(&self.view(), now())?;
-        let leaves = self.read(|store| nodes::leaves(store, &node.identity.tenant, &agent, now()))?;
-        wire::to_json(&Found { leaves }).map(Bytes::from)
+        node.check_active(&self.view(), now())?;
+        let leaves = self.read(|store| store.leaves(&node.identity.tenant, &agent, now()))?;
+        Ok(wire::to_json(&Found { leaves })?.into())
     }
 
-    /// Takes back a record of the region's own. It bears the region's signature, so any node may bring it.
+    /// Merges a record that the region lost in a restore. It bears the region's signature, so any node may bring it.
     pub(super) async fn record(&self, request: Request) -> Result<Bytes> {
         let (leaf, Poll { .. }) = statement::read_self_signed(request.statement()?)?;
-        // The sender may hold a leaf of a CA that the restore lost, so a stranger may send what fits a request.
+        // An unknown sender may be a node whose CA the restore lost, so it is heard too, but with the small size limit.
         let signed = match self.known(&leaf) {
             Ok(_) => request.upload(Record::LIMIT).await?,
             Err(_) => request.text().await?,
         };
         let view = self.view();
         let record = Record::verify(signed.trim(), &view.state.name, view.fingerprint())?;
-        if !self.read(|store| recovery::is_merged(store, record.sequence))? {
-            self.write(move |change| change.take_back(&record)).await?;
+        if !self.read(|store| store.is_merged(record.sequence))? {
+            self.write(move |change| change.merge_lost_record(&record)).await?;
         }
         Ok(Bytes::from_static(b"{}"))
     }
@@ -213,7 +236,7 @@ impl Service {
     /// the bundle, so that it misses no revocation, but not renew.
     fn known(&self, leaf: &Leaf) -> Result<Option<NodeInfo>> {
         match self.enrolled(leaf) {
-            Err(error) if error.kind() == ErrorKind::Untrusted => match self.current().verify(leaf) {
+            Err(error @ Error::KeyUnknown { .. }) => match self.current().verify(leaf) {
                 Ok(()) => Ok(None),
                 Err(revoked) if revoked.kind() == ErrorKind::Revoked => Err(revoked),
                 Err(_) => Err(error),
@@ -222,32 +245,27 @@ impl Service {
         }
     }
 
-    /// Like [`known`](Self::known), and takes note of how much the caller knows.
+    /// Like [`known`](Self::known), and notes which record the caller has.
     async fn caller(&self, leaf: &Leaf, Position { sequence, .. }: Position) -> Result<Option<NodeInfo>> {
-        // So that a refresh right after `tenantry revoke` has returned always sees the revocation.
+        // A refresh that follows `tenantry revoke` must see the revocation, which another process wrote.
         self.catch_up()?;
         let view = self.view();
-        let merged = || self.read(|store| recovery::is_merged(store, sequence));
+        let merged = || self.read(|store| store.is_merged(sequence));
         if sequence != 0 && sequence != view.record()?.sequence && !merged()? {
-            return Err(ErrorKind::Replayed.because(format!(
-                "region '{}' does not know its own record {sequence}, and may have been restored; post it to /v1/record",
-                view.state.name
-            )));
+            return Err(Error::RecordUnknown { region: view.state.name.clone(), sequence });
         }
         if view.state.recovery.is_some() {
-            sleep_until(self.started + HEARING).await;
+            sleep_until(self.started + COLLECT_RECORDS).await;
         }
         let Some(node) = self.known(leaf)? else { return Ok(None) };
         let uid = node.uid.clone();
         if sequence != 0 && node.revoked.is_none() && view.state.recovery.is_some() {
             let uid = uid.clone();
-            self.write(move |change| change.witness(uid)).await?;
+            self.write(move |change| change.note_node_is_current(uid)).await?;
         }
         if node.identity.tenant.is_broker() && node.fetched < view.state.last_revocation.min(sequence) {
-            // Only a report, so it is not waited for, and a full disk does not keep the bundle from a broker.
-            self.write_later(move |change| {
-                change.store.run("UPDATE nodes SET fetched = ? WHERE uid = ?", (sequence, uid.as_str())).map(drop)
-            });
+            // The reply does not wait for this write, so a broker still gets its bundle when the disk is full.
+            self.write_later(move |change| change.store.note_fetched(&uid, sequence));
         }
         Ok(Some(node))
     }

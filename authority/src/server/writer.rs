@@ -1,20 +1,19 @@
 //! The one thread that writes a running service's store.
 //!
 //! It commits all waiting changes with one sync and only then answers them. Between commits it takes up what other
-//! processes wrote, and does what the clock asks for.
+//! processes wrote, rolls CAs over and prunes.
 
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use tenantry_core::{Error, ErrorKind, Result};
 use tenantry_node::audit::Event;
 use tenantry_node::now;
 use tokio::sync::oneshot;
 
 use super::{Service, lock};
-use crate::admin;
+use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::view::{Change, View};
 
@@ -25,12 +24,13 @@ const PRUNE: Duration = Duration::from_secs(60);
 const FLUSH: Duration = Duration::from_secs(5);
 const BATCH: usize = 256;
 
-/// Does its work, and returns what tells its caller once the commit is settled.
-pub(super) type Job = Box<dyn FnOnce(Result<Turn<'_>>) -> Answer + Send>;
+/// One change. It runs inside the batch's transaction, and returns a function that answers its caller once the commit
+/// has succeeded or failed.
+pub(super) type Job = Box<dyn FnOnce(Result<Batch<'_>>) -> Answer + Send>;
 type Answer = Box<dyn FnOnce(Result<()>)>;
 
-pub(super) struct Turn<'a> {
-    store: &'a Store,
+pub(super) struct Batch<'a> {
+    store: &'a dyn Store,
     view: &'a Arc<View>,
     events: &'a RefCell<Vec<Event>>,
 }
@@ -42,8 +42,8 @@ impl Service {
         work: impl FnOnce(&mut Change<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (job, outcome) = job(work);
-        self.jobs.send(job).map_err(|_| stopping())?;
-        outcome.await.map_err(|_| stopping())?
+        self.jobs.send(job).map_err(|_| Error::Stopping)?;
+        outcome.await.map_err(|_| Error::Stopping)?
     }
 
     /// Like [`write`](Self::write), for a plain thread.
@@ -52,8 +52,8 @@ impl Service {
         work: impl FnOnce(&mut Change<'_>) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (job, outcome) = job(work);
-        self.jobs.send(job).map_err(|_| stopping())?;
-        outcome.blocking_recv().map_err(|_| stopping())?
+        self.jobs.send(job).map_err(|_| Error::Stopping)?;
+        outcome.blocking_recv().map_err(|_| Error::Stopping)?
     }
 
     /// Makes a change whose loss would do no harm.
@@ -67,32 +67,28 @@ fn job<T: Send + 'static>(
 ) -> (Job, oneshot::Receiver<Result<T>>) {
     let (sender, receiver) = oneshot::channel();
     let guarded = move |change: &mut Change<'_>| {
-        let panicked = |_| Err(ErrorKind::Internal.because("the request failed on a fault in the service"));
+        let panicked = |_| Err(Error::Panicked);
         catch_unwind(AssertUnwindSafe(|| work(change))).unwrap_or_else(panicked)
     };
-    let job: Job = Box::new(move |turn| {
-        let outcome = turn.and_then(|turn| Change::run(turn.store, Some(turn.view), turn.events, guarded));
+    let job: Job = Box::new(move |batch| {
+        let outcome = batch.and_then(|batch| Change::run(batch.store, Some(batch.view), batch.events, guarded));
         Box::new(move |committed| drop(sender.send(outcome.and_then(|value| committed.map(|()| value)))))
     });
     (job, receiver)
 }
 
-fn stopping() -> Error {
-    ErrorKind::Unavailable.because("the service is stopping; try again")
-}
-
 pub(super) struct Writer {
     service: Arc<Service>,
-    store: Store,
-    /// The settled time at `started`.
-    settled: u64,
+    store: Box<dyn Store>,
+    /// The prune time at `started`.
+    first_prune_time: u64,
     started: Instant,
     pruned: Option<Instant>,
 }
 
 impl Writer {
-    pub(super) fn new(service: Arc<Service>, store: Store) -> Result<Self> {
-        Ok(Self { service, settled: store.get("settled")?, store, started: Instant::now(), pruned: None })
+    pub(super) fn new(service: Arc<Service>, store: Box<dyn Store>) -> Result<Self> {
+        Ok(Self { service, first_prune_time: store.prune_time()?, store, started: Instant::now(), pruned: None })
     }
 
     pub(super) fn run(mut self, queue: &mpsc::Receiver<Job>) {
@@ -103,6 +99,7 @@ impl Writer {
                 Err(_) => self.follow(),
             }
             if maintained.elapsed() >= MAINTAIN {
+                lock(&self.service.writer_health).last_turn = Instant::now();
                 self.maintain();
                 maintained = Instant::now();
             }
@@ -113,23 +110,26 @@ impl Writer {
         }
     }
 
-    /// The wall clock, but rising at most twice as fast as time passes. Only this time makes the service forget
+    /// The wall clock, but rising at most twice as fast as time passes. Only this time makes the service delete
     /// anything, so a clock that is stepped ahead and back loses no node and no revocation.
-    fn settled(&self) -> u64 {
-        now().min(self.settled + (self.started.elapsed() * 2).as_secs())
+    fn prune_time(&self) -> u64 {
+        now().min(self.first_prune_time + (self.started.elapsed() * 2).as_secs())
     }
 
     pub(super) fn maintain(&mut self) {
-        let settled = self.settled();
+        if let Err(error) = self.store.check_attached() {
+            return self.note(Some(error));
+        }
+        let prune_time = self.prune_time();
         // After a failure, pruning also shows whether the store can be written again.
-        let period = if lock(&self.service.trouble).is_some() { Duration::from_secs(1) } else { PRUNE };
+        let period = if lock(&self.service.writer_health).failure.is_some() { Duration::from_secs(1) } else { PRUNE };
         let prune = self.pruned.is_none_or(|pruned| pruned.elapsed() >= period);
-        if !prune && self.service.view().due(now(), settled).is_none() {
+        if !prune && self.service.view().due(now(), prune_time).is_none() {
             return;
         }
         let (job, mut outcome) = job(move |change| {
-            change.roll(settled)?;
-            if prune { change.prune(settled) } else { Ok(()) }
+            change.roll(prune_time)?;
+            if prune { change.prune(prune_time) } else { Ok(()) }
         });
         self.commit(vec![job]);
         if prune {
@@ -141,21 +141,19 @@ impl Writer {
     }
 
     fn commit(&self, jobs: Vec<Job>) {
-        let (store, events) = (&self.store, RefCell::default());
+        let (store, events) = (&*self.store, RefCell::default());
         let (mut jobs, mut answers) = (jobs.into_iter(), Vec::new());
         let committed = store.write(|| {
+            store.check_attached()?;
             let view = View::load(store, Some(&self.service.view()))?;
             jobs.try_for_each(|job| {
-                answers.push(job(Ok(Turn { store, view: &view, events: &events })));
-                let ended = || ErrorKind::Io.because("the store failed; check its free space and permissions");
+                answers.push(job(Ok(Batch { store, view: &view, events: &events })));
+                let ended = || Error::StoreFailed { cause: "it ended the transaction".into() };
                 store.in_transaction().then_some(()).ok_or_else(ended)
             })
         });
         match &committed {
-            Ok(()) => events.take().into_iter().for_each(|event| {
-                self.service.counters.count(&event);
-                admin::record(&self.service.audit, event);
-            }),
+            Ok(()) => events.take().into_iter().for_each(|event| self.service.record_event(event)),
             Err(error) => {
                 answers.extend(jobs.map(|job| job(Err(error.clone()))));
                 self.note(Some(error.clone()));
@@ -171,9 +169,9 @@ impl Writer {
         }
     }
 
-    fn note(&self, trouble: Option<Error>) {
-        let before = std::mem::replace(&mut *lock(&self.service.trouble), trouble.clone());
-        match (before, trouble) {
+    fn note(&self, failure: Option<Error>) {
+        let before = std::mem::replace(&mut lock(&self.service.writer_health).failure, failure.clone());
+        match (before, failure) {
             (None, Some(error)) => tracing::error!("{error}"),
             (Some(_), None) => tracing::info!("the store works again"),
             _ => {}
@@ -184,9 +182,7 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.note(Some(
-                ErrorKind::Internal.because("the thread that writes the store has failed; restart the service"),
-            ));
+            self.note(Some(Error::WriterFailed));
         }
     }
 }

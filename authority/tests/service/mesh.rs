@@ -122,7 +122,8 @@ fn a_new_key_for_a_name_is_refused_at_each_service_until_the_old_is_dropped() {
     assert!(east.drop_pin(&parse("east")).is_err());
 
     assert_eq!(global.drop_pin(&name).unwrap(), None);
-    west.join(&invitation, &TenantSet::All).unwrap();
+    assert_eq!(kind(west.join(&invitation, &TenantSet::All)), ErrorKind::Denied);
+    global.admit(&west, "acme");
     wait_until(|| east.audit_log().contains("refused key"));
     let agent = leaf(&west.enrol("acme", "w1"));
     assert_eq!((east.scope("west"), verdict(&broker, &agent)), (None, Err(ErrorKind::Untrusted)));

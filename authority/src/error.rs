@@ -1,0 +1,286 @@
+//! Everything that a service can refuse or fail at.
+//!
+//! [`Error::kind`] maps each cause to the kind that callers and the wire see, and `server::http` maps it to a status.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use tenantry_core::record::MAX_CAS;
+use tenantry_core::text::{Quoted, timestamp};
+use tenantry_core::{Agent, ErrorKind, Fingerprint, Identity, Region, TenantSet};
+
+use crate::Role;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum Error {
+    /// An error of `core` or `node`, which already has its kind.
+    #[error(transparent)]
+    Core(#[from] tenantry_core::Error),
+
+    // The directory and the store.
+    #[error("{} holds no region or global; check --dir, or run `tenantry region init`", dir.display())]
+    NoService { dir: PathBuf },
+    #[error("{} already holds a service, which is left as it is; use a new directory", dir.display())]
+    ServiceExists { dir: PathBuf },
+    #[error("'{name}' is a {}, and this needs a {}", actual.name(), needed.name())]
+    WrongRole { name: Region, actual: Role, needed: Role },
+    #[error("{flag} is {value} s; give a time between {least} s and 100 years")]
+    TimeOutOfRange { flag: &'static str, value: u64, least: u64 },
+    #[error("{} exists, and is left as it is; name a new file", path.display())]
+    BackupExists { path: PathBuf },
+    #[error("the backup's path is not UTF-8; choose another")]
+    BackupPathNotText,
+    #[error("the store is damaged ({detail}); restore a backup into a new directory")]
+    StoreDamaged { detail: String },
+    #[error("it has format version {found}, and this release reads {supported}; upgrade Tenantry")]
+    StoreVersion { found: u32, supported: u32 },
+    #[error("another process holds the store; try again")]
+    StoreBusy,
+    #[error("the store failed: {cause}; check its free space and permissions")]
+    StoreFailed { cause: String },
+    #[error("{} was deleted or replaced while in use, so changes are being lost; put it back or restore a backup, and \
+             restart the service", path.display())]
+    StoreReplaced { path: PathBuf },
+    /// What a request had read changed before it could write. The service decides the request again.
+    #[error("the region changed while the request was being handled; try again")]
+    Conflict,
+
+    // Tokens.
+    #[error("the token is unknown here: it is wrong, revoked or long past; ask for a new one")]
+    TokenUnknown,
+    #[error("the token is spent; ask for a new one, with --uses for several")]
+    TokenSpent,
+    #[error("the token expired at {}; ask for a new one", timestamp(*at))]
+    TokenExpired { at: u64 },
+    #[error("this token is an invitation, not a join token")]
+    TokenIsInvitation,
+    #[error("the token is for agent '{fixed}', not '{asked}'; leave --agent out")]
+    TokenForOtherAgent { fixed: Agent, asked: Agent },
+    #[error("the token names no agent; give --agent")]
+    AgentMissing,
+    #[error("a broker needs at least one --host, and an agent has none")]
+    HostsDoNotFitRole,
+    #[error("a token needs at least one use, and a lifetime between 1 s and 100 years; or say 'unlimited'")]
+    TokenLimitsOutOfRange,
+    #[error("no token has the id {}; `tenantry token list` shows them", Quoted(id))]
+    NoSuchToken { id: String },
+
+    // Nodes.
+    #[error("{0} is revoked; run `tenantry enroll --replace` with a new token made with --agent {agent}", agent = .0.agent)]
+    NodeRevoked(Identity),
+    #[error("{identity} expired at {} and is past its grace period; run `tenantry enroll --replace` with a new token",
+            timestamp(*not_after))]
+    NodeLapsed { identity: Identity, not_after: u64 },
+    #[error("{0} expired, and its name has since gone to another node; enrol again under another name")]
+    NodeSuperseded(Identity),
+    #[error(
+        "region '{region}' does not know this key of {identity}: it was replaced, lapsed, or lost in a restore; \
+             run `tenantry enroll --replace` with a new token"
+    )]
+    KeyUnknown { region: Region, identity: Identity },
+    #[error("this key is revoked for good; run `tenantry enroll --replace`, which makes a new one")]
+    KeyRevoked,
+    #[error("this key of {0} was replaced by a rekey; if that was not you, revoke the node and enrol it again")]
+    KeyReplaced(Identity),
+    #[error("this key already belongs to another enrolment; use a new directory, or a new key")]
+    KeyInUse,
+    #[error("{0} was revoked; only a new token made with --agent {agent} brings it back", agent = .0.agent)]
+    NameBarred(Identity),
+    #[error(
+        "{0} is in use by another key; choose another name, revoke that node first, or enrol all that share the \
+             name with a --replicas token"
+    )]
+    NameInUse(Identity),
+    #[error("region '{region}' has no {target}; {}`tenantry list` shows its nodes",
+            similar.iter().map(|name| format!("did you mean {name}? ")).collect::<String>())]
+    NoSuchTarget { region: Region, target: String, similar: Option<String> },
+
+    // CAs, records and restores.
+    #[error("{MAX_CAS} CAs have live leaves, which is the limit; wait for the oldest to lapse")]
+    TooManyCas,
+    #[error("{0}; revoke a whole tenant with --all")]
+    RecordTooLarge(tenantry_core::Error),
+    #[error(
+        "the region was restored, and issues nothing until a global or its nodes have given it its newest record; \
+             to end the wait, run `tenantry region resume` there"
+    )]
+    Recovering,
+    #[error(
+        "region '{region}' does not know its own record {sequence}, and may have been restored; post it to \
+             /v1/record"
+    )]
+    RecordUnknown { region: Region, sequence: u64 },
+    #[error(
+        "the node's bundle dates from a time when the region's clock was ahead, which a restore has lost; delete \
+             the node's bundle.json and start it again"
+    )]
+    BundleFromFuture,
+
+    // The mesh.
+    #[error("this global made the invitation; use it at the other one")]
+    OwnInvitation,
+    #[error("the invitation is for {invited}, and this is {} {name}", role.name())]
+    InvitationForOther { invited: String, role: Role, name: Region },
+    #[error("{} '{name}' is pinned to key {pinned}, not {offered}; if it has a new key, run `tenantry global {} {name}` \
+             at the global, and invite it again", role.name(),
+            if *role == Role::Region { "drop --region" } else { "withdraw --global" })]
+    PinnedToOtherKey { role: Role, name: Region, pinned: Fingerprint, offered: Fingerprint },
+    #[error("the global needs its root's endorsement; see `tenantry root certify`")]
+    EndorsementMissing,
+    #[error("the global's reply holds no grant")]
+    GrantMissing,
+    #[error("the reply answers another request; turn the proxy's cache off")]
+    ReplyReplayed,
+    #[error("another global called '{0}' is joined here; leave or withdraw it, and try again")]
+    GlobalNameInUse(Region),
+    #[error("the region has not joined '{0}'; `tenantry status` shows its globals")]
+    NotJoined(Region),
+    #[error("no {} '{name}' has joined here; `tenantry status` shows who has", role.name())]
+    NoSuchMember { role: Role, name: Region },
+    #[error("it carries only '{0}'; name some of those")]
+    TenantsNotCarried(TenantSet),
+    #[error("it carries every tenant, so none can be taken out; invite it again with the tenants to keep")]
+    CarriesEveryTenant,
+    #[error("cannot drop '{0}': it is this region")]
+    DropsItself(Region),
+    #[error("cannot drop '{0}': no key is pinned for it; `tenantry status` shows the pins")]
+    NotPinned(Region),
+    #[error("cannot drop '{0}': a global still grants its key, and none another; withdraw it first")]
+    StillGranted(Region),
+
+    // Requests.
+    #[error("there is no route {} {} here", Quoted(method), Quoted(path))]
+    NoRoute { method: String, path: String },
+    #[error("the request has no 'Authorization: Tenantry' header")]
+    AuthorizationMissing,
+    #[error("the request is past the limit of {limit} bytes")]
+    RequestTooLarge { limit: usize },
+    #[error("the request did not arrive whole; send it again")]
+    RequestIncomplete,
+    #[error("the request is not UTF-8")]
+    RequestNotText,
+    #[error("the body is not the one that the caller signed")]
+    BodyNotSigned,
+    #[error("the request is for a global with another key")]
+    WrongAudience,
+    #[error("the caller's clock says {} and the service's clock {}; set both to within a minute",
+            timestamp(*caller), timestamp(*service))]
+    ClockSkew { caller: u64, service: u64 },
+    #[error("too many failed attempts from this address; check the token, and try again in {retry_after} s")]
+    TooManyFailures { retry_after: u64 },
+
+    // The process.
+    #[error("another process already serves {}; stop it first", dir.display())]
+    AlreadyServing { dir: PathBuf },
+    #[error("not serving; run `tenantry {} serve`", .0.name())]
+    NotServing(Role),
+    #[error("a process holds the directory, but does not answer at {address}; resume or restart it")]
+    NotAnswering { address: SocketAddr },
+    #[error("cannot listen on {address}: {cause}; free it, or name another")]
+    CannotListen { address: SocketAddr, cause: String },
+    #[error("cannot start the service: {cause}")]
+    CannotStart { cause: String },
+    #[error("the service is stopping; try again")]
+    Stopping,
+    #[error("the store has not answered for {seconds} s; check its disk, and what else holds it open")]
+    WriterStalled { seconds: u64 },
+    #[error("the thread that writes the store has failed; restart the service")]
+    WriterFailed,
+    #[error("the request failed on a fault in the service")]
+    Panicked,
+    #[error("cannot produce metrics: {cause}")]
+    Metrics { cause: String },
+}
+
+impl Error {
+    pub(crate) fn damaged(detail: impl Display) -> Self {
+        Self::StoreDamaged { detail: detail.to_string() }
+    }
+
+    pub(crate) fn cannot_start(cause: std::io::Error) -> Self {
+        Self::CannotStart { cause: cause.to_string() }
+    }
+
+    /// The same error, with what was being done put before its message.
+    pub(crate) fn context(self, doing: impl Display) -> Self {
+        tenantry_core::Error::from(self).context(doing).into()
+    }
+
+    /// Nodes of every release act on the kind, so the kind of an existing cause never changes.
+    pub(crate) fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Core(error) => error.kind(),
+            Self::ServiceExists { .. }
+            | Self::TimeOutOfRange { .. }
+            | Self::BackupExists { .. }
+            | Self::BackupPathNotText
+            | Self::AgentMissing
+            | Self::HostsDoNotFitRole
+            | Self::TokenLimitsOutOfRange
+            | Self::NoSuchToken { .. }
+            | Self::NoSuchTarget { .. }
+            | Self::OwnInvitation
+            | Self::NotJoined(_)
+            | Self::NoSuchMember { .. }
+            | Self::TenantsNotCarried(_)
+            | Self::CarriesEveryTenant
+            | Self::DropsItself(_)
+            | Self::NotPinned(_)
+            | Self::StillGranted(_)
+            | Self::NoRoute { .. } => ErrorKind::InvalidArgument,
+            Self::RequestNotText => ErrorKind::Malformed,
+            Self::TooManyCas | Self::RecordTooLarge(_) | Self::RequestTooLarge { .. } => ErrorKind::TooLarge,
+            Self::StoreVersion { .. } => ErrorKind::UnsupportedVersion,
+            Self::BodyNotSigned => ErrorKind::BadSignature,
+            Self::KeyUnknown { .. }
+            | Self::KeyReplaced(_)
+            | Self::PinnedToOtherKey { .. }
+            | Self::EndorsementMissing
+            | Self::GrantMissing
+            | Self::GlobalNameInUse(_)
+            | Self::AuthorizationMissing => ErrorKind::Untrusted,
+            Self::NodeRevoked(_) | Self::KeyRevoked | Self::NameBarred(_) => ErrorKind::Revoked,
+            Self::TokenExpired { .. } | Self::NodeLapsed { .. } | Self::NodeSuperseded(_) => ErrorKind::Expired,
+            Self::BundleFromFuture | Self::ClockSkew { .. } => ErrorKind::Clock,
+            Self::WrongRole { .. } | Self::TokenIsInvitation => ErrorKind::WrongPurpose,
+            Self::WrongAudience => ErrorKind::WrongDestination,
+            Self::TokenUnknown
+            | Self::TokenSpent
+            | Self::TokenForOtherAgent { .. }
+            | Self::KeyInUse
+            | Self::NameInUse(_)
+            | Self::InvitationForOther { .. } => ErrorKind::Denied,
+            Self::RecordUnknown { .. } | Self::ReplyReplayed => ErrorKind::Replayed,
+            Self::NoService { .. }
+            | Self::StoreDamaged { .. }
+            | Self::StoreFailed { .. }
+            | Self::StoreReplaced { .. }
+            | Self::CannotListen { .. } => ErrorKind::Io,
+            Self::StoreBusy
+            | Self::Conflict
+            | Self::Recovering
+            | Self::RequestIncomplete
+            | Self::TooManyFailures { .. }
+            | Self::AlreadyServing { .. }
+            | Self::NotServing(_)
+            | Self::NotAnswering { .. }
+            | Self::Stopping
+            | Self::WriterStalled { .. } => ErrorKind::Unavailable,
+            Self::CannotStart { .. } | Self::WriterFailed | Self::Panicked | Self::Metrics { .. } => {
+                ErrorKind::Internal
+            }
+        }
+    }
+}
+
+impl From<Error> for tenantry_core::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Core(error) => error,
+            other => other.kind().because(other.to_string()),
+        }
+    }
+}
