@@ -15,7 +15,7 @@ class Closed(Refused):
 
 
 def frame(command, headers=None, body=b""):
-    lines = [command, *(f"{name}:{value}" for name, value in (headers or {}).items())]
+    lines = [command, *(f"{name}:{'true' if value is True else value}" for name, value in (headers or {}).items())]
     return "\n".join(lines).encode() + b"\n\n" + (body.encode() if isinstance(body, str) else body) + b"\0"
 
 
@@ -52,6 +52,8 @@ class Wire(Client):
                 data = self.socket.recv(1 << 16)
             except (ConnectionError, ssl.SSLError) as error:
                 raise Closed(error) from error
+            # ActiveMQ holds back its next small write until this one is acknowledged, which Linux delays by 40 ms.
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
             if not data:
                 raise Closed("the broker closed the connection")
             *ends, rest = data.split(b"\0")

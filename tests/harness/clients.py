@@ -42,3 +42,9 @@ class Client:
         while text not in messages[-1].text + str(messages[-1].headers):
             messages.append(self.receive())
         return messages
+
+    def rest_of(self, queue):
+        """What is left in a queue: the messages that come before a marker that is sent now."""
+        self.send(queue, "marker", persistent=True)
+        self.subscribe(queue)
+        return self.receive_through("marker")[:-1]

@@ -60,10 +60,18 @@ class Standalone(Server):
 
     def metric(self, name, **labels):
         """The value of `tenantry_<name>`, or 0 if it has no such sample."""
-        pairs = ",".join(f'{label}="{value}"' for label, value in labels.items())
-        sample = f"tenantry_{name}" + (pairs and f"{{{pairs}}}")
-        found = re.search(rf"^{re.escape(sample)} (\d+)$", self.get("/metrics")[1], re.MULTILINE)
-        return int(found[1]) if found else 0
+        wanted = {label: str(value) for label, value in labels.items()}
+        for pairs, value in re.findall(rf"^tenantry_{name}(\{{.*\}})? (\S+)$", self.get("/metrics")[1], re.MULTILINE):
+            if dict(re.findall(r'(\w+)="(.*?)"[,}]', pairs)) == wanted:
+                return int(float(value))
+        return 0
+
+    def unread(self):
+        """The bytes that the kernel holds for the broker on each client's socket, by the client's address."""
+        with open("/proc/net/tcp") as table:
+            rows = [line.split() for line in table]
+        established = [row for row in rows if row[1].endswith(f":{self.stomp_port:04X}") and row[3] == "01"]
+        return {row[2]: int(row[4].partition(":")[2], 16) for row in established}
 
     def memory(self, field="VmRSS"):
         """Bytes of memory, now or (`VmHWM`) at the peak."""

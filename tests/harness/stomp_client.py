@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import queue
+import socket
 import ssl
 import threading
 
@@ -45,6 +46,8 @@ class Stomp(Client, stomp.ConnectionListener):
         def receive():
             try:
                 data = transport.socket.recv(65536)
+                # ActiveMQ holds back its next small write until this one is acknowledged, which Linux delays by 40 ms.
+                transport.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
             except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
                 raise
             except (OSError, AttributeError):
