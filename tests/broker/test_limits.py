@@ -1,4 +1,7 @@
-"""A tenant at a limit, or a client that misbehaves, hurts only itself."""
+"""A tenant at a limit, or a client that misbehaves, hurts only itself.
+
+The limits that ActiveMQ has too are tested on both brokers, in the isolation suite.
+"""
 
 import contextlib
 import resource
@@ -32,26 +35,15 @@ def succeeds(action):
     return True
 
 
-def test_connections(standalone, wire):
-    broker = standalone(tenant_max_connections=2).start()
-    first, _ = wire(broker), wire(broker)
-    with pytest.raises(Refused, match="tenant_max_connections = 2"):
-        wire(broker)
-    assert works(wire(broker, "globex"))
-    first.close()
-    wait_until(lambda: succeeds(lambda: wire(broker)))
+def wait_until_held_up(broker, connections, bystander):
+    """Waits until the broker serves a bystander while it leaves the input of that many connections unread."""
 
+    def are_held_up():
+        before = broker.unread()
+        assert works(bystander)
+        return sum(0 < size == before.get(client) for client, size in broker.unread().items()) >= connections
 
-def test_subscriptions_count_offline_durables(standalone, wire):
-    broker, durable = standalone(tenant_max_subscriptions=2).start(), {"activemq.subscriptionName": "d"}
-    client = wire(broker, hello={"client-id": "c"})
-    client.request("UNSUBSCRIBE", {"id": client.subscribe(TOPIC, durable)})
-    client.subscribe(QUEUE)
-    with pytest.raises(Refused, match="tenant_max_subscriptions = 2"):
-        client.subscribe(TOPIC)
-    assert works(wire(broker, "globex"))
-    client.request("UNSUBSCRIBE", {"id": client.subscribe(TOPIC, durable), **durable})
-    client.subscribe(TOPIC)
+    wait_until(are_held_up, what=f"{connections} connections to be held up")
 
 
 def test_destinations_are_freed_when_unused_or_deleted(standalone, wire):
@@ -60,7 +52,7 @@ def test_destinations_are_freed_when_unused_or_deleted(standalone, wire):
     client.send(f"{QUEUE}.1", "x")
     client.send(f"{QUEUE}.2", "x", persistent="true")
     for third in (f"{QUEUE}.3", "/temp-queue/x"):
-        with pytest.raises(Refused, match="tenant_max_destinations = 2"):
+        with pytest.raises(Refused, match="tenant_max_destinations ?= ?2"):
             client.send(third, "x")
     other = wire(broker, "globex")
     assert works(other)
@@ -73,24 +65,6 @@ def test_destinations_are_freed_when_unused_or_deleted(standalone, wire):
     client.receive()
     client.request("UNSUBSCRIBE", {"id": name})
     wait_until(lambda: succeeds(lambda: client.send(f"{QUEUE}.4", "x")))
-
-
-def test_bytes_refuse_a_whole_transaction_and_are_freed_by_acknowledging(standalone, wire):
-    broker, body = standalone(tenant_max_bytes=25_000).start(), "x" * 10_000
-    client = wire(broker)
-    client.send(QUEUE, body, persistent="true")
-    client.request("BEGIN", {"transaction": "t"})
-    client.send_all(QUEUE, [body] * 2, transaction="t")
-    with pytest.raises(Refused, match="tenant_max_bytes = 25000"):
-        client.request("COMMIT", {"transaction": "t"})
-    client.send(QUEUE, body)
-    with pytest.raises(Refused, match="tenant_max_bytes"):
-        client.send(QUEUE, body)
-    assert works(wire(broker, "globex"))
-    client.subscribe(QUEUE, ack="client")
-    client.ack(client.receive())
-    client.send(QUEUE, body)
-    assert broker.metric("broker_held_messages", tenant="acme") == 2
 
 
 def test_the_rate_is_shared_by_a_tenants_connections_and_holds_up_no_other(standalone, wire):
@@ -109,15 +83,7 @@ def test_a_publisher_waits_for_a_subscriber_that_reads_late(standalone, wire):
     reader.subscribe(TOPIC)
     with ThreadPoolExecutor() as threads:
         sending = threads.submit(writer.send_all, TOPIC, bodies)
-        counts = [0]
-
-        def has_stalled():
-            time.sleep(0.1)
-            counts.append(broker.metric("broker_received_total", tenant="acme"))
-            return counts[-1] == counts[-2] > 0
-
-        wait_until(has_stalled)
-        assert works(wire(broker, "globex"))
+        wait_until_held_up(broker, 1, wire(broker, "globex"))
         stalled_at = broker.metric("broker_received_total", tenant="acme")
         assert reader.texts(len(bodies)) == bodies
         sending.result()
@@ -285,25 +251,18 @@ def half_send(client):
     return client
 
 
-def stays(read):
-    """A figure, once it has stopped changing."""
-    previous = None
-    while (latest := read()) != previous:
-        previous = latest
-        time.sleep(0.3)
-    return latest
-
-
 def test_sixteen_large_frames_are_received_at_once_and_the_rest_wait(standalone, wire):
     broker, body = standalone().start(), b"x" * 8 * MIB
     halfway = [half_send(wire(broker)) for _ in range(15)]
     wire(broker).send(TOPIC, body)
     halfway.append(half_send(wire(broker)))
     assert works(wire(broker), "acme")
+    wait_until(lambda: not any(broker.unread().values()), what="the half-sent frames to be read")
     with ThreadPoolExecutor(30) as threads:
         waiting = [threads.submit(wire(broker).send, TOPIC, body) for _ in range(30)]
         wire(broker, "globex").send("/topic/T.globex.t", body)
-        assert stays(lambda: sum(task.done() for task in waiting)) == 0
+        wait_until_held_up(broker, 30, wire(broker, "globex"))
+        assert not any(task.done() for task in waiting)
         assert broker.memory("VmHWM") < 120 * MIB
         halfway[0].write(b"\0")
         assert [task.result() for task in waiting] == [None] * 30
@@ -323,8 +282,9 @@ def test_large_frames_are_not_piled_up_while_their_tenant_is_paused(standalone, 
     wire(broker).send(TOPIC, body)
     with ThreadPoolExecutor(80) as threads:
         waiting = [threads.submit(wire(broker).send, f"{TOPIC}.unread", body) for _ in range(80)]
-        assert stays(lambda: broker.memory("VmHWM")) < 240 * MIB
-        assert works(wire(broker, "globex")) and not any(task.done() for task in waiting)
+        wait_until_held_up(broker, 80 - 16, wire(broker, "globex"))
+        assert broker.memory("VmHWM") < 240 * MIB
+        assert not any(task.done() for task in waiting)
         for client in stuck:
             client.close()
         assert [task.result() for task in waiting] == [None] * 80
@@ -368,6 +328,7 @@ def test_a_selector_sees_the_first_four_mebibytes_of_a_queue(standalone, wire):
         client.send(QUEUE, str(number).ljust(MIB), n=number)
     client.subscribe(QUEUE, selector="n = 19")
     name = client.subscribe(QUEUE, selector="n = 3")
-    assert client.receive().headers["subscription"] == name and client.poll(0.3) is None
+    assert client.receive().headers["subscription"] == name
+    assert works(client, "acme")
     client.subscribe(QUEUE, selector="n < 19")
-    assert sorted(map(int, client.texts(19))) == [number for number in range(20) if number != 3]
+    assert list(map(int, client.texts(19))) == [number for number in range(20) if number != 3]

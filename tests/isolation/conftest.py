@@ -1,22 +1,23 @@
 """The isolation suite runs each test on every broker, over every protocol that both speak.
 
-To add a broker, give it a row in `BROKERS`: a function that makes it for a region, and its protocols.
+To add a broker, give it a row in `BROKERS`: a function that makes it for a region and settings, and its protocols.
 """
 
 import functools
 from dataclasses import dataclass
 
 import pytest
+from broker.wire import Wire
 
 from harness.activemq import DEBIAN
 from harness.world import World
 
 
 def activemq(version):
-    def make(world, region):
+    def make(world, region, settings):
         extra = () if version == DEBIAN else ("amqp+ssl", "mqtt+ssl")
         listeners = ("ssl", "stomp+ssl", "nio+ssl", "stomp+nio+ssl", "auto+ssl", "auto+nio+ssl", "tcp", *extra)
-        broker = world.activemq(region, version=version, listeners=listeners)
+        broker = world.activemq(region, settings, version=version, listeners=listeners)
         broker.attributes |= {"schedulerSupport": "true", "populateJMSXUserID": "true"}
         broker.other_plugins = "<statisticsBrokerPlugin/>"
         broker.advisories = True
@@ -30,6 +31,23 @@ BROKERS = {
     "activemq-6.3.3": (activemq("6.3.3"), ("jms", "stomp")),
     "activemq-debian": (activemq(DEBIAN), ("jms", "stomp")),
     "standalone": (World.standalone, ("stomp",)),
+}
+
+LIMITS = {"connections": 3, "subscriptions": 3, "destinations": 5, "bytes": 200_000, "rate": 50}
+# The flags of the region and the settings of the broker. A test picks one with `pytest.mark.setup`.
+SETUPS = {
+    "default": ((), {}),
+    "short leaves": (("--leaf-ttl", "6s"), {}),
+    "limited": ((), {f"tenant_max_{quota}": limit for quota, limit in LIMITS.items()}),
+    "named": (
+        (),
+        {
+            "legacy_destinations": "acme=orders,billing.>,VirtualTopic.x,Consumer.A.>;"
+            "globex=VirtualTopic.y,Consumer.B.>",
+            "bridge_tenants": "east/peer=acme,initech",
+            "broker_regions": "order",
+        },
+    ),
 }
 
 
@@ -59,17 +77,19 @@ def sites(tmp_path_factory, jvm):
     with World(None) as everything:
 
         @functools.cache
-        def site(kind, *region_flags):
+        def site(kind, setup):
+            region_flags, settings = SETUPS[setup]
             world = everything.enter_context(World(tmp_path_factory.mktemp(kind), jvm))
             region = world.region("east", *region_flags)
-            return Site(region, BROKERS[kind][0](world, region).start())
+            return Site(region, BROKERS[kind][0](world, region, settings).start())
 
         yield site
 
 
 @pytest.fixture
-def site(sites, kind, protocol):
-    return sites(kind)
+def site(request, sites, kind, protocol):
+    setup = request.node.get_closest_marker("setup")
+    return sites(kind, setup.args[0] if setup else "default")
 
 
 @pytest.fixture
@@ -82,3 +102,13 @@ def dial(world, protocol):
 def connect(site, dial):
     """Connects an agent of a tenant to the site's broker."""
     return lambda tenant, agent="a1", **options: dial(site.broker, site.identity(tenant, agent), **options)
+
+
+@pytest.fixture
+def wire(world, site):
+    """Like `connect`, for tests that write STOMP frames themselves. The keywords are the headers of CONNECT."""
+
+    def connect(tenant="acme", agent="a1", version="1.2", **hello):
+        return world.closing(Wire(site.broker, site.identity(tenant, agent), {"accept-version": version, **hello}))
+
+    return connect

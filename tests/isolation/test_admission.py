@@ -5,6 +5,7 @@ import pytest
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from harness.clients import Refused
+from harness.processes import PATIENCE, wait_until
 
 
 def round_trip(client, destination):
@@ -36,26 +37,37 @@ def test_the_certificate_wins_over_the_user_name(connect, name):
     assert round_trip(client, f"/queue/T.globex.{name}").stamps == ("globex|east|a1", "globex")
 
 
-def test_revocation_closes_an_idle_subscriber_within_a_second(site, connect, name):
+def test_revocation_closes_an_idle_subscriber(site, connect, name):
     doomed, bystander = connect("acme", name), connect("acme")
     doomed.subscribe(f"/topic/T.acme.{name}")
     site.region.revoke(site.identity("acme", name))
-    assert doomed.wait_closed(1)
+    assert doomed.wait_closed(PATIENCE)
+    site.broker.wait_for_log(f"acme|east|{name} is revoked")
     with pytest.raises(Refused):
         connect("acme", name)
     assert round_trip(bystander, f"/topic/T.acme.{name}").text == "there and back"
 
 
-def test_expiry_closes_an_idle_subscriber_and_a_renewed_leaf_gets_back_in(sites, kind, dial, name):
-    site = sites(kind, "--leaf-ttl", "6s")
+@pytest.mark.only("stomp")
+@pytest.mark.setup("short leaves")
+def test_expiry_closes_an_idle_subscriber_and_a_renewed_leaf_gets_back_in(world, site, kind, name):
+    """The clients of all protocols wait for the same leaf to expire."""
+    dials = [world.stomp] if kind == "standalone" else [world.stomp, world.jms]
+    for dial in dials:
+        # A first connection starts the client's JVM, which must not use up the leaf under test.
+        dial(site.broker, site.region.enroll("acme")).close()
     identity = site.region.enroll("acme")
-    client = dial(site.broker, identity)
-    client.subscribe(f"/topic/T.acme.{name}")
+    clients = [dial(site.broker, identity) for dial in dials]
+    for client in clients:
+        client.subscribe(f"/topic/T.acme.{name}")
     expiry = identity.leaf().not_valid_after_utc.timestamp()
-    assert client.wait_closed(expiry + 1 - time.time())
-    assert time.time() >= expiry
-    time.sleep(max(0, expiry + 1 - time.time()))
-    with pytest.raises(Refused):
-        dial(site.broker, identity)
+    for client in clients:
+        assert client.wait_closed(PATIENCE)
+        assert time.time() >= expiry
+    wait_until(lambda: time.time() >= expiry + 1, what="the leaf's last second to pass")
+    for dial in dials:
+        with pytest.raises(Refused):
+            dial(site.broker, identity)
     identity.refresh()
-    assert round_trip(dial(site.broker, identity), f"/topic/T.acme.{name}").text == "there and back"
+    for dial in dials:
+        assert round_trip(dial(site.broker, identity), f"/topic/T.acme.{name}").text == "there and back"

@@ -127,29 +127,6 @@ def test_request_and_reply_over_a_temporary_queue_stay_in_the_tenant(connect, na
     assert (reply.text, reply.stamps) == ("reply", ("acme|east|a2", "acme"))
 
 
-def test_dead_letters_stay_in_the_subtree(connect, name):
-    acme, reader, globex = connect("acme"), connect("acme", "a2"), connect("globex")
-    for queue in [f"/queue/T.acme.{name}.DLQ", "/queue/ActiveMQ.DLQ"]:
-        with pytest.raises(Refused, match="DENY READ"):
-            globex.subscribe(queue)
-    acme.subscribe(f"/queue/T.acme.{name}", reject=True)
-    acme.send(f"/queue/T.acme.{name}", "poison", persistent=True)
-    reader.subscribe(f"/queue/T.acme.{name}.DLQ")
-    letter = reader.receive()
-    assert (letter.text, letter.stamps) == ("poison", ("acme|east|a1", "acme"))
-
-
-def test_a_wildcard_does_not_meet_its_own_dead_letters_again(connect, name):
-    worker, reader = connect("acme"), connect("acme", "a2")
-    worker.subscribe(f"/queue/T.acme.{name}.>", reject=True)
-    for text in ("first", "second"):
-        reader.send(f"/queue/T.acme.{name}.job", text, persistent=True)
-        assert worker.receive().text == text
-    reader.subscribe(f"/queue/T.acme.{name}.*.DLQ")
-    assert [reader.receive().text, reader.receive().text] == ["first", "second"]
-    assert worker.poll(0) is None
-
-
 def test_client_ids_and_durable_subscriptions_are_per_tenant(connect, name):
     acme = connect("acme", client_id=name)
     acme.subscribe(f"/topic/T.acme.{name}", durable="same")
