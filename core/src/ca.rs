@@ -81,6 +81,11 @@ impl<K: KeySigner> RegionCa<K> {
 
     /// Signs a leaf that starts [`BACKDATE`] seconds before `now`.
     pub fn issue(&self, spec: LeafSpec<'_>, now: u64) -> Result<Leaf> {
+        self.issue_in_groups(spec, &crate::Groups::NONE, now)
+    }
+
+    /// Like [`issue`](Self::issue), for an agent in these groups.
+    pub fn issue_in_groups(&self, spec: LeafSpec<'_>, groups: &crate::Groups, now: u64) -> Result<Leaf> {
         let Identity { tenant, region, agent } = spec.identity;
         if *region != self.region {
             let message = format!("the CA of region '{}' cannot issue for region '{region}'", self.region);
@@ -105,6 +110,7 @@ impl<K: KeySigner> RegionCa<K> {
         params.distinguished_name.push(DnType::OrganizationalUnitName, region.as_str());
         params.distinguished_name.push(DnType::OrganizationName, tenant.as_str());
         params.distinguished_name.push(DnType::CustomDnType(cert::UID.to_vec()), spec.uid.as_str());
+        params.custom_extensions.extend(groups.extension());
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyAgreement];

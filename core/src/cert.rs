@@ -11,7 +11,7 @@ use x509_parser::x509::X509Name;
 
 use crate::error::check_size;
 use crate::text::{self, Quoted, serde_as_text, timestamp};
-use crate::{Error, ErrorKind, Fingerprint, Identity, PublicKey, Result, SigningKey, Uid};
+use crate::{Error, ErrorKind, Fingerprint, Groups, Identity, PublicKey, Result, SigningKey, Uid};
 
 /// The most bytes in one certificate or certificate request.
 pub const MAX_CERTIFICATE: usize = 16 << 10;
@@ -121,6 +121,7 @@ pub struct Leaf {
     der: Arc<[u8]>,
     identity: Identity,
     uid: Uid,
+    groups: Groups,
     key: PublicKey,
     validity: Validity,
 }
@@ -132,6 +133,7 @@ impl Leaf {
         Ok(Self {
             identity: identity(certificate.subject())?,
             uid: name(certificate.subject(), "UID", UID)?,
+            groups: Groups::of(&certificate)?,
             key: PublicKey::from_spki(certificate.public_key())?,
             validity: Validity::of(&certificate),
             der: der.into(),
@@ -161,6 +163,11 @@ impl Leaf {
     /// The enrolment that this leaf belongs to.
     pub fn uid(&self) -> &Uid {
         &self.uid
+    }
+
+    /// The groups that the agent's token fixed.
+    pub fn groups(&self) -> &Groups {
+        &self.groups
     }
 
     /// The certified key.

@@ -1,10 +1,12 @@
 //! A node's view of whom to trust: for each region, its CAs, its revocations and the tenants it may speak for.
 
+mod policies;
 mod verify;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub use policies::{Author, Policies, PolicyRecord, PolicyUpdate, Purge};
 use serde::{Deserialize, Serialize};
 pub use verify::{Peer, ServerRegion};
 
@@ -26,6 +28,32 @@ pub struct Update {
     pub cursor: u64,
     /// The regions that changed.
     pub regions: Vec<RegionUpdate>,
+}
+
+/// An [`Update`] with the changes to tenant policies, in one statement of the same type.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct UpdateWithPolicies {
+    /// The cursor that the regions' changes start from.
+    pub since: u64,
+    /// The cursor that they lead to.
+    pub cursor: u64,
+    /// The regions that changed.
+    pub regions: Vec<RegionUpdate>,
+    /// The policies that changed, for a node that asked for them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub policies: Option<PolicyUpdate>,
+}
+
+impl Update {
+    /// This update with changes to tenant policies.
+    pub fn with(self, policies: Option<PolicyUpdate>) -> UpdateWithPolicies {
+        UpdateWithPolicies { since: self.since, cursor: self.cursor, regions: self.regions, policies }
+    }
+}
+
+impl Claims for UpdateWithPolicies {
+    const TYP: &'static str = Update::TYP;
+    const LIMIT: usize = Update::LIMIT;
 }
 
 /// One region in an [`Update`].
@@ -66,15 +94,24 @@ pub struct Bundle {
     cursor: u64,
     own_record: Option<String>,
     regions: HashMap<Region, Arc<RegionTrust>>,
+    /// Whether the node has had policies. They are stored in a file of their own, whose loss must not go unnoticed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_policies: bool,
+    #[serde(skip)]
+    policies: Policies,
 }
 
 impl Bundle {
     /// A bundle that trusts nothing yet, and accepts updates from `region`'s key with fingerprint `key`.
     pub fn new(region: Region, key: Fingerprint) -> Self {
-        Self { version: 1, region, key, cursor: 0, own_record: None, regions: HashMap::new() }
+        let (regions, policies) = Default::default();
+        Self { version: 1, region, key, cursor: 0, own_record: None, regions, has_policies: false, policies }
     }
 
     /// Reads a bundle that [`to_json`](Self::to_json) wrote. The file is trusted, as the key beside it is.
+    ///
+    /// If the node had policies, the bundle admits no tenant until [`with_policies`](Self::with_policies) or an update
+    /// brings them back.
     pub fn from_json(json: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -85,10 +122,11 @@ impl Bundle {
             ErrorKind::Malformed.because(format!("the bundle is damaged: {}", Quoted(&error.to_string())))
         };
         check_version("the bundle", serde_json::from_slice::<Versioned>(json).map_err(damaged)?.version)?;
-        serde_json::from_slice(json).map_err(damaged)
+        let bundle: Self = serde_json::from_slice(json).map_err(damaged)?;
+        Ok(if bundle.has_policies { bundle.with_policies(Policies::missing()) } else { bundle })
     }
 
-    /// The bundle in its stored form.
+    /// The bundle in its stored form, which leaves out the policies.
     pub fn to_json(&self) -> Result<Vec<u8>> {
         let failed = |error| ErrorKind::Internal.because(format!("cannot encode the bundle: {error}"));
         let json = serde_json::to_vec(self).map_err(failed)?;
@@ -130,7 +168,7 @@ impl Bundle {
     ///
     /// An update from before this bundle's cursor is refused as [`Replayed`](ErrorKind::Replayed).
     pub fn apply(&self, signed: &str, now: u64) -> Result<(Self, Vec<Error>)> {
-        let update: Update = statement::verify_pinned(signed, self.key)?;
+        let update: UpdateWithPolicies = statement::verify_pinned(signed, self.key)?;
         if update.cursor < self.cursor || update.since > self.cursor {
             return Err(ErrorKind::Replayed.because(format!(
                 "the update leads from cursor {} to {}, and this bundle is at {}; it was ignored",
@@ -143,7 +181,8 @@ impl Bundle {
                 Arc::make_mut(trust).scope = None;
             }
         }
-        let skipped = update.regions.into_iter().filter_map(|change| next.apply_region(change, now).err()).collect();
+        let mut skipped = update.policies.map_or(Ok(Vec::new()), |policies| next.apply_policies(policies))?;
+        skipped.extend(update.regions.into_iter().filter_map(|change| next.apply_region(change, now).err()));
         Ok((next, skipped))
     }
 

@@ -6,7 +6,7 @@ use super::cache::Cache;
 use super::merkle::Climber;
 use super::{Batch, MAX_SIGNATURE, MAX_SKEW, Message, PROOF_SEPARATOR, bare_name};
 use crate::error::check_size;
-use crate::policy::{Destination, Role, TenantPolicy};
+use crate::policy::{Destination, TenantPolicy};
 use crate::statement::{Claims, Parts, SIGNATURE_TEXT};
 use crate::text::{self, Quoted, timestamp};
 use crate::{Error, ErrorKind, Fingerprint, Identity, Leaf, Peer, Result};
@@ -187,13 +187,14 @@ impl Verifier {
         self.recheck(&signer, when)?;
 
         let who = signer.identity();
-        let foreign = |member: Destination<'_>| {
-            member.name.strip_prefix("T.").is_some_and(|rest| rest.split('.').next() != Some(who.tenant.as_str()))
+        let is_denied = |member: Destination<'_>| {
+            member.name.starts_with("T.") && !self.policy.may_sign(who, signer.leaf().groups(), member.name)
         };
-        let superuser =
-            || self.policy.admit_peer(Peer::clone(&signer.peer)).is_ok_and(|it| it.role() == Role::Superuser);
-        if Destination::queue(&name).members().any(foreign) && !superuser() {
-            let message = format!("{who} signed for {}, which is outside its tenant's subtree", Quoted(&name));
+        if Destination::queue(&name).members().any(is_denied) && !self.policy.is_superuser_peer(&signer.peer) {
+            let message = format!(
+                "{who} signed for {}, which is outside its tenant's subtree and shares, or its groups' rights",
+                Quoted(&name)
+            );
             return Err(ErrorKind::Denied.because(message));
         }
         Ok(signer)

@@ -2,7 +2,8 @@
 
 use super::destination::first_segment;
 use super::principal::Standing;
-use super::{Action, Destination, Kind, Principal, Reason, TenantPolicy};
+use super::rights::Client;
+use super::{Action, Destination, Inspection, Kind, Principal, Reason, TenantPolicy};
 
 const PREFIX: &str = "ActiveMQ.Advisory.";
 /// Advisory topics that name no destination.
@@ -30,8 +31,10 @@ pub enum AdvisorySubject<'a> {
     Destination(Destination<'a>),
     /// A message on this destination, whose headers the advisory repeats.
     Message(Destination<'a>),
-    /// A client's connection, or a temporary destination that it made.
+    /// A client's connection.
     Client(&'a Principal),
+    /// A temporary destination that this client made.
+    Temporary(&'a Principal),
 }
 
 pub(super) fn is_advisory(member: Destination<'_>) -> bool {
@@ -45,7 +48,11 @@ impl TenantPolicy {
         match (&who.standing, subject) {
             (Standing::Local | Standing::Superuser(_), _) => true,
             (Standing::Tenant(me), AdvisorySubject::Client(client)) => {
-                client.identity().is_some_and(|client| client.tenant == me.tenant)
+                client.identity() == Some(me)
+                    || self.decide_inspection(who, Inspection::Connection(client)).is_allowed()
+            }
+            (Standing::Tenant(me), AdvisorySubject::Temporary(creator)) => {
+                creator.identity().is_some_and(|creator| creator.tenant == me.tenant)
             }
             (
                 Standing::Tenant(me),
@@ -53,22 +60,25 @@ impl TenantPolicy {
             ) => {
                 let mut members = destination.members().peekable();
                 let own = members.peek().is_some() && members.all(|it| self.owner(it.name) == Some(me.tenant.as_str()));
-                own && (matches!(subject, AdvisorySubject::Destination(_)) || allowed(Action::Read, destination))
+                let uses =
+                    || self.reads_whole_subtree(Client::new(me, who.groups())) || allowed(Action::Create, destination);
+                own && (matches!(subject, AdvisorySubject::Destination(_)) && uses()
+                    || allowed(Action::Read, destination))
             }
             // A bridge learns of demand this way, so it hears of a composite if it carries any member.
             (Standing::Bridge(..), AdvisorySubject::Destination(destination)) => {
                 destination.members().any(|member| allowed(Action::Read, member))
             }
-            (Standing::Bridge(..), AdvisorySubject::Message(_) | AdvisorySubject::Client(_)) => false,
+            (Standing::Bridge(..), _) => false,
         }
     }
 
     /// Decides the subscription to an advisory topic. Each message on it must still pass [`Self::may_see`].
-    pub(super) fn advisory_topic(&self, who: &Principal, action: Action, topic: Destination<'_>) -> Reason {
+    pub(super) fn advisory_topic(&self, agent: Option<Client<'_>>, action: Action, topic: Destination<'_>) -> Reason {
         if action != Action::Read {
             return Reason::AdvisoryWrite;
         }
-        let Standing::Tenant(me) = &who.standing else {
+        let Some(me) = agent else {
             return Reason::Advisory;
         };
         let (event, rest) = first_segment(&topic.name[PREFIX.len()..]);
@@ -79,7 +89,7 @@ impl TenantPolicy {
             Some((kind, Some(name))) => match self.owner(name) {
                 Some(owner) => {
                     let real = EVENTS.contains(&event) && matches!(kind, "Queue" | "Topic");
-                    owner == me.tenant.as_str() && (real || topic.is_wildcard())
+                    owner == me.tenant && (real || topic.is_wildcard())
                 }
                 None => topic.is_wildcard(),
             },

@@ -106,7 +106,9 @@ impl TenantPolicy {
 
     pub(super) fn for_bridge(&self, tenants: &TenantSet, member: Destination<'_>) -> Reason {
         match self.place(member.name) {
-            Place::Subtree { tenant, .. } | Place::Named(tenant) if tenants.contains(tenant) => Reason::Carried,
+            Place::Subtree { tenant, .. } | Place::Named(tenant) if tenants.contains(tenant) => {
+                if self.bundle.is_removed(tenant) { Reason::Removed } else { Reason::Carried }
+            }
             Place::FlatInbox { .. } | Place::Shared if *tenants != TenantSet::NONE => Reason::Shared,
             Place::Nowhere if member.is_wildcard() => Reason::Filtered,
             _ => Reason::NotCarried,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Principal;
+use super::{Destination, Principal};
 use crate::text::Quoted;
 
 /// What a client wants from a destination.
@@ -51,7 +51,7 @@ macro_rules! reasons {
         }
 
         impl Reason {
-            fn allows(self) -> bool {
+            pub(super) fn allows(self) -> bool {
                 matches!(self, $(Self::$allow)|*)
             }
 
@@ -83,6 +83,9 @@ reasons! {
         CopyWithinTenant: "a copy that stays with its tenant",
         CopyForSuperusers: "a copy that only superusers can read",
         Forward: "a forward that the operator configured",
+        GroupRight: "a right of one of the agent's groups",
+        Share: "a share that the owner gives to the agent's tenant",
+        Reply: "the answer to a guest's request",
     }
     deny {
         OutsideSubtree: "outside the tenant's subtree; use a name that starts with `T.<tenant>.`",
@@ -102,6 +105,18 @@ reasons! {
         Repeats: "a repeating schedule would outlive a revocation; schedule one delivery at a time",
         StampMismatch: "the message's tenant stamp disagrees with its destination",
         CopyToOtherTenant: "the copy would land where a tenant reads it that may not read the original",
+        OutsideGroups: "no right of the agent's groups covers it, and a wildcard must lie within one right; ask the \
+                        operator to add one to the tenant's policy",
+        UndefinedGroups: "no policy defines the agent's groups, so it has only its inbox and temporary destinations; \
+                          ask the operator to define them with `tenantry tenant apply`",
+        GuestDelete: "a guest cannot delete or purge what is shared with it",
+        NeverShared: "a share never covers its owner's inboxes or dead letters",
+        Removed: "the tenant has been removed",
+        NotOneName: "this takes one full name, with no wildcard, comma or option",
+        NotDeadLetters: "only a dead-letter queue is replayed; give a name that ends in `.DLQ`",
+        ReplayElsewhere: "a dead letter goes back only to a queue or topic of its own tenant",
+        HiddenConnections: "connections are shown only to an agent that may read its tenant's whole subtree",
+        BridgeInspects: "a broker's certificate carries messages and cannot look inside; use an agent's or a superuser's",
     }
 }
 
@@ -117,6 +132,18 @@ impl fmt::Display for Reason {
 pub struct Decision(pub(super) Reason);
 
 impl Decision {
+    /// The first denial among the members of a destination, or else the last member's reason.
+    pub(super) fn for_each<'a>(destination: Destination<'a>, decide: impl Fn(Destination<'a>) -> Reason) -> Self {
+        let mut reason = Reason::Malformed;
+        for member in destination.members() {
+            reason = decide(member);
+            if !reason.allows() {
+                break;
+            }
+        }
+        Self(reason)
+    }
+
     /// Whether the action may go ahead.
     pub fn is_allowed(self) -> bool {
         self.0.allows()

@@ -3,16 +3,26 @@
 //! A broker [admits](TenantPolicy::admit) each connection once, [decides](TenantPolicy::decide) each operation, and
 //! [rechecks](TenantPolicy::recheck) live connections when the bundle changes and as time passes. Whenever a wildcard
 //! subscription meets an existing destination, the broker also decides [`Action::Read`] on that destination.
+//!
+//! When the [revision](TenantPolicy::revision) changes, the broker forgets the decisions that it remembers, and decides
+//! every subscription again, [offline durable ones](TenantPolicy::decide_durable) included.
 
 mod advisory;
 mod bridges;
 mod copies;
 mod decision;
 mod destination;
+mod durable;
+mod file;
+mod inspection;
 mod legacy;
+mod pattern;
 mod principal;
 pub mod properties;
 mod quota;
+mod replies;
+mod rights;
+mod rules;
 mod settings;
 
 use std::sync::Arc;
@@ -23,12 +33,20 @@ pub use copies::{COMMON_DEAD_LETTER_QUEUE, CopyKind};
 pub use decision::{Action, Decision, Operation, Reason};
 use destination::first_segment;
 pub use destination::{Destination, Kind, MAX_DESTINATION};
+pub use durable::Holder;
+pub use file::{MAX_GROUPS, MAX_GUESTS, MAX_POLICY_FILE, MAX_RULES, MAX_SHARES, PolicyFile};
+pub use inspection::Inspection;
+pub use pattern::Pattern;
 use principal::Standing;
 pub use principal::{Principal, Role};
 pub use quota::{Limits, OverQuota, Quota};
+pub use replies::{MAX_REPLY_GRANTS, REPLY_SECONDS, ReplyGrant, ReplyGrants, ReplyTo};
+use rights::Client;
+pub use rules::{Rights, Rules, Share, Subject};
 pub use settings::{Mode, Settings};
 
-use crate::{Bundle, ErrorKind, Fingerprint, Identity, Result, Tenant, names};
+use crate::bundle::Purge;
+use crate::{Bundle, ErrorKind, Fingerprint, Result, Tenant, names};
 
 /// The message property that names the tenant of a message's destination.
 pub const TENANT_PROPERTY: &str = properties::TENANT;
@@ -97,34 +115,71 @@ impl TenantPolicy {
         &self.bundle
     }
 
-    /// Decides one operation. A composite needs every member. It allocates nothing, and only a bridge's
-    /// cost grows with the number of tenants, by their logarithm.
+    /// A number that differs whenever rights, limits, suspensions or purges may differ.
+    pub fn revision(&self) -> u64 {
+        // Both cursors only rise. The bundle's own counts because regions and their scopes bear on rights.
+        self.bundle.cursor().wrapping_add(self.bundle.policies().cursor())
+    }
+
+    /// What a tenant may use: the limits in its policy, and the broker's settings for those that it leaves out.
+    pub fn limits(&self, tenant: &str) -> Limits {
+        let broker = self.settings.limits();
+        self.rules(tenant).filter(|_| names::is_tenant(tenant)).map_or(broker, |rules| rules.over(broker))
+    }
+
+    /// The latest purge of each name that the broker's own region has ever purged. A broker carries out those whose
+    /// number it has not stored yet, before it admits anyone under this policy.
+    pub fn purges(&self) -> impl Iterator<Item = (&Tenant, Purge)> {
+        self.bundle.purges()
+    }
+
+    /// Decides one operation. A composite needs every member. It allocates nothing, and its cost grows with the
+    /// number of tenants by no more than their logarithm.
     ///
     /// A temporary destination is denied here, since its name says nothing: use
     /// [`decide_temporary`](Self::decide_temporary).
     pub fn decide(&self, who: &Principal, action: Action, destination: Destination<'_>) -> Decision {
-        let decide = |member: Destination<'_>| {
-            Decision(match &who.standing {
-                Standing::Local => Reason::Local,
-                _ if destination.name.len() > MAX_DESTINATION => Reason::TooLong,
-                Standing::Superuser(_) => Reason::Superuser,
-                _ if member.kind == Kind::Temporary => self.decide_temporary(who, action, Creator::Unknown).0,
-                _ if !member.is_well_formed() => Reason::Malformed,
-                _ if member.name == NO_REPLY_ACROSS_BRIDGE => Reason::TemporaryAcrossBridge,
-                _ if advisory::is_advisory(member) => self.advisory_topic(who, action, member),
-                _ if member.is_wildcard() && action != Action::Read => Reason::WildcardWrite,
-                Standing::Tenant(identity) => self.for_tenant(identity, action, member),
-                Standing::Bridge(_, tenants) => self.for_bridge(tenants, member),
-            })
-        };
-        let mut decision = Decision(if who.role() == Role::Local { Reason::Local } else { Reason::Malformed });
-        for member in destination.members() {
-            decision = decide(member);
-            if !decision.is_allowed() {
-                break;
-            }
+        if who.role() == Role::Local {
+            return Decision(Reason::Local);
         }
-        decision
+        Decision::for_each(destination, |member| match &who.standing {
+            Standing::Tenant(identity) => {
+                self.for_agent(Client::new(identity, who.groups()), action, destination, member)
+            }
+            _ if destination.name.len() > MAX_DESTINATION => Reason::TooLong,
+            Standing::Local => Reason::Local,
+            Standing::Superuser(_) => Reason::Superuser,
+            _ if member.kind == Kind::Temporary => Reason::TemporaryAcrossBridge,
+            Standing::Bridge(_, tenants) => {
+                self.by_form(None, action, member).unwrap_or_else(|| self.for_bridge(tenants, member))
+            }
+        })
+    }
+
+    /// Decides one `member` of `destination` for an agent.
+    fn for_agent(
+        &self,
+        me: Client<'_>,
+        action: Action,
+        destination: Destination<'_>,
+        member: Destination<'_>,
+    ) -> Reason {
+        match member.kind {
+            _ if destination.name.len() > MAX_DESTINATION => Reason::TooLong,
+            Kind::Temporary => Reason::ForeignTemporary,
+            _ => self.by_form(Some(me), action, member).unwrap_or_else(|| self.for_tenant(me, action, member).reason),
+        }
+    }
+
+    /// The reason that follows from the form of a single name, whoever owns it, for an agent or else a bridge.
+    fn by_form(&self, agent: Option<Client<'_>>, action: Action, member: Destination<'_>) -> Option<Reason> {
+        Some(match member.name {
+            _ if !member.is_well_formed() => Reason::Malformed,
+            NO_REPLY_ACROSS_BRIDGE => Reason::TemporaryAcrossBridge,
+            _ if advisory::is_advisory(member) => self.advisory_topic(agent, action, member),
+            _ if member.is_wildcard() && action != Action::Read => Reason::WildcardWrite,
+            _ => return None,
+        })
     }
 
     /// Decides an operation on a temporary destination: its creator reads, and its creator's tenant writes.
@@ -210,33 +265,5 @@ impl TenantPolicy {
             None if names::is_tenant(first) => Place::Named(first),
             None => Place::Nowhere,
         }
-    }
-
-    fn for_tenant(&self, me: &Identity, action: Action, member: Destination<'_>) -> Reason {
-        let inbox = |region: &str, agent: &str| match action {
-            _ if region == me.region.as_str() && agent == me.agent.as_str() => Reason::OwnInbox,
-            Action::Write | Action::Create => Reason::WriteToInbox,
-            Action::Read | Action::Delete => Reason::PeerInbox,
-        };
-        match self.place(member.name) {
-            Place::Subtree { tenant, below } if tenant == me.tenant.as_str() => {
-                let (first, _) = first_segment(below);
-                match first.split_once('_') {
-                    _ if member.kind == Kind::Topic => Reason::OwnSubtree,
-                    _ if first == "*" || first == ">" => Reason::DrainsInboxes,
-                    Some((region, agent)) if self.is_known(region, me) => inbox(region, agent),
-                    _ => Reason::OwnSubtree,
-                }
-            }
-            Place::Named(tenant) if tenant == me.tenant.as_str() => Reason::OwnName,
-            Place::FlatInbox { region, agent } if region == me.region.as_str() => inbox(region, agent),
-            Place::Shared => Reason::Shared,
-            _ => Reason::OutsideSubtree,
-        }
-    }
-
-    fn is_known(&self, region: &str, me: &Identity) -> bool {
-        let mut named = [self.bundle.region(), &me.region].into_iter().chain(&self.settings.regions);
-        self.bundle.get(region).is_some() || named.any(|known| known.as_str() == region)
     }
 }

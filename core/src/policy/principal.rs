@@ -5,8 +5,9 @@ use std::fmt;
 use subtle::ConstantTimeEq;
 
 use super::TenantPolicy;
+use super::rights::Client;
 use crate::cert::{self, Validity};
-use crate::{ErrorKind, Fingerprint, Identity, Peer, Result, Tenant, TenantSet};
+use crate::{ErrorKind, Fingerprint, Groups, Identity, Peer, Result, Tenant, TenantSet};
 
 /// What a connection may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +45,7 @@ pub(super) enum Standing {
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Proof {
     Leaf(Peer),
-    OtherPki(Validity),
+    OtherPki(Validity, Groups),
     None,
 }
 
@@ -81,6 +82,20 @@ impl Principal {
         }
     }
 
+    /// The groups that the certificate names.
+    pub fn groups(&self) -> &Groups {
+        match &self.proof {
+            Proof::Leaf(peer) => peer.leaf().groups(),
+            Proof::OtherPki(_, groups) => groups,
+            Proof::None => &Groups::NONE,
+        }
+    }
+
+    /// The agent whose rights are looked up, if the role is [`Role::Tenant`].
+    pub(super) fn client(&self) -> Option<Client<'_>> {
+        self.identity().filter(|_| self.role() == Role::Tenant).map(|identity| Client::new(identity, self.groups()))
+    }
+
     /// The tenants that a bridge carries.
     pub fn carries(&self) -> Option<&TenantSet> {
         match &self.standing {
@@ -93,7 +108,7 @@ impl Principal {
     pub fn not_after(&self) -> Option<u64> {
         match &self.proof {
             Proof::Leaf(peer) => Some(peer.leaf().validity().not_after),
-            Proof::OtherPki(validity) => Some(validity.not_after),
+            Proof::OtherPki(validity, _) => Some(validity.not_after),
             Proof::None => None,
         }
     }
@@ -130,7 +145,8 @@ impl TenantPolicy {
             Some(leaf) if !self.settings.regional_ca => {
                 let (identity, validity) = cert::claims(leaf.as_ref())?;
                 validity.check(&identity, now)?;
-                Ok(Principal { standing: self.standing(&identity)?, proof: Proof::OtherPki(validity) })
+                let groups = Groups::of(&cert::parse(leaf.as_ref())?)?;
+                self.let_in(self.standing(&identity, &groups)?, Proof::OtherPki(validity, groups))
             }
             _ => self.admit_peer(self.bundle.verify(chain, now)?),
         }
@@ -138,7 +154,34 @@ impl TenantPolicy {
 
     /// Admits a peer that has already been verified.
     pub fn admit_peer(&self, peer: Peer) -> Result<Principal> {
-        Ok(Principal { standing: self.standing(peer.identity())?, proof: Proof::Leaf(peer) })
+        self.let_in(self.standing(peer.identity(), peer.leaf().groups())?, Proof::Leaf(peer))
+    }
+
+    /// Whether a peer would be a superuser here.
+    pub(crate) fn is_superuser_peer(&self, peer: &Peer) -> bool {
+        matches!(self.standing(peer.identity(), peer.leaf().groups()), Ok(Standing::Superuser(_)))
+    }
+
+    fn let_in(&self, standing: Standing, proof: Proof) -> Result<Principal> {
+        let who = Principal { standing, proof };
+        if who.role() == Role::Tenant && self.bundle.policies().is_incomplete() {
+            return Err(ErrorKind::Unavailable
+                .because("the tenant policies have not all been fetched from the region yet; try again shortly"));
+        }
+        self.check_tenant(&who).map(|()| who)
+    }
+
+    /// Refuses a client whose tenant is suspended or removed.
+    fn check_tenant(&self, who: &Principal) -> Result<()> {
+        let Some(tenant) = who.identity().map(|it| &it.tenant).filter(|it| it.is_ordinary()) else { return Ok(()) };
+        if let Some(record) = self.bundle.policy_of(tenant.as_str()).filter(|record| record.removed) {
+            let message = format!("tenant '{tenant}' has been removed by region '{}'; ask its operator", record.region);
+            return Err(ErrorKind::Revoked.because(message));
+        }
+        self.bundle.suspended_by(tenant.as_str()).map_or(Ok(()), |region| {
+            let message = format!("tenant '{tenant}' is suspended by region '{region}'; ask its operator to resume it");
+            Err(ErrorKind::Denied.because(message))
+        })
     }
 
     /// Admits a client that has no certificate, by the identity in its user name and the shared secret.
@@ -157,16 +200,17 @@ impl TenantPolicy {
         if self.is_superuser_tenant(&identity.tenant) {
             return Err(ErrorKind::Denied.because("a superuser needs a certificate"));
         }
-        Ok(Principal { standing: Standing::Tenant(identity), proof: Proof::None })
+        self.let_in(Standing::Tenant(identity), Proof::None)
     }
 
     /// Judges a live connection again. An error means that the broker must close it.
     ///
     /// A connection ends as its leaf's last second begins, so that a broker that looks often has closed it in time.
     pub fn recheck(&self, who: &Principal, now: u64) -> Result<()> {
+        self.check_tenant(who)?;
         match (&who.proof, who.identity()) {
             (Proof::Leaf(peer), _) => self.bundle.recheck(peer, now)?,
-            (Proof::OtherPki(validity), Some(identity)) => validity.check(identity, now)?,
+            (Proof::OtherPki(validity, _), Some(identity)) => validity.check(identity, now)?,
             _ => return Ok(()),
         }
         match &who.standing {
@@ -184,7 +228,7 @@ impl TenantPolicy {
         self.settings.superuser_tenants.contains(tenant)
     }
 
-    fn standing(&self, identity: &Identity) -> Result<Standing> {
+    pub(super) fn standing(&self, identity: &Identity, groups: &Groups) -> Result<Standing> {
         if identity.tenant.is_broker() {
             return Ok(Standing::Bridge(identity.clone(), self.carried_for(identity)));
         }
@@ -196,7 +240,8 @@ impl TenantPolicy {
         }
         let own = identity.region == *self.bundle.region();
         if self.settings.superuser_regions.as_ref().map_or(own, |regions| regions.contains(&identity.region)) {
-            return Ok(Standing::Superuser(identity.clone()));
+            // Groups only ever narrow what a leaf may do, so one that has any is no superuser.
+            return Ok(if groups.is_empty() { Standing::Superuser } else { Standing::Tenant }(identity.clone()));
         }
         // As a mere tenant it would still reach the subtree that the real superusers use.
         Err(ErrorKind::OutOfScope.because(format!(

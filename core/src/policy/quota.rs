@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::Role;
 use crate::{Error, ErrorKind};
 
@@ -9,7 +11,8 @@ use crate::{Error, ErrorKind};
 const MAX_QUARANTINE_BYTES: u64 = 64 << 20;
 
 /// One of the things that a tenant's limits count.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Quota {
     /// Open connections.
     Connections,
@@ -36,6 +39,11 @@ impl Quota {
             Self::Bytes => "tenant_max_bytes",
             Self::Rate => "tenant_max_rate",
         }
+    }
+
+    /// Its key in the `[limits]` of a policy file.
+    pub fn key(self) -> &'static str {
+        &self.setting()["tenant_max_".len()..]
     }
 
     /// Whether a client in this role is refused at the limit.

@@ -3,16 +3,21 @@
 mod admission;
 mod bridges;
 mod copies;
+mod files;
+mod groups;
+mod live;
 mod messages;
 mod properties;
+mod replies;
 mod settings;
+mod shares;
 mod table;
 
 use std::sync::Arc;
 
-use tenantry_core::bundle::{RegionUpdate, Update};
+use tenantry_core::bundle::{Author, PolicyRecord, PolicyUpdate, RegionUpdate, Update};
 use tenantry_core::ca::{LeafSpec, RegionCa};
-use tenantry_core::policy::{Action, Destination, Principal, Reason, Role, Settings, TenantPolicy};
+use tenantry_core::policy::{Action, Destination, PolicyFile, Principal, Reason, Role, Settings, TenantPolicy};
 use tenantry_core::record::{Record, Revocations};
 use tenantry_core::{Bundle, Identity, Leaf, SigningKey, Uid, statement};
 
@@ -35,12 +40,19 @@ impl Mesh {
         }
     }
 
+    /// A leaf for `tenant|region|agent`, which a space and its groups may follow.
     fn leaf(&self, identity: &str) -> Leaf {
+        self.leaf_for(identity, &SigningKey::generate().unwrap())
+    }
+
+    fn leaf_for(&self, identity: &str, key: &SigningKey) -> Leaf {
+        let (identity, groups) = identity.split_once(' ').unwrap_or((identity, ""));
         let identity: Identity = identity.parse().unwrap();
-        let key = SigningKey::generate().unwrap();
         let uid = Uid::random().unwrap();
         let spec = LeafSpec { identity: &identity, uid: &uid, key: key.public(), hosts: &[], lifetime: LIFETIME };
-        self.cas[usize::from(identity.region.as_str() == "west")].issue(spec, NOW).unwrap()
+        self.cas[usize::from(identity.region.as_str() == "west")]
+            .issue_in_groups(spec, &groups.parse().unwrap(), NOW)
+            .unwrap()
     }
 
     fn bundle(&self, west_scope: &str, revoked: &[&Leaf]) -> Bundle {
@@ -70,9 +82,49 @@ impl Mesh {
         policy(settings, self.bundle("acme,globex,cresco-system", &[]))
     }
 
+    /// A broker of `east`, which has applied these policy files.
+    fn governed(&self, files: &[&str]) -> TenantPolicy {
+        self.change(&self.policy(&[]), &files.iter().map(|file| record("east", file)).collect::<Vec<_>>())
+    }
+
+    /// An update that brings these records, each signed by the region that it names. `east` follows `west`.
+    fn policy_update(&self, bundle: &Bundle, records: &[PolicyRecord]) -> PolicyUpdate {
+        let (since, cursor) = (bundle.policies().cursor(), bundle.policies().cursor() + 1);
+        let sign = |record: &PolicyRecord| {
+            let key = &self.keys[usize::from(record.region.as_str() == "west")];
+            statement::sign_with_key(record, key).unwrap().into()
+        };
+        let follows = Some(Author { region: "west".parse().unwrap(), key: self.keys[1].public().fingerprint() });
+        let signed = records.iter().map(sign).collect();
+        PolicyUpdate { since, cursor, head: cursor, follows, signed, ..PolicyUpdate::default() }
+    }
+
+    fn signed_update(&self, policies: PolicyUpdate) -> String {
+        let update = Update { since: 1, cursor: 1, regions: Vec::new() }.with(Some(policies));
+        statement::sign_with_key(&update, &self.keys[0]).unwrap()
+    }
+
+    /// The same broker after these records have arrived.
+    fn change(&self, before: &TenantPolicy, records: &[PolicyRecord]) -> TenantPolicy {
+        let update = self.signed_update(self.policy_update(before.bundle(), records));
+        let (bundle, skipped) = before.bundle().apply(&update, NOW).unwrap();
+        assert_eq!(skipped, []);
+        TenantPolicy::new(before.settings().clone().into(), bundle.into())
+    }
+
     fn admit(&self, policy: &TenantPolicy, identity: &str) -> Principal {
         policy.admit(&[self.leaf(identity).der()], NOW).unwrap()
     }
+}
+
+fn record(region: &str, file: &str) -> PolicyRecord {
+    let PolicyFile { subject, rules, .. } = PolicyFile::parse(file.as_bytes()).unwrap();
+    PolicyRecord { policy: Some(rules), ..PolicyRecord::new(region.parse().unwrap(), subject) }
+}
+
+/// A record with no policy, to be made a suspension or a tombstone.
+fn blank(region: &str, tenant: &str) -> PolicyRecord {
+    PolicyRecord::new(region.parse().unwrap(), tenant.parse().unwrap())
 }
 
 fn policy(settings: &[(&str, &str)], bundle: Bundle) -> TenantPolicy {

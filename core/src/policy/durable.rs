@@ -1,0 +1,119 @@
+//! Durable subscriptions, which collect messages while their client is away and so are judged without it.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::principal::Standing;
+use super::rights::Client;
+use super::{Action, Decision, Destination, Principal, Reason, TenantPolicy};
+use crate::text::{Quoted, serde_as_text};
+use crate::{Error, ErrorKind, Groups, Identity, Result, Tenant};
+
+/// Who made a durable subscription, in a form that a broker stores with it. It proves nothing: it can only keep a
+/// subscription collecting, and whoever resumes that subscription is judged by its own certificate.
+///
+/// It prints and parses as one line of ASCII: `1 agent acme|east|a1 billing,sensors`, `1 tenant acme` or `1 local`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holder(Made);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Made {
+    ByAgent(Identity, Groups),
+    ByTenant(Tenant),
+    Locally,
+}
+
+impl Holder {
+    /// The holder of a subscription that was stored with only its tenant. It counts as an agent with no group, whose
+    /// names fill every placeholder.
+    pub fn of_tenant(tenant: Tenant) -> Self {
+        Self(Made::ByTenant(tenant))
+    }
+
+    /// The holder's tenant, unless it is a bridge or a local client.
+    pub fn tenant(&self) -> Option<&Tenant> {
+        match &self.0 {
+            Made::ByAgent(Identity { tenant, .. }, _) | Made::ByTenant(tenant) => {
+                tenant.is_ordinary().then_some(tenant)
+            }
+            Made::Locally => None,
+        }
+    }
+}
+
+impl From<&Principal> for Holder {
+    fn from(who: &Principal) -> Self {
+        Self(who.identity().map_or(Made::Locally, |identity| Made::ByAgent(identity.clone(), who.groups().clone())))
+    }
+}
+
+impl FromStr for Holder {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(Self(match text.splitn(4, ' ').collect::<Vec<_>>()[..] {
+            ["1", "agent", identity] => Made::ByAgent(identity.parse()?, Groups::NONE),
+            ["1", "agent", identity, groups] => Made::ByAgent(identity.parse()?, groups.parse()?),
+            ["1", "tenant", tenant] => Made::ByTenant(tenant.parse()?),
+            ["1", "local"] => Made::Locally,
+            _ => {
+                let message = format!("this release cannot read the subscriber {}; upgrade Tenantry", Quoted(text));
+                return Err(ErrorKind::UnsupportedVersion.because(message));
+            }
+        }))
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Made::ByAgent(identity, groups) if groups.is_empty() => write!(f, "1 agent {identity}"),
+            Made::ByAgent(identity, groups) => write!(f, "1 agent {identity} {groups}"),
+            Made::ByTenant(tenant) => write!(f, "1 tenant {tenant}"),
+            Made::Locally => f.write_str("1 local"),
+        }
+    }
+}
+
+serde_as_text!(Holder);
+
+impl TenantPolicy {
+    /// Decides whether a durable subscription to `topic` may go on. If it is denied, the broker ends the subscription
+    /// and drops what it holds. For a wildcard, it also decides each topic that matches.
+    ///
+    /// Only a narrowed right ends one. A tenant that is suspended, or removed without a purge, keeps those on its own
+    /// topics; and a bridge keeps its own, since what it carries is decided whenever it connects.
+    pub fn decide_durable(&self, holder: &Holder, topic: Destination<'_>) -> Decision {
+        let me = match &holder.0 {
+            Made::Locally => return Decision(Reason::Local),
+            _ if holder.tenant().is_none() => return Decision(Reason::Relay),
+            Made::ByAgent(identity, groups) => Client::new(identity, groups),
+            Made::ByTenant(tenant) => Client { tenant: tenant.as_str(), identity: None, groups: &Groups::NONE },
+        };
+        if self.is_superuser(holder) {
+            return Decision(Reason::Superuser);
+        }
+        Decision::for_each(topic, |member| match self.for_agent(me, Action::Read, topic, member) {
+            Reason::Removed if self.owner(member.name) == Some(me.tenant) => Reason::OwnSubtree,
+            reason => reason,
+        })
+    }
+
+    /// The tenant against whose `bytes` the messages that a durable subscription holds from the single `topic` count:
+    /// a guest pays for its own subscription, and otherwise the topic's owner does.
+    pub fn durable_account<'a>(&'a self, holder: &'a Holder, topic: &'a str) -> Option<&'a str> {
+        let subscriber = holder.tenant().map(Tenant::as_str);
+        match self.owner(topic) {
+            Some(owner) if subscriber.is_none() || self.is_superuser(holder) => Some(owner),
+            _ => subscriber,
+        }
+    }
+
+    fn is_superuser(&self, holder: &Holder) -> bool {
+        match &holder.0 {
+            Made::ByAgent(identity, groups) => matches!(self.standing(identity, groups), Ok(Standing::Superuser(_))),
+            Made::ByTenant(tenant) => self.settings.superuser_tenants.contains(tenant),
+            Made::Locally => false,
+        }
+    }
+}
