@@ -13,7 +13,9 @@ def test_the_demo_allows_denies_serves_and_clears_up(world):
     ports = {name: free_port() for name in ("REGION_PORT", "OPENWIRE_PORT", "STOMP_PORT")}
     demo = Server(world.dir / "demo")
     environment = os.environ | {name: str(port) for name, port in ports.items()}
-    demo.spawn([ROOT / "demo" / "run"], "Serving until Ctrl-C", env=environment, start_new_session=True)
+    # A background job starts with SIGINT ignored, and a shell script cannot trap a signal that it inherits as ignored.
+    command = ["env", "--default-signal=INT", ROOT / "demo" / "run"]
+    demo.spawn(command, "Serving until Ctrl-C", env=environment, start_new_session=True)
     try:
         output = demo.ready().log()
         assert re.findall(r"^  (allowed|denied)", output, re.M) == ["allowed", "denied", "denied", "denied", "allowed"]
