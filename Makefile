@@ -4,6 +4,8 @@ PROFILE ?= dev
 OUT := target/$(patsubst dev,debug,$(PROFILE))
 VENV := build/venv
 PYTHON := $(VENV)/bin/python
+# .ci/run installs cargo-deny here if the machine lacks it.
+CARGO_DENY := $(or $(wildcard build/tools/bin/cargo-deny),cargo deny)
 export TENANTRY_OUT := $(abspath $(OUT))
 
 .PHONY: build rust test lint check bench dist package clean
@@ -24,6 +26,7 @@ test: lint check
 
 lint:: $(VENV)/ready
 	cargo fmt --check
+	$(CARGO_DENY) --locked check licenses bans sources
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
