@@ -101,7 +101,7 @@ pub(crate) fn texts(given: Option<&Bound<'_, PyAny>>) -> PyResult<Vec<String>> {
     if given.is_instance_of::<PyString>() {
         return Err(PyTypeError::new_err("give a list of str, not one str"));
     }
-    // It has a length, so it ends.
+    // Asking for the length refuses a generator, which might never end.
     given.len()?;
     let mut texts = Vec::new();
     for text in given.try_iter()? {

@@ -144,7 +144,7 @@ impl Node {
 
     /// One signature for each body, at the cost of one in all. Each verifies alone.
     fn sign_batch(&self, py: Python<'_>, bodies: &Bound<'_, PyAny>, destination: &str) -> PyResult<Vec<String>> {
-        // An iterator may never end.
+        // An iterator may never end, so only one item past the limit is taken from it.
         let bodies = bodies.try_iter()?.take(MAX_BATCH + 1).map(|body| bytes(&body?)).collect::<PyResult<Vec<_>>>()?;
         if bodies.len() > MAX_BATCH {
             let message = format!("the batch has too many bodies; the limit is {MAX_BATCH}");

@@ -82,6 +82,15 @@ def test_a_token_file_enrols_once_under_one_name(command, tmp_path, east):
     assert token[60:90] not in command("enroll", "a2", "--agent", "a2", "--token-file", token, status=1)
 
 
+def test_a_reader_that_has_left_is_reported_once(program, a1):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as closed:
+        line = [*program, "login", "--dir", a1.directory, "--audience", "mq"]
+        done = subprocess.run(line, stdout=closed, stderr=subprocess.PIPE, text=True, timeout=PATIENCE)
+    assert done.returncode == 1 and done.stderr.count("Broken pipe") == 1
+
+
 def test_a_login_is_new_each_time_and_is_no_signature(command, a1):
     first, second = (command("login", a1.directory, "--audience", DEST).decode() for _ in range(2))
     assert first != second

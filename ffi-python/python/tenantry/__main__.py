@@ -108,7 +108,7 @@ def _run(args: argparse.Namespace) -> None:
         if sys.stdout.isatty():
             raise InvalidArgumentError("invalid_argument", "a sealed message is binary; redirect it to a file")
         # A name wins over a file of that name, so that the working directory cannot change who reads a message.
-        recipients = [it if _NAME.fullmatch(it) else _read(it, _MAX_TEXT) for it in args.to]
+        recipients = [it if _NAME.fullmatch(it.strip()) else _read(it, _MAX_TEXT) for it in args.to]
         sys.stdout.buffer.write(node.seal(_read(args.file, MAX_SEALED), args.dest, recipients))
     elif args.command == "unseal":
         body, signer = node.unseal(_read(args.file, MAX_SEALED), args.dest, max_age=args.max_age)
@@ -133,6 +133,9 @@ def _main() -> int:
         sys.stdout.flush()
     except (Error, OSError, UnicodeError) as error:
         print(f"error: {error}", file=sys.stderr)
+        if isinstance(error, BrokenPipeError):
+            # The interpreter flushes standard output again as it exits, and would report the closed pipe a second time.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0
 

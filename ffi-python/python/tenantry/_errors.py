@@ -45,3 +45,12 @@ _CLASSES: dict[str, type[Error]] = {
 
 def of_kind(kind: str, message: str) -> Error:
     return _CLASSES.get(kind, VerificationError)(kind, message)
+
+
+def of_broker(kind: str, message: str) -> Error:
+    """The exception for a broker's refusal. There, a request or the client itself was judged, and never a message."""
+    if kind in ("malformed", "too_large", "unsupported_version"):
+        return InvalidArgumentError(kind, message)
+    if kind in ("bad_signature", "untrusted", "out_of_scope", "revoked", "expired", "clock", "wrong_purpose"):
+        return DeniedError(kind, message)
+    return _CLASSES.get(kind, Error)(kind, message)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import select
 import socket
 import ssl
@@ -19,7 +20,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from stomp.protocol import Protocol12
 from stomp.transport import Transport
 
-from . import SIGNATURE_PROPERTY, DeniedError, Error, Identity, Node, Signer, UnavailableError, VerificationError
+from . import SIGNATURE_PROPERTY, Error, Identity, Node, Signer, UnavailableError, VerificationError
+from ._errors import of_broker
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer, Self
@@ -28,6 +30,14 @@ __all__ = ["Client", "Message"]
 
 _T = TypeVar("_T")
 _PIECE = 1 << 16
+_STACK_FRAME = re.compile(r"^\tat ", re.MULTILINE)
+_JAVA_KINDS = {
+    "SecurityException": "denied",
+    "IOException": "io",
+    "InvalidDestinationException": "invalid_argument",
+    "InvalidSelectorException": "invalid_argument",
+    "ProtocolException": "invalid_argument",
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,23 @@ class Message:
     destination: str
     sealed: bool
     headers: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    kind: str
+    reason: str
+
+
+def _kind_of_error(frame: Any) -> str:
+    """The kind that an ERROR frame names, or else the one that fits the Java exception behind it."""
+    if "tenantry_error" in frame.headers:
+        return str(frame.headers["tenantry_error"])
+    # ActiveMQ sends a stack trace, which starts with the exception's class, for every error but a SecurityException.
+    trace = bytes(frame.body).decode(errors="replace")
+    if not _STACK_FRAME.search(trace):
+        return "denied"
+    return _JAVA_KINDS.get(trace.split(maxsplit=1)[0].rstrip(":").rpartition(".")[2], "unavailable")
 
 
 class _Transport(Transport):  # type: ignore[misc]
@@ -79,7 +106,7 @@ class _Transport(Transport):  # type: ignore[misc]
 
     def cleanup(self) -> None:
         with self._in_openssl:
-            # Wakes the reader, which may be waiting in poll.
+            # The shutdown wakes the reader, which may be waiting in poll.
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
             self._connection.close()
@@ -93,7 +120,7 @@ class _Events:
         self.connected = False
         self.messages: deque[Any] = deque()
         self.receipts: set[str] = set()
-        self.refusals: dict[str | None, str] = {}
+        self.refusals: dict[str | None, _Refusal] = {}
         self.closed = False
 
     def _note(self, change: Callable[[], object]) -> None:
@@ -114,8 +141,8 @@ class _Events:
         self._note(lambda: self.receipts.add(frame.headers["receipt-id"]))
 
     def on_error(self, frame: Any) -> None:
-        reason = frame.headers.get("message", "no reason was given")
-        self._note(lambda: self.refusals.setdefault(frame.headers.get("receipt-id"), reason))
+        refusal = _Refusal(_kind_of_error(frame), frame.headers.get("message", "no reason was given"))
+        self._note(lambda: self.refusals.setdefault(frame.headers.get("receipt-id"), refusal))
 
 
 class Client:
@@ -247,8 +274,10 @@ class Client:
             if done():
                 return
             if receipt in events.refusals and (receipt is not None or not events.connected):
-                raise DeniedError("denied", f"the broker refused: {events.refusals.pop(receipt)}")
+                refusal = events.refusals.pop(receipt)
+                raise of_broker(refusal.kind, f"the broker refused: {refusal.reason}")
             if events.closed or None in events.refusals:
-                reason = events.refusals.get(None) or self._transport.failure or "no reason was given"
+                last = events.refusals.get(None)
+                reason = last.reason if last else self._transport.failure or "no reason was given"
                 raise UnavailableError("unavailable", f"the connection has ended: {reason}")
         raise TimeoutError(f"the broker sent nothing in {timeout} s")
