@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::login::{ReplayMemory, check_audience};
+use crate::login::{History, LoginError, ReplayMemory, UsedLogin, check_audience};
 use crate::message::Verifier;
 use crate::names::is_tenant;
 use crate::policy::{Action, Destination, Principal, Role, Settings, TenantPolicy};
@@ -28,6 +28,8 @@ pub struct GateSettings {
     pub identity_dir: String,
     /// `tokenFile`, to enrol with on the first start.
     pub token_file: Option<String>,
+    /// `stateDir`, where used logins are stored in place of the identity directory.
+    pub state_dir: Option<String>,
     /// Who is a superuser.
     pub policy: Arc<Settings>,
     audience: String,
@@ -41,6 +43,7 @@ impl GateSettings {
     const NAMES: &[&str] = &[
         "identityDir",
         "tokenFile",
+        "stateDir",
         "audience",
         "allowed_tenants",
         "single_use",
@@ -65,6 +68,7 @@ impl GateSettings {
         }
         let get = |name| pairs.iter().find(|(key, _)| *key == name).map(|(_, value)| value.trim());
         let need = |name, what: &str| get(name).filter(|it| !it.is_empty()).ok_or_else(|| invalid(name, what));
+        let optional = |name| get(name).filter(|it| !it.is_empty()).map(str::to_owned);
         let switch = |name, default| {
             get(name)
                 .map_or(Ok(default), |it| it.to_lowercase().parse().map_err(|_| invalid(name, "use true or false")))
@@ -73,7 +77,8 @@ impl GateSettings {
 
         let settings = Self {
             identity_dir: need("identityDir", "give the broker's identity directory")?.to_owned(),
-            token_file: get("tokenFile").map(str::to_owned),
+            token_file: optional("tokenFile"),
+            state_dir: optional("stateDir"),
             policy: Arc::new(Settings::new(pairs.iter().copied().filter(|(name, _)| name.starts_with("broker_")))?),
             audience: need("audience", "give a name that no other broker has")?.to_owned(),
             allowed_tenants: need("allowed_tenants", "list the tenants that may log in, or give * for all")?
@@ -95,6 +100,11 @@ impl GateSettings {
         Ok(settings)
     }
 
+    /// Whether a login is accepted only once, so that the broker must store the logins that it accepts.
+    pub fn single_use(&self) -> bool {
+        self.single_use
+    }
+
     /// What these settings leave unenforced, for the start-up log.
     pub fn warnings(&self) -> Vec<&'static str> {
         let several = !matches!(&self.allowed_tenants, TenantSet::Only(tenants) if tenants.len() <= 1);
@@ -114,12 +124,18 @@ impl GateSettings {
 pub struct Session {
     principal: Principal,
     seconds: u64,
+    login: UsedLogin,
 }
 
 impl Session {
     /// Who it is.
     pub fn principal(&self) -> &Principal {
         &self.principal
+    }
+
+    /// The login that opened it. The broker stores this before it admits the client.
+    pub fn login(&self) -> &UsedLogin {
+        &self.login
     }
 
     /// How long until it must log in again. That is never after its leaf expires.
@@ -143,16 +159,21 @@ pub enum Request<'a> {
     Write(&'a str),
 }
 
-/// One broker's door.
+/// One broker's authenticator and authorizer.
 pub struct Gate {
     settings: GateSettings,
     memory: Mutex<ReplayMemory>,
 }
 
 impl Gate {
-    /// The gate of a broker that starts at `now`.
+    /// The gate of a broker that starts at `now`, and knows nothing of earlier logins.
     pub fn new(settings: GateSettings, now: u64) -> Self {
-        Self { settings, memory: Mutex::new(ReplayMemory::new(now)) }
+        Self::with_history(settings, None, now)
+    }
+
+    /// The gate of a broker that starts at `now`, with what it stored of earlier logins.
+    pub fn with_history(settings: GateSettings, history: Option<History>, now: u64) -> Self {
+        Self { settings, memory: Mutex::new(ReplayMemory::new(history, now)) }
     }
 
     /// Its settings.
@@ -167,22 +188,21 @@ impl Gate {
         match principal.role() {
             Role::Superuser => {}
             Role::Tenant if self.settings.allowed_tenants.contains(who.tenant.as_str()) => {}
-            Role::Tenant => return Err(ErrorKind::Denied.because(format!("{who} is not in allowed_tenants"))),
+            Role::Tenant => return Err(LoginError::TenantNotAllowed { who: who.clone() }.into()),
             Role::Bridge | Role::Local => {
-                return Err(ErrorKind::WrongPurpose.because(format!("{who} is a broker, and cannot log in")));
+                return Err(LoginError::NotAClient { who: who.clone() }.into());
             }
         }
         // `now` is rounded down, so up to a second of it has already passed.
         let left = login.peer.leaf().validity().not_after.saturating_sub(now + 1);
         if left < MIN_SESSION {
-            let message = format!("the certificate of {who} has {left} s left; renew it with `tenantry refresh`");
-            return Err(ErrorKind::Expired.because(message));
+            return Err(LoginError::CertificateEnding { who: who.clone(), left }.into());
         }
         if self.settings.single_use {
             let poisoned = |_| ErrorKind::Internal.because("the memory of logins is damaged; restart the broker");
             self.memory.lock().map_err(poisoned)?.spend(&login, now)?;
         }
-        Ok(Session { principal, seconds: left.min(self.settings.session_seconds) })
+        Ok(Session { principal, seconds: left.min(self.settings.session_seconds), login: login.used })
     }
 
     /// Decides a request of a session, or of a client that did not log in through this gate.

@@ -9,9 +9,9 @@ use base64::engine::general_purpose::STANDARD;
 use x509_parser::certificate::X509Certificate;
 use x509_parser::x509::X509Name;
 
-use crate::error::check_size;
+use crate::error::{area_errors, check_size};
 use crate::text::{self, Quoted, serde_as_text, timestamp};
-use crate::{Error, ErrorKind, Fingerprint, Groups, Identity, PublicKey, Result, SigningKey, Uid};
+use crate::{Error, Fingerprint, Groups, Identity, PublicKey, Result, SigningKey, Uid};
 
 /// The most bytes in one certificate or certificate request.
 pub const MAX_CERTIFICATE: usize = 16 << 10;
@@ -23,15 +23,39 @@ const O: &[u64] = &[2, 5, 4, 10];
 const OU: &[u64] = &[2, 5, 4, 11];
 pub(crate) const UID: &[u64] = &[0, 9, 2342, 19200300, 100, 1, 1];
 
+area_errors! {
+    /// Why a certificate cannot be read, or does not hold at some time.
+    Certificate: CertificateError {
+        NotPem => Malformed("no complete BEGIN CERTIFICATE block was found; give a PEM file"),
+        NotBase64 => Malformed("the certificate is not base64"),
+        NotDer => Malformed("the certificate is not valid X.509 DER"),
+        Subject { label: &'static str, problem: &'static str } =>
+            Malformed("the certificate's subject has {problem} {label}; it needs exactly one"),
+        Name { label: &'static str, error: Error } => Malformed("the certificate's {label}: {error}"),
+        NotACa => WrongPurpose("the certificate is not a CA's"),
+        OtherKey => InvalidArgument("the private key does not belong to the certificate"),
+        NotYetValid { whose: Identity, not_before: u64, at: u64 } => Clock(
+            "the certificate of {whose} starts at {}, and this clock says {}; set the clock on both machines",
+            timestamp(*not_before),
+            timestamp(*at),
+        ),
+        Expired { whose: Identity, not_after: u64, at: u64 } => Expired(
+            "the certificate of {whose} expired at {}, and this clock says {}; renew it with `tenantry refresh`",
+            timestamp(*not_after),
+            timestamp(*at),
+        ),
+    }
+}
+
 pub(crate) fn parse(der: &[u8]) -> Result<X509Certificate<'_>> {
     check_size("the certificate", der.len(), MAX_CERTIFICATE)?;
     match x509_parser::parse_x509_certificate(der) {
         Ok(([], certificate)) => Ok(certificate),
-        _ => Err(ErrorKind::Malformed.because("the certificate is not valid X.509 DER")),
+        _ => Err(CertificateError::NotDer.into()),
     }
 }
 
-fn attribute<'a>(subject: &'a X509Name<'_>, label: &str, oid: &[u64]) -> Result<&'a str> {
+fn attribute<'a>(subject: &'a X509Name<'_>, label: &'static str, oid: &[u64]) -> Result<&'a str> {
     let mut found = subject
         .iter_attributes()
         .filter(|attribute| attribute.attr_type().iter().is_some_and(|arcs| arcs.eq(oid.iter().copied())));
@@ -41,11 +65,11 @@ fn attribute<'a>(subject: &'a X509Name<'_>, label: &str, oid: &[u64]) -> Result<
         (Some(_), Some(_)) => "more than one",
         (Some(Err(_)), None) => "an unreadable",
     };
-    Err(ErrorKind::Malformed.because(format!("the certificate's subject has {problem} {label}; it needs exactly one")))
+    Err(CertificateError::Subject { label, problem }.into())
 }
 
-fn name<T: FromStr<Err = Error>>(subject: &X509Name<'_>, label: &str, oid: &[u64]) -> Result<T> {
-    let malformed = |error| ErrorKind::Malformed.because(format!("the certificate's {label}: {error}"));
+fn name<T: FromStr<Err = Error>>(subject: &X509Name<'_>, label: &'static str, oid: &[u64]) -> Result<T> {
+    let malformed = |error| CertificateError::Name { label, error }.into();
     attribute(subject, label, oid)?.parse().map_err(malformed)
 }
 
@@ -70,7 +94,7 @@ pub fn certificates_from_pem(file: &[u8]) -> Result<Vec<Vec<u8>>> {
     let blocks = text::pem_blocks(file)?.into_iter().filter(|block| block.tag() == "CERTIFICATE");
     let certificates: Vec<_> = blocks.map(pem::Pem::into_contents).collect();
     if certificates.is_empty() {
-        return Err(ErrorKind::Malformed.because("no complete BEGIN CERTIFICATE block was found; give a PEM file"));
+        return Err(CertificateError::NotPem.into());
     }
     Ok(certificates)
 }
@@ -98,18 +122,10 @@ impl Validity {
 
     pub(crate) fn check(self, whose: &Identity, at: u64) -> Result<()> {
         if at < self.not_before {
-            return Err(ErrorKind::Clock.because(format!(
-                "the certificate of {whose} starts at {}, and this clock says {}; set the clock on both machines",
-                timestamp(self.not_before),
-                timestamp(at),
-            )));
+            return Err(CertificateError::NotYetValid { whose: whose.clone(), not_before: self.not_before, at }.into());
         }
         if at > self.not_after {
-            return Err(ErrorKind::Expired.because(format!(
-                "the certificate of {whose} expired at {}, and this clock says {}; renew it with `tenantry refresh`",
-                timestamp(self.not_after),
-                timestamp(at),
-            )));
+            return Err(CertificateError::Expired { whose: whose.clone(), not_after: self.not_after, at }.into());
         }
         Ok(())
     }
@@ -194,7 +210,7 @@ impl CaCertificate {
     pub fn from_der(der: &[u8]) -> Result<Self> {
         let certificate = parse(der)?;
         if !certificate.is_ca() {
-            return Err(ErrorKind::WrongPurpose.because("the certificate is not a CA's"));
+            return Err(CertificateError::NotACa.into());
         }
         let key = PublicKey::from_spki(certificate.public_key())?.fingerprint();
         Ok(Self { der: der.into(), key, validity: Validity::of(&certificate) })
@@ -234,8 +250,7 @@ macro_rules! as_base64 {
             type Err = Error;
 
             fn from_str(text: &str) -> Result<Self> {
-                let malformed = |_| ErrorKind::Malformed.because("the certificate is not base64");
-                Self::from_der(&STANDARD.decode(text).map_err(malformed)?)
+                Self::from_der(&STANDARD.decode(text).map_err(|_| CertificateError::NotBase64)?)
             }
         }
 
@@ -257,7 +272,7 @@ impl Credential {
     /// Pairs a leaf with its key, refusing any other key.
     pub fn new(leaf: Leaf, key: Arc<SigningKey>) -> Result<Self> {
         if leaf.key() != key.public() {
-            return Err(ErrorKind::InvalidArgument.because("the private key does not belong to the certificate"));
+            return Err(CertificateError::OtherKey.into());
         }
         Ok(Self { leaf, key })
     }

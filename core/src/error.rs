@@ -1,6 +1,15 @@
 //! The one error type, and the numbered kinds that every binding shares.
+//!
+//! Each area lists its refusals in an enum with fields, such as [`LoginError`]. That enum fixes the kind and the wording
+//! in one place, and travels inside the [`Error`] as its [`Cause`]. No caller needs to read a message to decide anything.
 
 use std::fmt;
+
+use crate::cert::CertificateError;
+use crate::login::LoginError;
+use crate::message::SignatureError;
+use crate::names::NameError;
+use crate::seal::SealError;
 
 /// A result whose error is Tenantry's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -70,7 +79,7 @@ kinds! {
 impl ErrorKind {
     /// An error of this kind. The message names the cause and the remedy, and never holds a secret.
     pub fn because(self, message: impl Into<String>) -> Error {
-        Error { kind: self, message: message.into() }
+        Error { kind: self, message: message.into(), cause: None }
     }
 
     /// The kind with this [name](Self::name).
@@ -84,7 +93,49 @@ impl ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    cause: Option<Box<Cause>>,
 }
+
+/// Exactly what was refused, by area. An error from another process, or from I/O, has only its kind.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cause {
+    /// A name breaks its grammar.
+    Name(NameError),
+    /// A certificate cannot be read, or does not hold at some time.
+    Certificate(CertificateError),
+    /// A message's signature does not hold.
+    Signature(SignatureError),
+    /// A message cannot be sealed or opened.
+    Seal(SealError),
+    /// A BlazingMQ login is refused.
+    Login(LoginError),
+}
+
+/// Defines the error enum of one area. Each variant is followed by its [`ErrorKind`] and the format of its message.
+macro_rules! area_errors {
+    ($(#[$doc:meta])* $area:ident: $name:ident {
+        $($variant:ident $({ $($field:ident: $type:ty),* })? => $kind:ident($($message:tt)*),)*
+    }) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        #[expect(missing_docs, reason = "each variant's message describes it and its fields")]
+        pub enum $name {
+            $($variant $({ $($field: $type),* })?,)*
+        }
+
+        impl From<$name> for $crate::Error {
+            fn from(cause: $name) -> Self {
+                let error = match &cause {
+                    $($name::$variant $({ $($field),* })? => $crate::ErrorKind::$kind.because(format!($($message)*)),)*
+                };
+                error.caused_by($crate::Cause::$area(cause))
+            }
+        }
+    };
+}
+pub(crate) use area_errors;
 
 impl Error {
     /// What went wrong.
@@ -92,10 +143,19 @@ impl Error {
         self.kind
     }
 
+    /// Exactly what was refused, where this crate refused it.
+    pub fn cause(&self) -> Option<&Cause> {
+        self.cause.as_deref()
+    }
+
+    pub(crate) fn caused_by(self, cause: Cause) -> Self {
+        Self { cause: Some(Box::new(cause)), ..self }
+    }
+
     /// The same error, with what was being done put before its message.
     #[must_use]
     pub fn context(self, doing: impl fmt::Display) -> Self {
-        self.kind.because(format!("{doing}: {}", self.message))
+        Self { message: format!("{doing}: {}", self.message), ..self }
     }
 }
 

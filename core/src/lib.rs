@@ -13,7 +13,7 @@ mod error;
 mod groups;
 pub mod host_ca;
 pub mod keys;
-mod login;
+pub mod login;
 pub mod mesh;
 pub mod message;
 pub mod names;
@@ -26,7 +26,7 @@ pub mod text;
 
 pub use bundle::{Bundle, Peer};
 pub use cert::{Credential, Leaf};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Cause, Error, ErrorKind, Result};
 pub use groups::{Group, Groups, MAX_GROUPS_IN_LEAF};
 pub use keys::{Fingerprint, KeySigner, PublicKey, SigningKey};
 pub use names::{Agent, Identity, Region, Tenant, TenantSet, Uid};

@@ -6,12 +6,40 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::text::{Quoted, serde_as_text};
-use crate::{Error, ErrorKind, Result, keys};
+use crate::error::area_errors;
+use crate::text::{Excerpt, serde_as_text};
+use crate::{Error, Result, keys};
 
 const RESERVED: [&str; 4] = ["T", "ActiveMQ", "VirtualTopic", "Consumer"];
 const BROKER: &str = "_broker";
 const AUTHORITY: &str = "_authority";
+
+area_errors! {
+    /// Why some text is not a name.
+    Name: NameError {
+        Invalid { given: Excerpt, what: &'static str, rule: &'static str, meant: Option<String> } => InvalidArgument(
+            "{given} is not {what}: use {rule}{}",
+            meant.as_ref().map(|meant| format!("; did you mean '{meant}'?")).unwrap_or_default(),
+        ),
+        ServiceMarker { marker: Tenant } => InvalidArgument("'{marker}' marks a service, and is not a tenant"),
+        NotAnIdentity { given: Excerpt } => InvalidArgument("{given} is not an identity: use tenant|region|agent"),
+        WildcardInList => InvalidArgument("* stands for every tenant, so give it alone, or list the tenants without it"),
+        QuotedWildcard => InvalidArgument("the quotes around * were taken as part of a tenant name, so remove them"),
+        NotCommaSeparated { given: Excerpt } =>
+            InvalidArgument("{given} is not a tenant name: separate the names in a list by commas, as in acme,globex"),
+    }
+}
+
+/// The text without the spaces, quotes and invisible characters that typing or pasting leaves around a name.
+fn unwrapped(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || "\"'`‘’“”[]<>/\u{feff}\u{200b}".contains(c))
+}
+
+/// The names that somebody who typed `text` may have meant. They are only ever suggested, never used.
+fn corrections(text: &str) -> [String; 3] {
+    let text = if text.len() > 256 { "" } else { unwrapped(text) };
+    [text.to_owned(), text.to_ascii_lowercase(), text.replace([' ', '_', '.', '‐', '‑', '–', '—'], "-")]
+}
 
 fn is_name(text: &str, punctuation: &[u8]) -> bool {
     text.len() <= 63
@@ -44,7 +72,8 @@ macro_rules! name {
                 if $valid(text) {
                     return Ok(Self(text.into()));
                 }
-                Err(ErrorKind::InvalidArgument.because(format!("{} is not {}: use {}", Quoted(text), $what, $rule)))
+                let meant = corrections(text).into_iter().find(|name| $valid(name.as_str()));
+                Err(NameError::Invalid { given: Excerpt::of(text), what: $what, rule: $rule, meant }.into())
             }
         }
 
@@ -110,7 +139,7 @@ impl Tenant {
     pub fn ordinary(text: &str) -> Result<Self> {
         let tenant: Self = text.parse()?;
         if !tenant.is_ordinary() {
-            return Err(ErrorKind::InvalidArgument.because(format!("'{tenant}' marks a service, and is not a tenant")));
+            return Err(NameError::ServiceMarker { marker: tenant }.into());
         }
         Ok(tenant)
     }
@@ -165,8 +194,7 @@ impl FromStr for Identity {
 
     fn from_str(text: &str) -> Result<Self> {
         let [tenant, region, agent] = text.splitn(4, '|').collect::<Vec<_>>()[..] else {
-            let message = format!("{} is not an identity: use tenant|region|agent", Quoted(text));
-            return Err(ErrorKind::InvalidArgument.because(message));
+            return Err(NameError::NotAnIdentity { given: Excerpt::of(text) }.into());
         };
         Ok(Self { tenant: tenant.parse()?, region: region.parse()?, agent: agent.parse()? })
     }
@@ -227,7 +255,15 @@ impl FromStr for TenantSet {
         if text.trim() == "*" {
             return Ok(Self::All);
         }
-        list(text, ',').map(Tenant::ordinary).collect::<Result<_>>().map(Self::Only)
+        let tenant = |item: &str| match unwrapped(item) {
+            "*" if item == "*" => Err(NameError::WildcardInList.into()),
+            "*" => Err(NameError::QuotedWildcard.into()),
+            names if names.contains([' ', ';', '\n']) => {
+                Err(NameError::NotCommaSeparated { given: Excerpt::of(item) }.into())
+            }
+            _ => Tenant::ordinary(item),
+        };
+        list(text, ',').map(tenant).collect::<Result<_>>().map(Self::Only)
     }
 }
 

@@ -11,10 +11,10 @@ use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use crate::error::{check_size, check_version};
+use crate::error::{area_errors, check_size, check_version};
 use crate::message::{Freshness, MAX_SIGNATURE, Message, Sender, Signer, Verifier, bare_name};
 use crate::statement::{self, Claims};
-use crate::{Error, ErrorKind, Fingerprint, Leaf, PublicKey, Result, SigningKey, keys};
+use crate::{Fingerprint, Identity, Leaf, PublicKey, Result, SigningKey, keys};
 
 /// The most bytes in a body that is sealed.
 pub const MAX_BODY: usize = 1 << 30;
@@ -29,6 +29,21 @@ const ENCAPSULATED: usize = 65;
 const TAG: usize = 16;
 /// A recipient's entry: its key's fingerprint, HPKE's encapsulated key, and the wrapped content key.
 const SLOT: usize = 32 + ENCAPSULATED + 32 + TAG;
+
+area_errors! {
+    /// Why a message cannot be sealed or opened.
+    Seal: SealError {
+        NoRecipient => InvalidArgument("there is no recipient; name at least one"),
+        TooManyRecipients { count: usize } => TooLarge("there are {count} recipients; the limit is {MAX_RECIPIENTS}"),
+        KeyOffCurve => Malformed("a recipient's key is not on the curve P-256"),
+        CannotEncrypt => Internal("cannot encrypt the message"),
+        NotSealed => Malformed("this is not a sealed message; pass it unchanged, as bytes and not as text"),
+        CutShort => Malformed("the sealed message is cut short or damaged"),
+        NotRecipient { signer: Identity } => NotRecipient("{signer} did not seal this to any key of this node"),
+        SealedByAnother { signer: Identity } =>
+            BadSignature("{signer} signed a message that it did not seal for this destination"),
+    }
+}
 
 /// A message's claims about the encrypted part.
 #[derive(Serialize, Deserialize)]
@@ -60,17 +75,16 @@ impl ContentKey {
     }
 
     fn cipher(&self) -> Result<(LessSafeKey, Nonce)> {
-        let key = UnboundKey::new(&AES_256_GCM, &*self.0).map_err(|_| cannot_encrypt())?;
+        let key = UnboundKey::new(&AES_256_GCM, &*self.0).map_err(|_| SealError::CannotEncrypt)?;
         Ok((LessSafeKey::new(key), Nonce::assume_unique_for_key([0; 12])))
     }
 
     /// The slot from which `recipient` gets this key.
     fn wrap(&self, recipient: &PublicKey, context: &[u8]) -> Result<Vec<u8>> {
-        let off_curve = |_| ErrorKind::Malformed.because("a recipient's key is not on the curve P-256");
-        let key = Deserializable::from_bytes(recipient.as_bytes()).map_err(off_curve)?;
+        let key = Deserializable::from_bytes(recipient.as_bytes()).map_err(|_| SealError::KeyOffCurve)?;
         let (encapsulated, wrapped) =
             hpke::single_shot_seal::<AesGcm256, HkdfSha256, Kem>(&OpModeS::Base, &key, context, &*self.0, &[])
-                .map_err(|_| cannot_encrypt())?;
+                .map_err(|_| SealError::CannotEncrypt)?;
         Ok([&recipient.fingerprint().0[..], &encapsulated.to_bytes(), &wrapped].concat())
     }
 
@@ -98,11 +112,7 @@ fn context(sender: &Leaf, destination: &str) -> Result<[u8; 32]> {
 }
 
 fn length(count: usize) -> Result<[u8; 2]> {
-    u16::try_from(count).map(u16::to_be_bytes).map_err(|_| cannot_encrypt())
-}
-
-fn cannot_encrypt() -> Error {
-    ErrorKind::Internal.because("cannot encrypt the message")
+    u16::try_from(count).map(u16::to_be_bytes).map_err(|_| SealError::CannotEncrypt.into())
 }
 
 impl Sender {
@@ -126,7 +136,7 @@ impl Sender {
         sealed.extend_from_slice(body);
         let (cipher, nonce) = key.cipher()?;
         let tag = cipher.seal_in_place_separate_tag(nonce, Aad::from(context), &mut sealed[start..]);
-        sealed.extend_from_slice(tag.map_err(|_| cannot_encrypt())?.as_ref());
+        sealed.extend_from_slice(tag.map_err(|_| SealError::CannotEncrypt)?.as_ref());
 
         let claims = Sealed(Self::claims(Fingerprint::of(&sealed), destination, now)?);
         let statement = statement::sign(&claims, credential)?;
@@ -138,9 +148,9 @@ impl Sender {
 /// Refuses no recipients, and more than [`MAX_RECIPIENTS`].
 pub fn check_recipients(count: usize) -> Result<()> {
     match count {
-        0 => Err(ErrorKind::InvalidArgument.because("there is no recipient; name at least one")),
+        0 => Err(SealError::NoRecipient.into()),
         1..=MAX_RECIPIENTS => Ok(()),
-        _ => Err(ErrorKind::TooLarge.because(format!("there are {count} recipients; the limit is {MAX_RECIPIENTS}"))),
+        _ => Err(SealError::TooManyRecipients { count }.into()),
     }
 }
 
@@ -165,29 +175,24 @@ impl Verifier {
         when: Freshness,
     ) -> Result<(Vec<u8>, Signer)> {
         check_size("the sealed message", sealed.len(), MAX_SEALED)?;
-        let cut_short = || ErrorKind::Malformed.because("the sealed message is cut short or damaged");
-        let framed = sealed.strip_prefix(MAGIC).ok_or_else(|| {
-            ErrorKind::Malformed.because("this is not a sealed message; pass it unchanged, as bytes and not as text")
-        })?;
-        let (&version, framed) = framed.split_first().ok_or_else(cut_short)?;
+        let framed = sealed.strip_prefix(MAGIC).ok_or(SealError::NotSealed)?;
+        let (&version, framed) = framed.split_first().ok_or(SealError::CutShort)?;
         check_version("the sealed message", version.into())?;
-        let (statement, signed) = counted(framed, 1).ok_or_else(cut_short)?;
-        let statement = str::from_utf8(statement).map_err(|_| cut_short())?;
-        let (slots, rest) = counted(signed, SLOT).ok_or_else(cut_short)?;
-        let (commitment, ciphertext) = rest.split_first_chunk::<32>().ok_or_else(cut_short)?;
+        let (statement, signed) = counted(framed, 1).ok_or(SealError::CutShort)?;
+        let statement = str::from_utf8(statement).map_err(|_| SealError::CutShort)?;
+        let (slots, rest) = counted(signed, SLOT).ok_or(SealError::CutShort)?;
+        let (commitment, ciphertext) = rest.split_first_chunk::<32>().ok_or(SealError::CutShort)?;
         let signer = self.verify_single::<Sealed>(Fingerprint::of(signed), statement, destination, when)?;
 
         let slot_of = |key: &'a SigningKey| {
             let fingerprint = key.public().fingerprint();
             slots.as_chunks::<SLOT>().0.iter().find(|slot| slot.starts_with(&fingerprint.0)).map(|slot| (slot, key))
         };
-        let (slot, key) = keys.into_iter().find_map(slot_of).ok_or_else(|| {
-            ErrorKind::NotRecipient.because(format!("{} did not seal this to any key of this node", signer.identity()))
-        })?;
-        let not_theirs = || {
-            let message = format!("{} signed a message that it did not seal for this destination", signer.identity());
-            ErrorKind::BadSignature.because(message)
-        };
+        let (slot, key) = keys
+            .into_iter()
+            .find_map(slot_of)
+            .ok_or_else(|| SealError::NotRecipient { signer: signer.identity().clone() })?;
+        let not_theirs = || SealError::SealedByAnother { signer: signer.identity().clone() };
         let context = context(signer.leaf(), destination)?;
         let key = ContentKey::from_slot(slot, key, &context).filter(|key| key.commitment() == *commitment);
         let (cipher, nonce) = key.ok_or_else(not_theirs)?.cipher()?;

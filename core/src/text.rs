@@ -9,6 +9,8 @@ use time::format_description::well_known::Rfc3339;
 
 use crate::{ErrorKind, Result};
 
+const MAX_SHOWN: usize = 256;
+
 /// Shows outside text in single quotes, on one line, cut after 256 characters.
 pub struct Quoted<'a>(pub &'a str);
 
@@ -16,8 +18,24 @@ impl fmt::Display for Quoted<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut chars = self.0.chars();
         f.write_char('\'')?;
-        chars.by_ref().take(256).try_for_each(|c| write!(f, "{}", c.escape_debug()))?;
+        chars.by_ref().take(MAX_SHOWN).try_for_each(|c| write!(f, "{}", c.escape_debug()))?;
         f.write_str(if chars.next().is_some() { "...'" } else { "'" })
+    }
+}
+
+/// The start of some outside text, kept in an error. It is shown as [`Quoted`] shows the whole.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Excerpt(String);
+
+impl Excerpt {
+    pub(crate) fn of(text: &str) -> Self {
+        Self(text.chars().take(MAX_SHOWN + 1).collect())
+    }
+}
+
+impl fmt::Display for Excerpt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Quoted(&self.0).fmt(f)
     }
 }
 
@@ -61,7 +79,7 @@ pub(crate) fn pem_blocks(file: &[u8]) -> Result<Vec<pem::Pem>> {
 /// "; did you mean ...?" when one of `known` is close to `given`, or else the list of them.
 pub fn suggestion(given: &str, known: &[&str]) -> String {
     let given: String = given.chars().take(64).collect::<String>().to_lowercase();
-    let closest = known.iter().map(|name| (strsim::damerau_levenshtein(&given, name), name)).min();
+    let closest = known.iter().map(|name| (strsim::damerau_levenshtein(&given, &name.to_lowercase()), name)).min();
     match closest {
         Some((distance, name)) if distance <= 2.max(name.len() / 3) => format!("; did you mean '{name}'?"),
         _ => format!("; use one of: {}", known.join(", ")),

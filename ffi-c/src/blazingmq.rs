@@ -5,6 +5,7 @@ use std::ptr::null;
 
 use tenantry_core::ErrorKind;
 use tenantry_core::blazingmq::{GateSettings, Request};
+use tenantry_node::logins::LoginJournal;
 use tenantry_node::{Options, now};
 
 use crate::convert::{c_string, guard, handle, items, owned, pairs, release, text};
@@ -22,10 +23,14 @@ pub const TENANTRY_BMQ_READ: u32 = 4;
 /// To write a queue.
 pub const TENANTRY_BMQ_WRITE: u32 = 5;
 
+const NO_JOURNAL: &str = "stateDir is not set and identityDir is read-only: used logins are not stored, so a recent \
+    one can be used once more after a restart";
+
 /// One BlazingMQ broker's settings, identity and memory of logins.
 pub struct Gate {
     gate: tenantry_core::blazingmq::Gate,
     node: tenantry_node::Node,
+    journal: Option<LoginJournal>,
     warnings: Vec<CString>,
 }
 
@@ -51,10 +56,22 @@ pub unsafe extern "C" fn tenantry_bmq_open(
             let settings = GateSettings::new(&pairs(settings, count)?, admits_anonymous)?;
             let options = Options { token_file: settings.token_file.as_ref().map(Into::into), ..Options::default() };
             let node = tenantry_node::Node::open_with(&settings.identity_dir, options)?;
+            let mut warnings: Vec<_> = settings.warnings().into_iter().map(c_string).collect();
+            let (journal, history) = match LoginJournal::directory(&settings, &node) {
+                Some(directory) if settings.single_use() => {
+                    LoginJournal::open(&directory, now()).map(|(journal, history)| (Some(journal), Some(history)))?
+                }
+                None if settings.single_use() => {
+                    warnings.push(c_string(NO_JOURNAL));
+                    (None, None)
+                }
+                _ => (None, None),
+            };
             Ok(owned(Gate {
                 node: node.with_settings(settings.policy.clone()),
-                warnings: settings.warnings().into_iter().map(c_string).collect(),
-                gate: tenantry_core::blazingmq::Gate::new(settings, now()),
+                journal,
+                warnings,
+                gate: tenantry_core::blazingmq::Gate::with_history(settings, history, now()),
             }))
         })
     }
@@ -78,9 +95,10 @@ pub unsafe extern "C" fn tenantry_bmq_authenticate(
     // SAFETY: the header's rules.
     unsafe {
         guard(error, || {
-            let Gate { gate, node, .. } = handle("broker", broker)?;
+            let Gate { gate, node, journal, .. } = handle("broker", broker)?;
             node.check_current()?;
             let session = gate.authenticate(&*node.verifier()?, items("login", login, length)?, now())?;
+            journal.as_ref().map_or(Ok(()), |journal| journal.record(session.login(), now()))?;
             Ok(owned(Session { principal: c_string(session.principal().to_string()), session }))
         })
     }

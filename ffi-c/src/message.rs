@@ -47,7 +47,7 @@ unsafe fn verify(
     // SAFETY: the caller's promise.
     let (Node(node), signature, destination) =
         unsafe { (handle("node", node)?, raw_text("signature", signature)?, text("destination", destination)?) };
-    // A signature comes from a sender, so bytes that are no text are its fault, and not the caller's.
+    // A signature comes from the sender, so one that is not UTF-8 counts as malformed, not as the caller's mistake.
     let signature = str::from_utf8(signature).map_err(|_| ErrorKind::Malformed.because("the signature is not text"))?;
     Ok(Peer::owned(Proof::Message(node.verify_digest(digest, signature, destination, age_limit(max_age))?)))
 }

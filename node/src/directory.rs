@@ -88,11 +88,14 @@ impl Directory {
 
     /// Whether something else fills the directory: it cannot be written, or it is made of links, as a Secret is.
     pub(crate) fn is_read_only(&self) -> bool {
+        crate::hosted::is_hosted(&self.0) || self.0.join(CERT).is_symlink() || self.refuses_writes()
+    }
+
+    /// Whether the directory's mode, its owner or its file system keeps this process from writing in it.
+    pub(crate) fn refuses_writes(&self) -> bool {
         use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
         let probe = || files::open_to_append(&self.0.join(LOCK), SECRET, None);
-        crate::hosted::is_hosted(&self.0)
-            || fs::metadata(&self.0).is_ok_and(|it| it.permissions().readonly())
-            || self.0.join(CERT).is_symlink()
+        fs::metadata(&self.0).is_ok_and(|it| it.permissions().readonly())
             || probe().is_err_and(|error| matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem))
     }
 
@@ -184,15 +187,15 @@ impl Directory {
         fs::remove_file(&path).map_err(files::cannot("delete", &path))
     }
 
-    /// Whether a pending key already has its certificate, so that only [`settle`](Self::settle) is left to do.
-    pub(crate) fn unsettled(&self, leaf: &Leaf) -> Option<&'static str> {
+    /// Whether a pending key already has its certificate, so that only [`Self::promote_key`] is left to do.
+    pub(crate) fn certified_pending_key(&self, leaf: &Leaf) -> Option<&'static str> {
         let fits = |name: &&str| self.has(name) && self.key(name).is_ok_and(|key| key.public() == leaf.key());
         [ENROL_KEY, NEXT_KEY].into_iter().find(fits)
     }
 
     /// Moves the key of `leaf` to `key.pem`, if it is still pending.
-    pub(crate) fn settle(&self, leaf: &Leaf) -> Result<()> {
-        let Some(name) = self.unsettled(leaf) else { return Ok(()) };
+    pub(crate) fn promote_key(&self, leaf: &Leaf) -> Result<()> {
+        let Some(name) = self.certified_pending_key(leaf) else { return Ok(()) };
         // The key is copied, because a rename would replace a symbolic link, and could not cross file systems.
         self.write_secret(KEY, self.key(name)?.to_pem().as_bytes())?;
         self.discard(name)
@@ -242,7 +245,7 @@ impl Directory {
             self.write_retired(keys)?;
         }
         files::write(&self.0.join(CERT), (issued.leaf.to_pem() + &issued.chain).as_bytes(), PUBLIC)?;
-        self.settle(&issued.leaf)
+        self.promote_key(&issued.leaf)
     }
 }
 

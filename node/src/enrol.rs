@@ -32,9 +32,9 @@ pub fn enroll(dir: &Path, token: &str, agent: Option<&Agent>) -> Result<Identity
         }
     }
     let leaf = directory.credential()?.leaf().clone();
-    if directory.unsettled(&leaf).is_some() {
+    if directory.certified_pending_key(&leaf).is_some() {
         let _lock = directory.lock()?;
-        directory.settle(&leaf)?;
+        directory.promote_key(&leaf)?;
     }
     let identity = leaf.identity();
     if directory.home()?.endpoint.key != token.endpoint.key || agent.is_some_and(|agent| *agent != identity.agent) {
@@ -49,9 +49,9 @@ pub fn enroll(dir: &Path, token: &str, agent: Option<&Agent>) -> Result<Identity
 
 /// Like [`enroll`], with the name as text, as the bindings take it.
 pub fn enroll_named(dir: &Path, token: &str, agent: Option<&str>) -> Result<Identity> {
-    // The token first: if the caller has swapped the two, an error about the name would quote the secret.
+    // The token is checked first. If the caller has swapped the two, an error about the name would quote the secret.
     Token::parse_for(token, Admits::Node)?;
-    enroll(dir, token, agent.map(str::parse).transpose()?.as_ref())
+    enroll(dir, token, agent.map(|agent| agent.trim().parse()).transpose()?.as_ref())
 }
 
 /// Enrols `dir` with a new key, in place of an identity that is revoked, lapsed or damaged. Running nodes follow.
@@ -61,12 +61,12 @@ pub fn enroll_again(dir: &Path, token: &str, agent: Option<&Agent>) -> Result<Id
     files::create_directory(dir)?;
     let _lock = directory.lock()?;
     if let Ok(previous) = directory.credential() {
-        directory.settle(previous.leaf())?;
+        directory.promote_key(previous.leaf())?;
     }
     let (left_over, attempt) =
         (directory.has(ENROL_KEY), || request(&directory, &token, agent, &*directory.pending_key(ENROL_KEY)?));
     match attempt() {
-        // The key of an enrolment whose reply was lost, and which was then revoked.
+        // The pending key is from an enrolment whose reply was lost and which was then revoked, so a new one is needed.
         Err(error) if left_over && error.kind() == ErrorKind::Revoked => {
             directory.discard(ENROL_KEY).and_then(|()| attempt())
         }

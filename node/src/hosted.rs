@@ -35,7 +35,7 @@ pub fn request(dir: &Path) -> Result<String> {
     files::create_directory(dir)?;
     let _lock = directory.lock()?;
     if let Ok(current) = directory.credential() {
-        directory.settle(current.leaf())?;
+        directory.promote_key(current.leaf())?;
     }
     ca::request(&*directory.pending_key(ENROL_KEY)?)
 }
@@ -57,7 +57,9 @@ pub fn install(dir: &Path, certificate: Option<&[u8]>, bundle: &[u8]) -> Result<
     };
 
     let leaf = bundle.verify_leaf(Leaf::from_pem(certificate)?, now())?.leaf().clone();
-    if directory.unsettled(&leaf).is_none() && previous.as_ref().is_none_or(|it| it.leaf().key() != leaf.key()) {
+    if directory.certified_pending_key(&leaf).is_none()
+        && previous.as_ref().is_none_or(|it| it.leaf().key() != leaf.key())
+    {
         let message = format!("the certificate is for no key in {}; send the CA a new request", dir.display());
         return Err(ErrorKind::InvalidArgument.because(message));
     }

@@ -57,7 +57,7 @@ pub(crate) fn spawn(node: Arc<Shared>) -> Result<()> {
     spawned.map(drop).map_err(|error| ErrorKind::Internal.because(format!("cannot start the node's thread: {error}")))
 }
 
-/// Present during a long poll, which is given up for a renewal.
+/// The state of a long poll that is under way. The poll is given up when a renewal falls due.
 #[derive(Clone, Copy)]
 struct Waiting {
     renewals: Backoff,
@@ -71,13 +71,13 @@ struct Keeper<'a> {
     polls: Backoff,
     renewals: Backoff,
     /// Whether the last poll succeeded. If not, the next one does not wait, so that health recovers at once.
-    in_touch: bool,
+    reachable: bool,
 }
 
 impl<'a> Keeper<'a> {
     fn new(node: &'a Arc<Shared>) -> Self {
         let (polls, renewals) = Default::default();
-        Self { node, client: None, waiting: Arc::default(), polls, renewals, in_touch: false }
+        Self { node, client: None, waiting: Arc::default(), polls, renewals, reachable: false }
     }
 
     fn run(&mut self) {
@@ -86,7 +86,7 @@ impl<'a> Keeper<'a> {
             self.node.reload();
             let current = Some(self.node.snapshot().credential.leaf().uid().clone());
             if uid != current {
-                // Enrolled again: what was refused to the old identity says nothing about this one.
+                // The directory was enrolled again, and what was refused to the old identity says nothing about this one.
                 *self = Self::new(self.node);
                 uid = current;
             }
@@ -107,8 +107,8 @@ impl<'a> Keeper<'a> {
         self.renewals.note(&outcome);
         if outcome.is_ok() && node.is_due() {
             // This clock is ahead of the region's, and another leaf would be no better.
-            let rest = Duration::from_secs(lifetime(node.snapshot().credential.leaf()).clamp(2, 240)) / 4;
-            self.renewals.not_before = Some(Instant::now() + rest);
+            let pause = Duration::from_secs(lifetime(node.snapshot().credential.leaf()).clamp(2, 240)) / 4;
+            self.renewals.not_before = Some(Instant::now() + pause);
         }
         if !node.is_stopped() {
             node.note_renewal(outcome);
@@ -116,16 +116,16 @@ impl<'a> Keeper<'a> {
     }
 
     fn poll(&mut self) {
-        let (node, wait) = (self.node, if self.in_touch { MAX_WAIT } else { 0 });
+        let (node, wait) = (self.node, if self.reachable { MAX_WAIT } else { 0 });
         self.set_waiting((wait > 0).then_some(Waiting { renewals: self.renewals, given_up: false }));
         let outcome = self.client().and_then(|client| node.poll(client, wait)).map(drop);
         if self.set_waiting(None).is_some_and(|waiting| waiting.given_up) || node.is_stopped() {
             // A poll that was given up proved nothing, so the next one must be answered.
-            self.in_touch = false;
+            self.reachable = false;
             return;
         }
         self.polls.note(&outcome);
-        self.in_touch = outcome.is_ok();
+        self.reachable = outcome.is_ok();
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Untrusted) {
             // The system roots may have changed.
             self.client = None;

@@ -17,6 +17,7 @@ mod fork;
 pub mod hosted;
 mod keeper;
 mod log;
+pub mod logins;
 mod node;
 mod shared;
 pub mod signing;

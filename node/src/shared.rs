@@ -33,11 +33,11 @@ pub(crate) struct Shared {
     process: ArcSwap<Process>,
 }
 
-/// What a forked child must not inherit, since a thread that it lacks may have held the lock.
+/// The state of one process. A forked child makes its own, because a thread of the parent may have held the lock.
 #[derive(Default)]
 struct Process {
     epoch: u64,
-    /// Held for every change of the snapshot, and never across a request.
+    /// This lock is held for every change of the snapshot, and never across a request.
     state: Mutex<State>,
 }
 
@@ -212,7 +212,7 @@ impl Shared {
         let poll = Poll { iat: now(), wait, position: position(&snapshot.bundle) };
         let reply = self.ask(client, &snapshot, "/v1/bundle", &statement::sign(&poll, &snapshot.credential)?, wait)?;
         if !reply.is_empty() {
-            // In memory first: a revocation must not wait for a lock, or fail with the disk.
+            // The bundle changes in memory first, so that a revocation neither waits for a lock nor fails with the disk.
             self.advance(enrol::apply(&snapshot.bundle, &reply)?);
         }
         if !self.read_only && !self.is_stopped() && self.process().lock().unsaved {
@@ -232,8 +232,8 @@ impl Shared {
         let snapshot = self.snapshot();
         let leaf = snapshot.credential.leaf();
         self.is_due()
-            || self.directory.unsettled(leaf).is_some()
-            || judge(&snapshot).is_err_and(|error| error.kind() == ErrorKind::Untrusted)
+            || self.directory.certified_pending_key(leaf).is_some()
+            || check_own_leaf(&snapshot).is_err_and(|error| error.kind() == ErrorKind::Untrusted)
     }
 
     pub(crate) fn renew(self: &Arc<Self>, client: &Client, renewal: Renewal) -> Result<()> {
@@ -241,7 +241,7 @@ impl Shared {
         self.reload();
         let snapshot = self.snapshot();
         let current = &snapshot.credential;
-        self.directory.settle(current.leaf())?;
+        self.directory.promote_key(current.leaf())?;
         if renewal == Renewal::IfDue && !self.needs_renewal() {
             return Ok(());
         }
@@ -263,7 +263,7 @@ impl Shared {
         Ok(())
     }
 
-    /// One synchronous round of all three steps.
+    /// Reloads the files, renews the leaf as `renewal` asks, and polls the bundle, all on the calling thread.
     pub(crate) fn round(self: &Arc<Self>, renewal: Renewal) -> Result<()> {
         self.reload();
         if self.read_only {
@@ -282,10 +282,10 @@ impl Shared {
         let polled = self.poll(&client, 0).and_then(|changed| Ok(changed && self.poll(&client, 0)?)).map(drop);
         self.process().lock().polled = Some(polled.clone());
         polled?;
-        if self.needs_renewal() && judge(&self.snapshot()).is_err() {
+        if self.needs_renewal() && check_own_leaf(&self.snapshot()).is_err() {
             renew(Renewal::IfDue)?;
         }
-        self.process().lock().damage.clone().map_or_else(|| judge(&self.snapshot()), Err)
+        self.process().lock().damage.clone().map_or_else(|| check_own_leaf(&self.snapshot()), Err)
     }
 
     pub(crate) fn note_poll(self: &Arc<Self>, outcome: Result<()>) {
@@ -320,7 +320,7 @@ impl Shared {
             Some(outcome) if self.threaded => outcome,
             _ => Client::new(&self.endpoint()).and_then(|client| self.poll(&client, 0)).map(drop),
         };
-        match (judge(&self.snapshot()), polled) {
+        match (check_own_leaf(&self.snapshot()), polled) {
             (Err(leaf), Err(region)) if leaf.kind() != region.kind() => {
                 Err(leaf.kind().because(format!("{leaf}; {region}")))
             }
@@ -338,7 +338,7 @@ impl fmt::Debug for Shared {
     }
 }
 
-fn judge(snapshot: &Snapshot) -> Result<()> {
+fn check_own_leaf(snapshot: &Snapshot) -> Result<()> {
     snapshot.bundle.verify_leaf(snapshot.credential.leaf().clone(), now()).map(drop)
 }
 

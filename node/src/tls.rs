@@ -115,7 +115,7 @@ pub fn provider() -> CryptoProvider {
     // A client sends a key share for the first group, so that is one which every server here takes.
     let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
     let mut provider = CryptoProvider { kx_groups, ..ring::default_provider() };
-    // As strong as the P-256 keys, and processors have instructions for its hash.
+    // This suite is as strong as the P-256 keys, and processors have instructions for its hash.
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
     provider
 }

@@ -145,6 +145,16 @@ def test_refusals(east, start, bad_logins):
     assert credential[-86:] not in broker.log()
 
 
+def test_a_login_stays_used_after_the_broker_is_killed(east, start):
+    broker, client = start(), east.enroll("acme")
+    from_a_fast_clock = jose_sign(client.dir, "tenantry-login", aud=AUDIENCE, iat=int(time.time()) + 55)
+    unused = login(client)
+    assert logged_in(broker, from_a_fast_clock).negotiate()
+    broker.kill()
+    assert_refused(broker.start(), from_a_fast_clock, "already used")
+    assert logged_in(broker, unused).negotiate()
+
+
 def test_only_a_superuser_gets_an_admin_session(east, start):
     broker, tenant = start(), east.enroll("acme")
     assert not logged_in(broker, login(tenant)).negotiate("E_TCPADMIN")

@@ -2,6 +2,7 @@
 
 import base64
 import ctypes
+import shutil
 import time
 from ctypes import POINTER, byref, c_bool, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
 
@@ -138,6 +139,52 @@ def test_a_login_works_once_however_it_is_spelt(host, open_gate):
     assert "before this broker's start" in reason(open_gate().present, early)
 
 
+def dated(node, offset):
+    """A login from a client whose clock is `offset` seconds ahead."""
+    return jose_sign(node.directory, "tenantry-login", aud=AUDIENCE, iat=int(time.time()) + offset)
+
+
+def test_a_login_stays_used_after_a_restart(host, open_gate):
+    node, gate = host.node("acme", "a1"), open_gate()
+    used, unused = [node.login(AUDIENCE), dated(node, 50)], node.login(AUDIENCE)
+    assert all(map(gate.present, used))
+    made = int(time.time())
+    wait_until(lambda: int(time.time()) > made)
+    restarted = open_gate()
+    assert all("already used" in reason(restarted.present, login) for login in used)
+    assert restarted.present(unused), "a login from just before the restart, or from a slow clock, is still good"
+    assert restarted.present(dated(node, 50))
+
+
+def test_a_read_only_identity_needs_a_state_directory(host, open_gate, tmp_path):
+    node, identity = host.node("acme", "a1"), host.enroll("_broker", "mounted")
+    identity.chmod(0o500)
+    forgetful = open_gate(identityDir=identity)
+    assert forgetful.warnings().startswith("stateDir is not set") and forgetful.log_in(node)
+    settings, login = {"identityDir": identity, "stateDir": tmp_path / "state"}, dated(node, 50)
+    gate = open_gate(**settings)
+    assert gate.warnings() == "" and gate.present(login)
+    assert "already used" in reason(open_gate(**settings).present, login)
+
+
+def test_a_journal_that_is_damaged_or_cannot_be_written_refuses_more(host, open_gate, tmp_path):
+    node, journal = host.node("acme", "a1"), tmp_path / "state" / "used-logins"
+    gate, login = open_gate(stateDir=journal.parent), dated(node, 50)
+    assert gate.present(login)
+    (journal / "horizon.json").write_text('{"version": 1, "horizon": 0}')
+    assert open_gate(stateDir=journal.parent).present(dated(node, -10))
+    for minute in journal.glob("*.jsonl"):
+        minute.write_text(minute.read_text() + '\n{"tenant":"ac')
+    restarted = open_gate(stateDir=journal.parent)
+    assert "before this broker's start" in reason(restarted.present, dated(node, -10))
+    assert "already used" in reason(restarted.present, login) and restarted.log_in(node)
+
+    (journal / "horizon.json").write_text('{"version": 2}')
+    assert "[unsupported_version]" in reason(open_gate, stateDir=journal.parent)
+    shutil.rmtree(journal)
+    assert "[io]" in reason(restarted.log_in, node)
+
+
 def test_it_enrols_itself_and_learns_of_a_revocation(world, open_gate):
     region, token = world.region(), world.dir / "token"
     token.write_text(region.token("--broker", "--host", "127.0.0.1", "--agent", "bmq"))
@@ -187,6 +234,9 @@ def test_what_each_kind_of_client_may_do(host, open_gate):
         ({"audience": " "}, "'audience'"),
         ({"identityDir": None}, "'identityDir'"),
         ({"identityDir": "/nonexistent"}, "tenantry enroll"),
+        ({"identityDir": "~/bmq"}, "only a shell expands"),
+        ({"allowed_tenants": "'*'"}, "remove them"),
+        ({"identitydir": "x"}, "did you mean 'identityDir'"),
         ({"alowed_tenants": "acme"}, "did you mean 'allowed_tenants'"),
         ({"single_use": "no"}, "true or false"),
         ({"session_seconds": 5}, "from 6 to 3600"),

@@ -47,9 +47,9 @@ impl Tree {
 /// Follows proofs to their roots. It remembers the last digest that it took at each height, and neighbours share
 /// most of their path, so a batch that is read in order costs one digest a message.
 #[derive(Default)]
-pub(super) struct Climber([Option<(Children, Hash)>; MAX_DEPTH]);
+pub(super) struct ProofChecker([Option<(Children, Hash)>; MAX_DEPTH]);
 
-impl Climber {
+impl ProofChecker {
     /// The root that `proof` leads to from leaf `index` of `count`, if the proof has the right length for that place.
     pub(super) fn root(&mut self, leaf: Hash, index: usize, count: usize, proof: &[u8]) -> Option<Hash> {
         let (siblings, rest) = proof.as_chunks::<32>();
@@ -81,13 +81,13 @@ mod tests {
     fn a_proof_holds_for_one_place_and_in_one_spelling() {
         for count in [1, 2, 5, 8] {
             let tree = Tree::new((0..count).map(|leaf| [leaf as u8; 32]).collect());
-            let root = |index, count, proof: &[u8]| Climber::default().root([0; 32], index, count, proof);
+            let root = |index, count, proof: &[u8]| ProofChecker::default().root([0; 32], index, count, proof);
             let proof = tree.proof(0);
             assert_eq!(root(0, count, &proof).as_ref(), tree.root());
             assert!((count..64).chain([MAX_BATCH]).all(|index| root(index, count, &proof).is_none()));
             assert_eq!(root(0, count, &[&proof[..], &[0]].concat()), None);
         }
-        let root = |count| Climber::default().root([0; 32], 0, count, &[0; 32 * MAX_DEPTH]);
+        let root = |count| ProofChecker::default().root([0; 32], 0, count, &[0; 32 * MAX_DEPTH]);
         assert!(root(MAX_BATCH).is_some() && root(MAX_BATCH + 1).is_none());
     }
 }

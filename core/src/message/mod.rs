@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 pub(crate) use verify::check_not_ahead;
 pub use verify::{Freshness, Signer, Verifier};
 
-use crate::error::check_size;
+use crate::error::{area_errors, check_size};
 use crate::policy::{Destination, MAX_DESTINATION};
 use crate::statement::{self, Claims};
-use crate::{Credential, ErrorKind, Fingerprint, Result, blazingmq, keys, text};
+use crate::text::{Excerpt, timestamp};
+use crate::{Credential, Fingerprint, Identity, Result, blazingmq, keys, text};
 
 /// The message property that carries a signature.
 pub const SIGNATURE_PROPERTY: &str = "tenantry_signature";
@@ -26,6 +27,27 @@ pub const MAX_SKEW: u64 = 60;
 
 /// What joins a batch's statement, a message's index and its proof. No statement holds it.
 const PROOF_SEPARATOR: char = '~';
+
+area_errors! {
+    /// Why a message cannot be signed, or why its signature does not hold.
+    Signature: SignatureError {
+        NoDestination => InvalidArgument("the destination is empty; name a queue or topic"),
+        BatchTooLarge { count: usize } => TooLarge("the batch has {count} bodies; the limit is {MAX_BATCH}"),
+        BadProof => Malformed("the batch proof does not fit its index; it may be cut short"),
+        OtherBody => BadSignature("the signature is for another body; the message was altered, or re-encoded"),
+        OtherDestination { signed_for: Excerpt, expected: Excerpt } =>
+            WrongDestination("the message was signed for {signed_for}, not {expected}"),
+        NotPermitted { signer: Identity, destination: Excerpt } => Denied(
+            "{signer} signed for {destination}, which is outside its tenant's subtree and shares, or its groups' rights"
+        ),
+        TooOld { age: u64, limit: u64 } => Expired("the signature is {age} s old; the limit is {limit} s"),
+        FromTheFuture { dated: u64, now: u64 } => Clock(
+            "the statement is dated {}, and this clock says {}; set the clock on both machines",
+            timestamp(*dated),
+            timestamp(*now),
+        ),
+    }
+}
 
 /// The claims about one body.
 #[derive(Serialize, Deserialize)]
@@ -61,7 +83,7 @@ pub(crate) fn bare_name(destination: &str) -> Result<Cow<'_, str>> {
     let name = Destination::parse(destination).name;
     check_size("the destination", name.len(), MAX_DESTINATION)?;
     if name.is_empty() {
-        return Err(ErrorKind::InvalidArgument.because("the destination is empty; name a queue or topic"));
+        return Err(SignatureError::NoDestination.into());
     }
     Ok(blazingmq::destination_name(name).map_or(Cow::Borrowed(name), Cow::Owned))
 }
@@ -136,7 +158,7 @@ impl Sender {
     pub fn sign_batch(&self, bodies: &[impl AsRef<[u8]>], destination: &str, now: u64) -> Result<Vec<String>> {
         let (count, dest) = (bodies.len(), bare_name(destination)?.into_owned());
         if count > MAX_BATCH {
-            return Err(ErrorKind::TooLarge.because(format!("the batch has {count} bodies; the limit is {MAX_BATCH}")));
+            return Err(SignatureError::BatchTooLarge { count }.into());
         }
         let credential = self.credential_at(now)?;
         let tree = merkle::Tree::new(bodies.iter().map(|body| Fingerprint::of(body.as_ref()).0).collect());

@@ -3,13 +3,13 @@
 use std::sync::{Arc, Mutex};
 
 use super::cache::Cache;
-use super::merkle::Climber;
-use super::{Batch, MAX_SIGNATURE, MAX_SKEW, Message, PROOF_SEPARATOR, bare_name};
+use super::merkle::ProofChecker;
+use super::{Batch, MAX_SIGNATURE, MAX_SKEW, Message, PROOF_SEPARATOR, SignatureError, bare_name};
 use crate::error::check_size;
 use crate::policy::{Destination, TenantPolicy};
 use crate::statement::{Claims, Parts, SIGNATURE_TEXT};
-use crate::text::{self, Quoted, timestamp};
-use crate::{Error, ErrorKind, Fingerprint, Identity, Leaf, Peer, Result};
+use crate::text::{self, Excerpt};
+use crate::{Fingerprint, Identity, Leaf, Peer, Result};
 
 const CACHED_SIGNERS: usize = 4096;
 const CACHED_BATCHES: usize = 1024;
@@ -71,17 +71,18 @@ struct KnownBatch {
     peer: Arc<Peer>,
     claims: Batch,
     root: Vec<u8>,
-    climber: Mutex<Climber>,
+    checker: Mutex<ProofChecker>,
 }
 
-/// Verifies signatures under one bundle. A signer that it has met costs one signature check, and a batch none.
+/// Verifies signatures under one bundle. A message from a known signer costs one signature check, and a further
+/// message of a known batch costs none.
 ///
 /// Make another when the bundle changes, so that what it remembers goes with the bundle that vouched for it.
 pub struct Verifier {
     policy: TenantPolicy,
-    /// By the statement's header, which holds both the purpose and the leaf.
+    /// The signers that were verified, keyed by the statement's header, which holds both the purpose and the leaf.
     signers: Cache<(&'static str, Arc<Peer>)>,
-    /// By the statement's signature.
+    /// The batches that were verified, keyed by the statement's signature.
     batches: Cache<KnownBatch>,
 }
 
@@ -118,7 +119,7 @@ impl Verifier {
         let (peer, claims) = self.read::<C>(statement)?;
         let Message { sha256, dest, iat, jti } = claims.into();
         if sha256 != text::encode(digest.0) {
-            return Err(another_body());
+            return Err(SignatureError::OtherBody.into());
         }
         self.judge(Signer { peer, issued_at: iat, id: jti }, &dest, destination, when)
     }
@@ -133,18 +134,17 @@ impl Verifier {
     ) -> Result<Signer> {
         let batch = self.batch(statement)?;
         let Batch { count, dest, iat, jti, .. } = &batch.claims;
-        let malformed = || ErrorKind::Malformed.because("the batch proof does not fit its index; it may be cut short");
-        let (number, proof) = place.split_once(PROOF_SEPARATOR).ok_or_else(malformed)?;
-        // One spelling for each index, or a replay could pass for a new message under another id.
+        let (number, proof) = place.split_once(PROOF_SEPARATOR).ok_or(SignatureError::BadProof)?;
+        // An index may have only one spelling, or a replay could pass for a new message under another id.
         let canonical = number == "0" || number.starts_with(|c| matches!(c, '1'..='9'));
-        let index = number.parse().ok().filter(|_| canonical).ok_or_else(malformed)?;
+        let index = number.parse().ok().filter(|_| canonical).ok_or(SignatureError::BadProof)?;
         let proof = text::decode("the batch proof", proof)?;
-        let root = match batch.climber.try_lock() {
-            Ok(mut climber) => climber.root(digest.0, index, *count, &proof),
-            Err(_) => Climber::default().root(digest.0, index, *count, &proof),
+        let root = match batch.checker.try_lock() {
+            Ok(mut checker) => checker.root(digest.0, index, *count, &proof),
+            Err(_) => ProofChecker::default().root(digest.0, index, *count, &proof),
         };
-        if root.ok_or_else(malformed)? != *batch.root {
-            return Err(another_body());
+        if root.ok_or(SignatureError::BadProof)? != *batch.root {
+            return Err(SignatureError::OtherBody.into());
         }
         let signer = Signer { peer: Arc::clone(&batch.peer), issued_at: *iat, id: [jti, number].join(".") };
         self.judge(signer, dest, destination, when)
@@ -157,7 +157,7 @@ impl Verifier {
         }
         let (peer, claims) = self.read::<Batch>(statement)?;
         let root = text::decode("the batch's root", &claims.root)?;
-        let batch = Arc::new(KnownBatch { statement: statement.into(), peer, claims, root, climber: Mutex::default() });
+        let batch = Arc::new(KnownBatch { statement: statement.into(), peer, claims, root, checker: Mutex::default() });
         self.batches.put(key, &batch);
         Ok(batch)
     }
@@ -181,8 +181,8 @@ impl Verifier {
     fn judge(&self, signer: Signer, signed_for: &str, destination: &str, when: Freshness) -> Result<Signer> {
         let name = bare_name(destination)?;
         if name != signed_for {
-            let message = format!("the message was signed for {}, not {}", Quoted(signed_for), Quoted(&name));
-            return Err(ErrorKind::WrongDestination.because(message));
+            let (signed_for, expected) = (Excerpt::of(signed_for), Excerpt::of(&name));
+            return Err(SignatureError::OtherDestination { signed_for, expected }.into());
         }
         self.recheck(&signer, when)?;
 
@@ -191,11 +191,7 @@ impl Verifier {
             member.name.starts_with("T.") && !self.policy.may_sign(who, signer.leaf().groups(), member.name)
         };
         if Destination::queue(&name).members().any(is_denied) && !self.policy.is_superuser_peer(&signer.peer) {
-            let message = format!(
-                "{who} signed for {}, which is outside its tenant's subtree and shares, or its groups' rights",
-                Quoted(&name)
-            );
-            return Err(ErrorKind::Denied.because(message));
+            return Err(SignatureError::NotPermitted { signer: who.clone(), destination: Excerpt::of(&name) }.into());
         }
         Ok(signer)
     }
@@ -208,7 +204,7 @@ impl Verifier {
         let (_, record) = bundle.trusted(&signer.identity().region)?;
         let (age, most) = (when.now.saturating_sub(iat), record.max_message_age.min(when.max_age.unwrap_or(u64::MAX)));
         if age > most {
-            return Err(ErrorKind::Expired.because(format!("the signature is {age} s old; the limit is {most} s")));
+            return Err(SignatureError::TooOld { age, limit: most }.into());
         }
         Ok(())
     }
@@ -217,15 +213,7 @@ impl Verifier {
 /// Refuses a statement from further in the future than two clocks may differ.
 pub(crate) fn check_not_ahead(iat: u64, now: u64) -> Result<()> {
     if iat > now.saturating_add(MAX_SKEW) {
-        return Err(ErrorKind::Clock.because(format!(
-            "the statement is dated {}, and this clock says {}; set the clock on both machines",
-            timestamp(iat),
-            timestamp(now),
-        )));
+        return Err(SignatureError::FromTheFuture { dated: iat, now }.into());
     }
     Ok(())
-}
-
-fn another_body() -> Error {
-    ErrorKind::BadSignature.because("the signature is for another body; the message was altered, or re-encoded")
 }

@@ -3,6 +3,9 @@ use std::collections::BTreeMap;
 use tenantry_core::ErrorKind::{Clock, Denied, Expired, Replayed};
 use tenantry_core::blazingmq::{Gate, GateSettings, Request, Session};
 
+use tenantry_core::Cause;
+use tenantry_core::login::{History, LoginError};
+
 use super::*;
 
 fn settings(changes: &[(&str, &str)]) -> GateSettings {
@@ -29,6 +32,21 @@ fn a_login_holds_for_a_minute_either_way_and_not_from_before_the_start() {
     assert_eq!((outcome(NOW, NOW, NOW + 60), outcome(NOW, NOW, NOW + 61)), (None, Some(Expired)));
     assert_eq!((outcome(NOW, NOW + 60, NOW), outcome(NOW, NOW + 61, NOW)), (None, Some(Clock)));
     assert_eq!(outcome(NOW + 1, NOW, NOW + 1), Some(Replayed));
+}
+
+#[test]
+fn after_a_restart_the_history_tells_a_used_login_from_an_unused_one() {
+    let region = Region::new();
+    let (sender, verifier, first) = (region.sender("acme"), region.verifier(&[]), gate(NOW));
+    let made = |at| sender.login("mq", at).unwrap();
+    let used = [NOW, NOW + 10, NOW + 70].map(made);
+    let accept = |login: &String| first.authenticate(&verifier, login.as_bytes(), NOW + 10).unwrap().login().clone();
+    let history = History { horizon: NOW, logins: used.iter().map(accept).collect() };
+    let second = Gate::with_history(settings(&[]), Some(history), NOW + 10);
+    let cause = |login: &String| second.authenticate(&verifier, login.as_bytes(), NOW + 10).err()?.cause().cloned();
+    used.iter().for_each(|login| assert_eq!(cause(login), Some(Cause::Login(LoginError::AlreadyUsed))));
+    assert_eq!(cause(&made(NOW - 1)), Some(Cause::Login(LoginError::BeforeHorizon)));
+    assert!(second.authenticate(&verifier, made(NOW).as_bytes(), NOW + 10).is_ok());
 }
 
 #[test]
