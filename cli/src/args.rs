@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use tenantry_core::{ErrorKind, Result, Tenant, TenantSet};
+use tenantry_core::{Agent, ErrorKind, Result, Tenant, TenantSet};
 use tenantry_node::files;
 use zeroize::Zeroizing;
 
@@ -40,7 +40,7 @@ pub(crate) fn seconds(text: &str) -> Result<u64, String> {
 }
 
 pub(crate) fn lifetime(text: &str) -> Result<Limit<u64>, String> {
-    match (text, seconds(text)) {
+    match (text.trim().to_lowercase().as_str(), seconds(text)) {
         ("unlimited", _) => Ok(Limit(None)),
         (_, Ok(seconds @ 1..)) => Ok(Limit(Some(seconds))),
         _ => Err("give a time such as 90s, 10m, 24h or 14d, or 'unlimited'".into()),
@@ -48,7 +48,7 @@ pub(crate) fn lifetime(text: &str) -> Result<Limit<u64>, String> {
 }
 
 pub(crate) fn uses(text: &str) -> Result<Limit<u32>, String> {
-    match (text, text.parse()) {
+    match (text.trim().to_lowercase().as_str(), text.trim().parse()) {
         ("unlimited", _) => Ok(Limit(None)),
         (_, Ok(uses @ 1..)) => Ok(Limit(Some(uses))),
         _ => Err("give a number from 1, or 'unlimited'".into()),
@@ -56,7 +56,11 @@ pub(crate) fn uses(text: &str) -> Result<Limit<u32>, String> {
 }
 
 pub(crate) fn tenant(text: &str) -> Result<Tenant> {
-    Tenant::ordinary(text)
+    Tenant::ordinary(text.trim())
+}
+
+pub(crate) fn agent(text: &str) -> Result<Agent> {
+    text.trim().parse()
 }
 
 pub(crate) fn tenants_in_words(tenants: &TenantSet) -> String {

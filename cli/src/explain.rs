@@ -42,7 +42,7 @@ enum Verb {
 }
 
 fn setting(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("give NAME=VALUE")
+    text.split_once('=').map(|(name, value)| (name.trim().into(), value.into())).ok_or("give NAME=VALUE")
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
@@ -78,7 +78,7 @@ fn refuse<T>(step: &str, error: &Error) -> Result<T> {
 fn admit(policy: &TenantPolicy, chain: &[Vec<u8>]) -> Result<Principal> {
     let now = now();
     if policy.settings().regional_ca() {
-        judge(policy.bundle(), chain, now)?;
+        check_chain(policy.bundle(), chain, now)?;
     } else {
         passed("chain", "left to the broker's own trust store, since security_regional_ca is false")?;
     }
@@ -89,7 +89,7 @@ fn admit(policy: &TenantPolicy, chain: &[Vec<u8>]) -> Result<Principal> {
 }
 
 /// The bundle makes its checks in this order, in one call. The kind of its error tells which one failed.
-fn judge(bundle: &Bundle, chain: &[Vec<u8>], now: u64) -> Result<()> {
+fn check_chain(bundle: &Bundle, chain: &[Vec<u8>], now: u64) -> Result<()> {
     let verdict = bundle.verify(chain, now);
     let failed = verdict.as_ref().err().map(|error| match error.kind() {
         ErrorKind::OutOfScope => ("scope", error),
@@ -116,6 +116,27 @@ fn decide(policy: &TenantPolicy, who: &Principal, action: Action, destination: &
     let decision = policy.decide(who, action, Destination::parse(destination));
     let mark = if decision.is_allowed() { "ok" } else { "FAILED" };
     print(format!("{:12}{mark:7}{}\n{}", "rule", decision.reason(), decision.line(who, action, destination)))?;
-    let denied = || ErrorKind::Denied.because(format!("denied {action} {}", Quoted(destination)));
-    decision.is_allowed().then_some(()).ok_or_else(denied)
+    if decision.is_allowed() {
+        return Ok(());
+    }
+    let allowed = |name: &String| policy.decide(who, action, Destination::parse(name)).is_allowed();
+    let meant = who.identity().map(|identity| respell(destination, identity.tenant.as_str())).filter(allowed);
+    let advice = meant.map(|meant| format!("; did you mean {}?", Quoted(&meant))).unwrap_or_default();
+    Err(ErrorKind::Denied.because(format!("denied {action} {}{advice}", Quoted(destination))))
+}
+
+/// The destination as a client of `tenant` should spell it: with no quotes, and with both prefixes in the right case.
+fn respell(destination: &str, tenant: &str) -> String {
+    fn strip<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
+        text.split_at_checked(prefix.len())
+            .filter(|(start, _)| start.eq_ignore_ascii_case(prefix))
+            .map(|(_, rest)| rest)
+    }
+    let text = destination.trim().trim_matches(['"', '\'', '/']);
+    let of_kind = |kind| Some((kind, strip(text, kind)?.strip_prefix(['/', ':'])?.trim_start_matches('/')));
+    let (kind, name) = of_kind("queue").or_else(|| of_kind("topic")).unwrap_or(("queue", text));
+    match strip(name, &format!("T.{tenant}.")) {
+        None if strip(name, "T.").is_some() => format!("/{kind}/{name}"),
+        relative => format!("/{kind}/T.{tenant}.{}", relative.unwrap_or(name)),
+    }
 }

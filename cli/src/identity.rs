@@ -9,7 +9,7 @@ use tenantry_core::{Agent, ErrorKind, Result};
 use tenantry_node::{Node, Options};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::args::{TokenSource, print};
+use crate::args::{self, TokenSource, print};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -20,7 +20,7 @@ pub(crate) enum Command {
         #[arg(long)]
         dir: PathBuf,
         /// The name to take, unless the token fixes it
-        #[arg(long)]
+        #[arg(long, value_parser = args::agent)]
         agent: Option<Agent>,
         #[command(flatten)]
         token: TokenSource,

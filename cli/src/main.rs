@@ -62,10 +62,21 @@ enum Command {
     Dev(dev::Args),
 }
 
+/// Parses the command line. A usage error quotes the argument at fault, which must not reveal a misplaced token.
+fn parse_arguments() -> Command {
+    Command::try_parse().unwrap_or_else(|error| {
+        if error.context().any(|(_, value)| value.to_string().contains(tenantry_node::token::PREFIX)) {
+            let message = "a token stands where none is expected; give it as --token TOKEN, in quotes\n";
+            clap::Error::raw(error.kind(), message).exit();
+        }
+        error.exit()
+    })
+}
+
 fn main() -> ExitCode {
     // Reporting that the log cannot be written would panic, and a full disk must not stop a service.
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
-    let outcome = match Command::parse() {
+    let outcome = match parse_arguments() {
         Command::Region(command) => region::run(command),
         Command::Admin(command) => admin::run(command),
         Command::Identity(command) => identity::run(command),

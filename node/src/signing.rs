@@ -41,6 +41,7 @@ impl FromStr for Recipient {
         if text.contains("-----BEGIN ") {
             return Leaf::from_pem(text.as_bytes()).map(Self::Certificate);
         }
+        let text = text.trim();
         if text.contains('|') {
             return text.parse().map(Self::Identity);
         }
@@ -63,7 +64,7 @@ pub(crate) struct State {
 /// When the region was last asked about an agent, and its last answer.
 type Lookup = (Instant, Arc<[Leaf]>);
 
-/// Made anew for each snapshot, so that a revocation empties the verifier's caches.
+/// The signer and verifier of one snapshot. They are made anew for each, so that a revocation empties the verifier's caches.
 struct Tools {
     snapshot: Arc<Snapshot>,
     sender: Sender,
@@ -85,7 +86,7 @@ impl Node {
         for &(name, value) in named {
             match (name, value) {
                 ("token_file", path) => options.token_file = Some(path.into()),
-                ("agent", agent) => options.agent = Some(agent.parse()?),
+                ("agent", agent) => options.agent = Some(agent.trim().parse()?),
                 ("refresh", "true" | "false") => options.no_refresh = value == "false",
                 ("refresh", _) => return Err(ErrorKind::InvalidArgument.because("option 'refresh' is true or false")),
                 setting => settings.push(setting),

@@ -11,8 +11,11 @@ use crate::client::Endpoint;
 use crate::files;
 
 const FAMILY: &str = "tenantry";
-const PREFIX: &str = "tenantry1_";
+/// What every token of this release starts with.
+pub const PREFIX: &str = "tenantry1_";
 const MAX_TOKEN: usize = 1024;
+/// The most lines over which a token may be wrapped.
+const MAX_PIECES: usize = 64;
 const CHECKSUM: usize = 4;
 const BEHIND_PROXY: u8 = 0x80;
 
@@ -118,18 +121,43 @@ impl fmt::Debug for Token {
     }
 }
 
-fn find(text: &str) -> Result<&str> {
-    let is_token = |word: &&str| {
-        let version = word.strip_prefix(FAMILY).and_then(|rest| rest.split_once('_'));
-        version.is_some_and(|(version, _)| version.parse::<u32>().is_ok())
-    };
-    let mut found = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_').filter(is_token);
-    let none = || format!("no token was found; one starts with {PREFIX} and comes from `tenantry token create`");
-    let first = found.next().ok_or_else(|| ErrorKind::Malformed.because(none()))?;
-    if found.any(|other| other != first) {
-        return Err(ErrorKind::Malformed.because("more than one token was found; give only the one to use"));
+/// The one token in `text`. One that a terminal or a mail program has wrapped over several lines is joined again.
+fn find(text: &str) -> Result<Zeroizing<String>> {
+    let is_separator = |c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_';
+    let mut words = text.split(is_separator).filter(|word| !word.is_empty());
+    let mut found: Option<Zeroizing<String>> = None;
+    while let Some(start) = words.find(|word| starts_token(word)) {
+        let token = rejoin(start, words.clone());
+        if found.as_ref().is_some_and(|earlier| *earlier != token) {
+            return Err(ErrorKind::Malformed.because("more than one token was found; give only the one to use"));
+        }
+        found = Some(token);
     }
-    Ok(first)
+    found.ok_or_else(|| {
+        let message = format!("no token was found; one starts with {PREFIX} and comes from `tenantry token create`");
+        ErrorKind::Malformed.because(message)
+    })
+}
+
+fn starts_token(word: &str) -> bool {
+    let version = word.strip_prefix(FAMILY).and_then(|rest| rest.split_once('_'));
+    version.is_some_and(|(version, _)| version.parse::<u32>().is_ok())
+}
+
+/// Adds the following words to `start` until the checksum holds. If it never does, the result is `start` alone.
+fn rejoin<'a>(start: &'a str, following: impl Iterator<Item = &'a str>) -> Zeroizing<String> {
+    let mut token = Zeroizing::new(String::with_capacity(MAX_TOKEN));
+    let pieces = std::iter::once(start).chain(following.take_while(|word| !starts_token(word)));
+    for piece in pieces.take(MAX_PIECES) {
+        if token.len() + piece.len() > MAX_TOKEN {
+            break;
+        }
+        token.push_str(piece);
+        if token.strip_prefix(PREFIX).and_then(Token::decode).is_some() {
+            return token;
+        }
+    }
+    Zeroizing::new(start.to_owned())
 }
 
 /// The one token in a UTF-8 file, whatever text surrounds it.
@@ -139,5 +167,5 @@ pub fn read_token(path: &Path) -> Result<Zeroizing<String>> {
     }
     let bytes = Zeroizing::new(files::read(path, files::MAX_TEXT)?);
     let text = str::from_utf8(&bytes).map_err(|_| ErrorKind::Malformed.because("it is not UTF-8; save it as UTF-8"));
-    text.and_then(find).map(|token| Zeroizing::new(token.to_owned())).map_err(|error| error.context(path.display()))
+    text.and_then(find).map_err(|error| error.context(path.display()))
 }

@@ -28,6 +28,12 @@ class Tinyproxy(Server):
         return self.log().count(f"CONNECT {region.url.removeprefix('https://')} ")
 
 
+@pytest.fixture(autouse=True)
+def no_inherited_proxy(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+
 @pytest.fixture
 def proxy(world):
     return world.own(Tinyproxy(world.dir / "proxy", f"BasicAuth joiner {PASSWORD}")).start()
