@@ -52,6 +52,8 @@ struct Summary {
     /// Each with its count and the time of its last line.
     denials: BTreeMap<Denial, (u64, String)>,
     suppressed: u64,
+    /// How many lines hold a kind of event that this release does not know.
+    unknown: u64,
 }
 
 pub(crate) fn run(Command::Summarize { logs, json }: Command) -> Result<()> {
@@ -67,6 +69,9 @@ pub(crate) fn run(Command::Summarize { logs, json }: Command) -> Result<()> {
     }
     if summary.suppressed > 0 {
         note(format!("warning: the log left out {} events, so this list may lack some", summary.suppressed));
+    }
+    if summary.unknown > 0 {
+        note(format!("warning: skipped {} events of an unknown kind; a later release may know them", summary.unknown));
     }
     let rows = summary.denials.into_iter().map(|(denial, (count, last))| Row { denial, count, last });
     if json {
@@ -130,6 +135,7 @@ impl Summary {
         let count = count.unwrap_or(1);
         match event {
             Kind::Suppressed => self.suppressed = self.suppressed.saturating_add(count),
+            Kind::Unknown => self.unknown += 1,
             Kind::Denied | Kind::Refused | Kind::WouldDeny | Kind::WouldRefuse => {
                 let denial = Denial {
                     identity: identity.unwrap_or_default(),

@@ -9,7 +9,7 @@ use tenantry_core::{Error, ErrorKind, Result};
 use tenantry_node::files::{self, Access, SECRET};
 use zeroize::Zeroizing;
 
-use crate::args::{print, read_file};
+use crate::args::{note, print, read_file};
 use crate::identity;
 
 #[derive(clap::Args)]
@@ -39,6 +39,9 @@ pub(crate) fn run(Args { dir, out, password, password_file }: Args) -> Result<()
         let message = "the password must be one line of printable ASCII, not empty, since Java opens no other";
         return Err(ErrorKind::InvalidArgument.because(message));
     }
+    if password.trim() != *password {
+        note("warning: the password starts or ends with a space, which counts as part of it");
+    }
     // A PKCS#12 file starts as every DER sequence does. Anything else there was named by mistake.
     let is_key_store = |bytes: Vec<u8>| bytes.first().is_none_or(|first| *first == 0x30);
     if out.exists() && !(out.is_file() && is_key_store(files::read(&out, files::MAX_TEXT)?)) {
@@ -67,7 +70,10 @@ fn read_password(path: &Path) -> Result<String> {
     read_file(path, |file| {
         let text =
             str::from_utf8(file).map_err(|_| ErrorKind::Malformed.because("it is not UTF-8; save it as UTF-8"))?;
-        Ok(text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']).to_owned())
+        let lines = text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']);
+        // A password may itself consist of spaces, so a blank line is dropped only beside another line.
+        let filled: Vec<_> = lines.split(['\r', '\n']).filter(|line| !line.trim().is_empty()).collect();
+        Ok(if let [line] = filled[..] { line } else { lines }.to_owned())
     })
 }
 

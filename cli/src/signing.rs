@@ -168,7 +168,12 @@ fn read(path: &Path, limit: usize) -> Result<Vec<u8>> {
 }
 
 fn read_signature(path: &Path) -> Result<String> {
-    Ok(String::from_utf8_lossy(&files::read(path, MAX_SIGNATURE)?).into_owned())
+    let bytes = files::read(path, MAX_SIGNATURE)?;
+    if bytes.trim_ascii().is_empty() {
+        let message = format!("{} is empty; check that the command which wrote it succeeded", path.display());
+        return Err(ErrorKind::Malformed.because(message));
+    }
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 fn print_line(line: impl std::fmt::Display) -> Result<()> {

@@ -102,9 +102,9 @@ def test_summarize_lists_who_would_be_denied_what(tmp_path):
     table = tenantry("audit", "summarize", log)
     assert len(table.splitlines()) == 3 and "\x1b" not in table
 
-    log.write_text("\n".join([*lines, line("", "", "suppressed", count=7), lines[0][:30]]))
+    log.write_text("\n".join([*lines, line("", "", "suppressed", count=7), lines[0][:30], line("", "", "DENIED")]))
     warnings = attempt("audit", "summarize", log).stderr
-    assert "from line 5" in warnings and "left out 7" in warnings
+    assert "from line 5" in warnings and "left out 7" in warnings and "1 events of an unknown kind" in warnings
     log.write_text("INFO | Apache ActiveMQ started\n")
     assert "no line is an audit event" in refusal("audit", "summarize", log)
     assert "cannot read" in refusal("audit", "summarize", tmp_path / "missing")

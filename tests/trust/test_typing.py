@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from cryptography.hazmat.primitives.serialization import pkcs12
 
 from harness.operator import attempt, refusal
 from harness.processes import tenantry
@@ -116,3 +117,14 @@ def test_a_mistyped_recipient_is_not_reported_as_a_missing_file(east):
     seal = ["seal", "--dir", east.enroll("acme").dir, "--dest", "T.acme.x", "--to"]
     assert "give region/agent" in refusal(*seal, "a2", "-", input="")
     assert "did you mean 'a-2'" in refusal(*seal, "east/a 2", "-", input="")
+
+
+def test_a_password_file_may_have_blank_lines_and_stray_spaces_get_a_warning(east, tmp_path):
+    file, out, node = tmp_path / "password", tmp_path / "a1.p12", east.enroll("acme")
+    for text, password in [("\ufeff \r\nchange it\r\n  \r\n", "change it"), ("changeit \n", "changeit ")]:
+        file.write_bytes(text.encode())
+        done = attempt("export", "--dir", node.dir, "--out", out, "--password-file", file)
+        assert pkcs12.load_pkcs12(out.read_bytes(), password.encode()).cert.certificate == node.leaf()
+        assert ("ends with a space" in done.stderr) == password.endswith(" ")
+    file.write_bytes(b"")
+    assert "is empty" in refusal("verify", "--dir", node.dir, "--dest", "x", "--signature-file", file, file)
