@@ -57,13 +57,7 @@ impl Address {
         self.for_policy().is_wildcard()
     }
 
-    /// Whether no segment is empty, wildcards are whole segments, and `>` comes only last.
-    pub(crate) fn is_well_formed(&self) -> bool {
-        let stem = self.name.strip_suffix(".>").unwrap_or(&self.name);
-        stem.split('.').all(|segment| segment == "*" || !segment.is_empty() && !segment.contains(['*', '>']))
-    }
-
-    /// Whether this pattern takes in `other`: `*` is one segment, and `>` is any number, none included.
+    /// Whether this pattern matches `other`: `*` is one segment, and `>` is any number, none included.
     pub(crate) fn matches(&self, other: &Self) -> bool {
         self.kind == other.kind && matches(&self.name, &other.name)
     }
@@ -93,16 +87,9 @@ impl Address {
         }
     }
 
-    /// The pattern of the queues that this topic feeds, if it is `T.<tenant>.VirtualTopic.…`.
-    pub(crate) fn virtual_consumers(&self) -> Option<Self> {
-        let (tenant, rest) = self.name.strip_prefix("T.")?.split_once('.')?;
-        let feeds = self.kind == Kind::Topic && rest.starts_with("VirtualTopic.");
-        feeds.then(|| Self::queue(&format!("T.{tenant}.Consumer.*.{rest}")))
-    }
-
     /// Whether this is a queue that a virtual topic feeds.
-    pub(crate) fn is_virtual_consumer(&self) -> bool {
-        self.kind == Kind::Queue && matches("T.*.Consumer.*.VirtualTopic.*.>", &self.name)
+    pub(crate) fn is_virtual_topic_queue(&self) -> bool {
+        self.for_policy().feeding_virtual_topic().is_some()
     }
 }
 
@@ -128,38 +115,38 @@ impl fmt::Display for Address {
 
 /// Values by pattern. Patterns are filed under their stem, so a look-up never walks another tenant's.
 pub(crate) struct Patterns<T> {
-    exact: Shelf<T>,
-    wild: Shelf<T>,
+    exact: ByStem<T>,
+    wild: ByStem<T>,
 }
 
-type Shelf<T> = HashMap<Box<str>, BTreeSet<(Address, T)>>;
+type ByStem<T> = HashMap<Box<str>, BTreeSet<(Address, T)>>;
 
 impl<T> Default for Patterns<T> {
     fn default() -> Self {
-        Self { exact: Shelf::new(), wild: Shelf::new() }
+        Self { exact: ByStem::new(), wild: ByStem::new() }
     }
 }
 
 impl<T: Copy + Ord> Patterns<T> {
-    fn shelf(&mut self, pattern: &Address) -> &mut Shelf<T> {
+    fn index(&mut self, pattern: &Address) -> &mut ByStem<T> {
         if pattern.is_wildcard() { &mut self.wild } else { &mut self.exact }
     }
 
     pub(crate) fn insert(&mut self, pattern: &Address, value: T) {
-        self.shelf(pattern).entry(pattern.stem().into()).or_default().insert((pattern.clone(), value));
+        self.index(pattern).entry(pattern.stem().into()).or_default().insert((pattern.clone(), value));
     }
 
     pub(crate) fn remove(&mut self, pattern: &Address, value: &T) {
-        let shelf = self.shelf(pattern);
-        if let Some(filed) = shelf.get_mut(pattern.stem()) {
+        let index = self.index(pattern);
+        if let Some(filed) = index.get_mut(pattern.stem()) {
             filed.remove(&(pattern.clone(), *value));
             if filed.is_empty() {
-                shelf.remove(pattern.stem());
+                index.remove(pattern.stem());
             }
         }
     }
 
-    /// Each pattern that takes in `address`, with its value. The work of trying wildcards is added to `steps`.
+    /// Each pattern that matches `address`, with its value. The work of trying wildcards is added to `steps`.
     pub(crate) fn matching<'a>(
         &'a self,
         address: &'a Address,

@@ -1,8 +1,9 @@
 //! The standalone STOMP broker.
 //!
-//! Bytes come in through `link` (TLS) and `stomp` (the wire format). `guard` puts every question of trust and policy
-//! to the core. `engine` routes, under the lock in `hub`, and `store` commits its batches. `uplink` is a STOMP client
-//! of another broker that uses the same parts.
+//! Bytes come in through `transport` (TLS) and `stomp` (the wire format). A front end reaches the `engine`, which
+//! routes, only through an `engine::Connection`, whose operations take addresses that only the `guard` can make. The
+//! guard puts every question of trust and policy to the core. The `store` commits the engine's batches. The `uplink` is
+//! a STOMP client of another broker, built from the same parts.
 
 #![forbid(unsafe_code)]
 
@@ -10,15 +11,14 @@ mod address;
 mod config;
 mod engine;
 mod guard;
-mod hub;
-mod link;
+mod listener;
 mod message;
 mod metrics;
-mod port;
 mod selector;
 mod server;
 mod stomp;
 mod store;
+mod transport;
 mod trust;
 mod uplink;
 

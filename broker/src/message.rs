@@ -4,12 +4,14 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use tenantry_core::policy::properties::ORIGINAL_DESTINATION;
+
 use crate::address::Address;
 
-/// The property in which a bridge names the original sender.
-pub(crate) const USER: &str = "tenantry_user";
-/// The property that lists the brokers a message has left, as `[region/broker]` each.
-pub(crate) const PATH: &str = "tenantry_path";
+/// The property that holds `JMSCorrelationID`. The name is stored, so it cannot change.
+pub(crate) const CORRELATION_ID: &str = "correlation-id";
+/// The property that holds `JMSType`. The name is stored, so it cannot change.
+pub(crate) const TYPE: &str = "type";
 /// The property that pins a group of messages to one consumer.
 pub(crate) const GROUP: &str = "JMSXGroupID";
 pub(crate) const DEFAULT_PRIORITY: u8 = 4;
@@ -45,7 +47,24 @@ pub(crate) struct Message {
     pub(crate) body: Arc<[u8]>,
 }
 
+/// The parts of a message that its sender chooses. They mean the same as in [`Message`].
+#[derive(Clone)]
+pub(crate) struct Content {
+    pub(crate) timestamp: u64,
+    pub(crate) expires: u64,
+    pub(crate) priority: u8,
+    pub(crate) persistent: bool,
+    pub(crate) text: bool,
+    pub(crate) properties: Properties,
+    pub(crate) body: Arc<[u8]>,
+}
+
 impl Message {
+    pub(crate) fn new(envelope: Arc<Envelope>, sequence: u64, reply_to: Option<Address>, content: Content) -> Self {
+        let Content { timestamp, expires, priority, persistent, text, properties, body } = content;
+        Self { envelope, sequence, timestamp, expires, priority, persistent, text, reply_to, properties, body }
+    }
+
     pub(crate) fn id(&self) -> MessageId {
         MessageId { producer: self.envelope.producer, sequence: self.sequence }
     }
@@ -60,11 +79,13 @@ impl Message {
         self.expires != 0 && self.expires <= now
     }
 
-    /// A copy for another destination, under a new id, that names where the original was sent.
+    /// A copy for another destination, under a new id, with `notes` among its properties. It names where the
+    /// original was sent, as `queue://NAME` or `topic://NAME`, unless the notes do.
     pub(crate) fn redirected(&self, destination: Address, id: MessageId, notes: &[(&str, &str)]) -> Self {
-        let from = &self.envelope.destination;
-        let origin = format!("/{}/{}", if from.kind.is_queue() { "queue" } else { "topic" }, from.name);
-        let properties = self.properties.with(&[&[("original-destination", origin.as_str())], notes].concat());
+        let origin = self.envelope.destination.to_string();
+        let origin = [(ORIGINAL_DESTINATION, origin.as_str())];
+        let has_origin = notes.iter().any(|(name, _)| *name == ORIGINAL_DESTINATION);
+        let properties = self.properties.with(&[if has_origin { &[] } else { &origin[..] }, notes].concat());
         let envelope = Arc::new(Envelope { destination, producer: id.producer, ..Envelope::clone(&self.envelope) });
         Self { envelope, sequence: id.sequence, properties, ..self.clone() }
     }
@@ -126,6 +147,15 @@ impl Properties {
 
     pub(crate) fn get(&self, name: &str) -> Option<&str> {
         self.iter().find(|(other, _)| *other == name).map(|(_, value)| value)
+    }
+
+    /// Removes the properties whose names `keeps` turns down.
+    pub(crate) fn retain(&mut self, keeps: fn(&str) -> bool) {
+        if self.0.is_some() && !self.iter().all(|(name, _)| keeps(name)) {
+            let mut packed = String::new();
+            self.iter().filter(|(name, _)| keeps(name)).for_each(|(name, value)| Self::pack(&mut packed, name, value));
+            *self = Self::from_packed(&packed);
+        }
     }
 
     /// These properties, with `changes` added or put in place of their namesakes.

@@ -1,7 +1,6 @@
 //! `/metrics` in Prometheus's text format, and `/healthz`, over plain HTTP.
 
 use std::convert::Infallible;
-use std::fmt::Write;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -11,6 +10,8 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use prometheus::core::Collector;
+use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 use tenantry_core::Result;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
@@ -36,8 +37,8 @@ const BY_TENANT: [(&str, &str, Figure); 9] = [
 ];
 
 pub(crate) async fn serve(shared: Arc<Shared>, listener: TcpListener) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
             tokio::time::sleep(PATIENCE / 100).await;
             continue;
@@ -55,13 +56,16 @@ pub(crate) async fn serve(shared: Arc<Shared>, listener: TcpListener) {
             }
         });
         let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
-        tokio::spawn(async move { (tokio::time::timeout(PATIENCE, connection).await.is_ok(), place).0 });
+        tokio::spawn(async move { (tokio::time::timeout(PATIENCE, connection).await.is_ok(), permit).0 });
     }
 }
 
 fn answer(shared: &Shared, path: &str) -> (StatusCode, String) {
     match path {
-        "/metrics" => (StatusCode::OK, page(shared)),
+        "/metrics" => match page(shared) {
+            Ok(page) => (StatusCode::OK, page),
+            Err(why) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{why}\n")),
+        },
         "/healthz" => match health(shared) {
             Ok(()) => (StatusCode::OK, "ok\n".into()),
             Err(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
@@ -72,44 +76,60 @@ fn answer(shared: &Shared, path: &str) -> (StatusCode, String) {
 
 /// An uplink that is down is no failure: messages wait for it.
 fn health(shared: &Shared) -> Result<()> {
-    shared.hub.lock().check_space()?;
+    shared.engine.lock().check_space()?;
     shared.guard.trust.health()
 }
 
-/// Label values are checked names, which need no escaping.
-fn page(shared: &Shared) -> String {
-    let mut page = String::new();
-    let mut family = |name: &str, help: &str, samples: Vec<(String, u64)>| {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        _ = writeln!(page, "# HELP tenantry_{name} {help}\n# TYPE tenantry_{name} {kind}");
-        samples.iter().for_each(|(labels, value)| _ = writeln!(page, "tenantry_{name}{labels} {value}"));
-    };
-    let one = |value: u64| vec![(String::new(), value)];
+/// The figures at one moment. The broker counts for itself, so each page has a registry of its own.
+#[derive(Default)]
+struct Page(Registry);
+
+impl Page {
+    /// Adds a counter if the name ends in `_total`, and otherwise a gauge.
+    fn add<'a, const N: usize>(
+        &self,
+        (name, help): (&str, &str),
+        labels: [&str; N],
+        samples: impl IntoIterator<Item = ([&'a str; N], u64)>,
+    ) -> prometheus::Result<()> {
+        let (options, samples) = (Opts::new(name, help).namespace("tenantry"), samples.into_iter());
+        let family: Box<dyn Collector> = if name.ends_with("_total") {
+            let counters = IntCounterVec::new(options, &labels)?;
+            samples.for_each(|(labels, value)| counters.with_label_values(&labels).inc_by(value));
+            Box::new(counters)
+        } else {
+            let gauges = IntGaugeVec::new(options, &labels)?;
+            samples.for_each(|(labels, value)| gauges.with_label_values(&labels).set(value.cast_signed()));
+            Box::new(gauges)
+        };
+        self.0.register(family)
+    }
+
+    fn add_one(&self, name: &str, help: &str, value: impl Into<u64>) -> prometheus::Result<()> {
+        self.add((name, help), [], [([], value.into())])
+    }
+}
+
+fn page(shared: &Shared) -> prometheus::Result<String> {
     let (usage, is_full) = {
-        let engine = shared.hub.lock();
+        let engine = shared.engine.lock();
         (engine.usage(), engine.check_space().is_err())
     };
-    let guard = &shared.guard;
-    family("healthy", "Whether the health check passes.", one(health(shared).is_ok().into()));
-    family("refusals_total", "Connections that were refused.", one(guard.refusals.load(Relaxed)));
-    family("broker_denials_total", "Operations that policy denied, or would deny.", one(guard.denials.load(Relaxed)));
-    family("broker_enforcing", "Whether policy is enforced.", one(guard.enforces().into()));
-    family("broker_disk_full", "Whether sends that need the disk are refused.", one(is_full.into()));
+    let (page, guard) = (Page::default(), &shared.guard);
+    page.add_one("healthy", "Whether the health check passes.", health(shared).is_ok())?;
+    page.add_one("refusals_total", "Connections that were refused.", guard.refusals.load(Relaxed))?;
+    page.add_one("broker_denials_total", "Operations that policy denied, or would deny.", guard.denials.load(Relaxed))?;
+    page.add_one("broker_enforcing", "Whether policy is enforced.", guard.enforces())?;
+    page.add_one("broker_disk_full", "Whether sends that need the disk are refused.", is_full)?;
     if let Ok((_, not_after)) = guard.trust.own() {
-        family("leaf_expiry_timestamp_seconds", "When the broker's certificate ends.", one(not_after));
+        page.add_one("leaf_expiry_timestamp_seconds", "When the broker's certificate ends.", not_after)?;
     }
     for (name, help, figure) in BY_TENANT {
-        let samples = usage.iter().map(|(tenant, usage)| (format!("{{tenant=\"{tenant}\"}}"), figure(usage)));
-        family(&format!("broker_{name}"), help, samples.collect());
+        let samples = usage.iter().map(|(tenant, usage)| ([&**tenant], figure(usage)));
+        page.add((&format!("broker_{name}"), help), ["tenant"], samples)?;
     }
-    if let Some(uplink) = &shared.uplink {
-        let labelled =
-            |(tenant, direction, up)| (format!("{{tenant=\"{tenant}\",direction=\"{direction}\"}}"), u64::from(up));
-        family(
-            "broker_uplink_up",
-            "Whether this half of the uplink is connected.",
-            uplink.states().map(labelled).collect(),
-        );
-    }
-    page
+    let channels = shared.uplink.iter().flat_map(|uplink| uplink.states());
+    let samples = channels.map(|(tenant, direction, is_up)| ([tenant, direction], is_up.into()));
+    page.add(("broker_uplink_up", "Whether the uplink is connected."), ["tenant", "direction"], samples)?;
+    TextEncoder::new().encode_to_string(&page.0.gather())
 }

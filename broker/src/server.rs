@@ -1,34 +1,27 @@
 //! Starting, keeping and stopping a broker.
 
-use std::collections::VecDeque;
-use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tenantry_core::{Error, ErrorKind, Result};
+use tenantry_core::{ErrorKind, Result};
 use tenantry_node::audit::Audit;
 use tenantry_node::now;
-use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
-use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::config::Config;
-use crate::engine::Engine;
+use crate::engine::{Engine, EngineLock};
 use crate::guard::Guard;
-use crate::hub::Hub;
+use crate::listener::{SocketBudget, accept, bind};
+use crate::metrics;
 use crate::store::{Store, Writer};
 use crate::trust::Trust;
 use crate::uplink::Uplink;
-use crate::{metrics, stomp};
 
 const TICK: Duration = Duration::from_millis(100);
-/// Connections that have yet to send CONNECT. Past this, the oldest makes room once it has had its `FAIR_CHANCE`.
-const MAX_OPENING: usize = 1024;
-const FAIR_CHANCE: Duration = Duration::from_secs(2);
 /// How long clients get to take their last frames at shutdown.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -61,7 +54,7 @@ impl Options {
 pub(crate) struct Shared {
     pub(crate) config: Config,
     pub(crate) guard: Guard,
-    pub(crate) hub: Arc<Hub>,
+    pub(crate) engine: Arc<EngineLock>,
     pub(crate) uplink: Option<Uplink>,
 }
 
@@ -81,24 +74,26 @@ impl Broker {
     pub fn start(options: Options) -> Result<Self> {
         let Options { dir, enrolment, data, listen, metrics, config } = options;
         config.settings.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-        _ = rlimit::increase_nofile_limit(u64::MAX);
         let trust = Trust::open(&dir, enrolment, config.settings.clone())?;
         let uplink = config.uplink.clone().map(|uplink| Uplink::new(uplink, &trust)).transpose()?;
+        let sockets = SocketBudget::take(uplink.as_ref().map_or(0, |uplink| uplink.states().count()))?;
+        sockets.warn_if_short(config.settings.limits().connections);
         let mut engine = Engine::new(trust.policy());
+        engine.set_connection_capacity(sockets.clients);
         let store = Store::open(&data, &mut engine)?;
-        Uplink::collect(uplink.as_ref(), &mut engine);
         let audit = Audit::open(config.audit_log.clone().unwrap_or_else(|| data.join("audit.jsonl")))?;
         let guard = Guard::new(trust, audit, config.settings.clone());
-        let shared = Arc::new(Shared { config, guard, hub: Hub::new(engine).into(), uplink });
+        Uplink::collect(uplink.as_ref(), &guard, &mut engine)?;
+        let shared = Arc::new(Shared { config, guard, engine: EngineLock::new(engine).into(), uplink });
 
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_name("broker").build();
         let runtime = runtime.map_err(|error| ErrorKind::Io.because(format!("cannot start threads: {error}")))?;
         let entered = runtime.enter();
         let ((listener, address), admin) = (bind(listen)?, metrics.map(bind).transpose()?);
-        let writer = Writer::start(store, shared.hub.clone())?;
+        let writer = Writer::start(store, shared.engine.clone())?;
         let mut tasks = JoinSet::new();
         tasks.spawn(upkeep(shared.clone()));
-        tasks.spawn(accept(shared.clone(), listener));
+        tasks.spawn(accept(shared.clone(), listener, sockets));
         let metrics =
             admin.map(|(listener, address)| (tasks.spawn(metrics::serve(shared.clone(), listener)), address).1);
         Uplink::spawn(&shared, &mut tasks);
@@ -130,8 +125,8 @@ impl Broker {
             }
             tasks.shutdown().await;
             let (why, since) = (ErrorKind::Unavailable.because("the broker is shutting down"), Instant::now());
-            while !has_failed && since.elapsed() < GRACE && shared.hub.lock().has_clients() {
-                shared.hub.lock().close_all(&why);
+            while !has_failed && since.elapsed() < GRACE && shared.engine.lock().has_clients() {
+                shared.engine.lock().close_all(&why);
                 sleep(TICK / 4).await;
             }
             has_failed
@@ -143,51 +138,6 @@ impl Broker {
     }
 }
 
-fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
-    let listen = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.set_keepalive(true)?;
-        socket.bind(address)?;
-        let listener = socket.listen(4096)?;
-        listener.local_addr().map(|address| (listener, address))
-    };
-    listen().map_err(|error: io::Error| -> Error {
-        ErrorKind::Io.because(format!("cannot listen on {address}: {error}; stop what uses it, or choose another"))
-    })
-}
-
-async fn accept(shared: Arc<Shared>, listener: TcpListener) {
-    let mut opening = VecDeque::<(Instant, oneshot::Sender<()>)>::new();
-    let mut is_failing = false;
-    loop {
-        while opening.len() >= MAX_OPENING {
-            opening.retain(|(_, evict)| !evict.is_closed());
-            if opening.len() < MAX_OPENING {
-                break;
-            } else if opening.front().is_some_and(|(since, _)| since.elapsed() > FAIR_CHANCE) {
-                opening.pop_front();
-            } else {
-                sleep(TICK / 10).await;
-            }
-        }
-        match listener.accept().await {
-            Ok((socket, remote)) => {
-                let ((evict, evicted), shared) = (oneshot::channel(), shared.clone());
-                opening.push_back((Instant::now(), evict));
-                tokio::spawn(async move { stomp::serve(&shared, socket, remote, evicted).await });
-                is_failing = false;
-            }
-            Err(error) => {
-                if !std::mem::replace(&mut is_failing, true) {
-                    tracing::warn!("cannot accept connections: {error}; raise the limit on open files if it is that");
-                }
-                sleep(TICK).await;
-            }
-        }
-    }
-}
-
 async fn upkeep(shared: Arc<Shared>) {
     let (mut second, mut bundle) = (0, shared.guard.trust.policy().bundle().clone());
     let mut trouble = None;
@@ -195,7 +145,7 @@ async fn upkeep(shared: Arc<Shared>) {
         sleep(TICK).await;
         let previous = std::mem::replace(&mut second, now());
         {
-            let mut engine = shared.hub.lock();
+            let mut engine = shared.engine.lock();
             // Taken under the lock, so that it is no older than the one that admitted any client.
             let policy = shared.guard.trust.policy();
             let is_news = !Arc::ptr_eq(&std::mem::replace(&mut bundle, policy.bundle().clone()), &bundle);

@@ -39,8 +39,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let mut options = Options::new(args.dir, args.data, args.listen, config);
     (options.enrolment.token_file, options.enrolment.agent) = (args.token_file, args.agent);
     options.metrics = args.metrics;
-    let broker = Broker::start(options)?;
     let signals = Signals::catch()?;
+    let broker = Broker::start(options)?;
     broker.metrics_address().inspect(|address| tracing::info!("metrics are at http://{address}/metrics"));
     tracing::info!("the broker is listening on {}", broker.address());
     broker.serve_until(|| signals.wait())

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use x509_parser::certificate::X509Certificate;
-use x509_parser::x509::X509Name;
+use x509_parser::x509::{X509Name, X509Version};
 
 use crate::error::{area_errors, check_size};
 use crate::text::{self, Quoted, serde_as_text, timestamp};
@@ -146,6 +146,10 @@ impl Leaf {
     /// Reads a DER certificate. Subject attributes may come in any order; a missing or repeated one is refused.
     pub fn from_der(der: &[u8]) -> Result<Self> {
         let certificate = parse(der)?;
+        if certificate.version() != X509Version::V3 {
+            let message = "it is an X.509 version 1 certificate, which no region issues; enrol the client with a token";
+            return Err(ErrorKind::Malformed.because(message));
+        }
         Ok(Self {
             identity: identity(certificate.subject())?,
             uid: name(certificate.subject(), "UID", UID)?,

@@ -119,7 +119,7 @@ def test_frames_just_under_and_far_over_each_limit(standalone, wire):
         (send + b"name:", b"x", "max_header_bytes"),
         (send, b"a:b\n", "max_headers"),
         (send + b"content-length:1\n\n", b"x", "no NUL follows"),
-        (send + b"no colon\n", b"x", "not name:value"),
+        (send + b"name:\0", b"x", "a NUL byte comes before"),
         (b"", b"x", "does not start with a STOMP command"),
         (b"PUBLISH\n\n\0", b"\n", "unknown STOMP command"),
     ]:
@@ -313,7 +313,7 @@ def test_the_oldest_of_too_many_silent_sockets_make_room(standalone, wire):
 def test_prefetch_and_heart_beats_are_kept_within_their_bounds(standalone, wire):
     broker = standalone().start()
     assert wire(broker, hello={"heart-beat": "1,1"}).connected["heart-beat"] == "100,100"
-    wire(broker).send_all(",".join([QUEUE] * 50), [""] * 700)
+    wire(broker).send_all(QUEUE, [""] * 35_000)
     for headers, delivered in [({}, 1000), ({"activemq.prefetchSize": 10**9}, 1000 + 32_767)]:
         client = wire(broker)
         client.subscribe(QUEUE, headers, ack="client")

@@ -216,7 +216,7 @@ def test_a_file_as_users_save_it_in_a_folder_with_spaces_and_accents(world, regi
     lines = ["\ufeff# Réglages", "", "  tenant_max_connections = 1  # one", 'audit_log = "journal é.jsonl"', "", ""]
     broker.file = "\r\n".join(lines).encode()
     wire(broker.start())
-    with pytest.raises(Refused, match="tenant_max_connections = 1"):
+    with pytest.raises(Refused, match="tenant_max_connections=1"):
         wire(broker)
     assert '"refused"' in (broker.dir / "journal é.jsonl").read_text()
 

@@ -13,7 +13,7 @@ type Owned = (Vec<(String, String)>, Vec<u8>);
 /// The frames before the end or the first error, and whether there was one.
 fn parse(input: &[u8], piece: usize, version: Version, limits: FrameLimits) -> (Vec<Owned>, bool) {
     let (mut parser, mut start, mut frames) = (Parser::new(limits), 0, Vec::new());
-    parser.version = version;
+    parser.version = Some(version);
     for end in (piece..input.len()).step_by(piece).chain([input.len()]) {
         loop {
             let Ok((frame, used)) = parser.parse(&input[start..end]) else { return (frames, true) };

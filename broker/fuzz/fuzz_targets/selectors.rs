@@ -32,8 +32,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         properties: Properties::default().with(&[("a", value), ("n", "7"), ("x", "-2.5"), ("t", "true")]),
         body: Arc::default(),
     };
-    let selected = selector.matches(&message, &mut 0);
+    let selected = selector.matches(&message, 0, &mut 0);
     if let Ok(Some(negation)) = Selector::parse(&format!("NOT ({text})")) {
-        assert!(!(selected && negation.matches(&message, &mut 0)));
+        assert!(!(selected && negation.matches(&message, 0, &mut 0)));
     }
 });

@@ -1,35 +1,29 @@
 //! What each tenant uses, and its limits.
 
+use std::collections::HashMap;
+use std::ops::{Index, IndexMut};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::time::{Duration, Instant};
 
+use tenantry_core::policy::{Limits, Quota, Role};
 use tenantry_core::{ErrorKind, Result};
 
-use super::{AccountId, ClientId, Engine};
+use super::{AccountId, ClientId, Engine, Throttle};
 use crate::address::Address;
 
-/// Bytes of a tenant's waiting queue messages that stay in memory. The rest wait on disk.
+/// The bytes of a tenant's waiting queue messages that stay in memory. The others wait on disk.
 pub(super) const MAX_CACHED: usize = 64 << 20;
-/// The same bytes with the reads under way, past which nothing more is read, even for a consumer that waits.
+/// With this many bytes in memory or being read, nothing more is read from disk, even for a consumer that waits.
 pub(super) const MAX_RESIDENT: usize = 256 << 20;
-/// Bytes of large messages that a tenant's connections are half-way through writing, past which others wait.
+/// With this many bytes of large messages half written to a tenant's sockets, its other large messages wait.
 pub(super) const MAX_UNSENT: usize = 256 << 20;
-/// Bytes of queue messages that a tenant's consumers may hold unacknowledged.
+/// The bytes of queue messages that a tenant's consumers may hold unacknowledged.
 pub(super) const MAX_IN_FLIGHT: usize = 256 << 20;
-/// Bytes waiting for a tenant's sockets, past which its publishers are paused.
+/// With this many bytes waiting for a tenant's sockets, its publishers are paused.
 const MAX_BACKLOG: usize = 256 << 20;
-/// Bytes waiting for the next commit, past which a tenant's publishers are paused.
+/// With this many bytes waiting for the next commit, a tenant's publishers are paused.
 const MAX_WRITING: usize = 2 << 20;
-/// Bytes in a tenant's open transactions.
-const MAX_STAGED: usize = 256 << 20;
-/// Large frames that a tenant may be half-way through at once.
-const MAX_LARGE_FRAMES: usize = 16;
-/// Pairs of a tenant's subscription and a queue that it reads, which wildcards multiply.
-pub(super) const MAX_SEATS: usize = 1 << 20;
-/// How far a sender may run ahead of its rate.
-const BURST: Duration = Duration::from_millis(100);
+/// The most bindings in one tenant. A binding joins a subscription to a queue that it reads, so a wildcard has many.
+pub(super) const MAX_BINDINGS: usize = 1 << 20;
 
 /// The figures of one tenant, or of one bridge.
 #[derive(Clone, Debug, Default)]
@@ -45,27 +39,36 @@ pub(crate) struct Usage {
     pub(crate) errors: u64,
 }
 
+/// What one tenant, or one bridge, is charged for.
+#[derive(Default)]
 pub(super) struct Account {
     pub(super) name: Box<str>,
-    /// Bridges carry many tenants, so only the limits of each destination's owner apply to them.
+    /// A bridge carries many tenants, so the fixed limits of a single tenant do not apply to it.
     pub(super) is_bridge: bool,
+    pub(super) limits: Limits,
     pub(super) usage: Usage,
+    /// Wildcard subscriptions to queues.
     pub(super) wildcards: usize,
-    pub(super) seats: usize,
+    pub(super) bindings: usize,
     /// Bytes of selectors.
     pub(super) selectors: usize,
+    /// Bytes of waiting queue messages in memory.
     pub(super) cached: usize,
     /// The most bytes that the reads under way can bring.
     pub(super) loading: usize,
-    /// Bytes of expired messages that wait for room on the disk.
-    pub(super) unburied: usize,
+    /// Bytes of expired messages that cannot become dead letters until the disk has room.
+    pub(super) expired_on_full_disk: usize,
+    /// Bytes that consumers hold unacknowledged.
     pub(super) in_flight: usize,
+    /// Bytes that need no acknowledgement and wait for sockets.
     pub(super) backlog: usize,
+    /// Bytes of large messages that are half written to sockets.
     pub(super) unsent: usize,
+    /// Bytes that wait for a commit.
     pub(super) writing: usize,
-    /// Publishers to wake when any pressure eases: first those that got no turn last time, then those that did.
+    /// The paused publishers. Those that sent nothing in their last turn are in the first list, and resume first.
     pub(super) paused: [Vec<ClientId>; 2],
-    pub(super) share: Arc<Share>,
+    pub(super) throttle: Arc<Throttle>,
 }
 
 impl Account {
@@ -73,151 +76,97 @@ impl Account {
         self.cached + self.loading
     }
 
-    pub(super) fn is_swamped(&self) -> bool {
+    pub(super) fn has_socket_backlog(&self) -> bool {
         self.backlog > MAX_BACKLOG && !self.is_bridge
     }
 
     /// Whether so much is on its way to the disk or to sockets that no connection may add to it.
-    pub(super) fn is_pressed(&self) -> bool {
-        self.is_swamped() || self.writing > MAX_WRITING
+    pub(super) fn needs_back_pressure(&self) -> bool {
+        self.has_socket_backlog() || self.writing > MAX_WRITING
     }
 
-    pub(super) fn check_seats(&self, more: usize) -> Result<()> {
-        if self.seats + more <= MAX_SEATS || more == 0 || self.is_bridge {
+    pub(super) fn check_bindings(&self, more: usize) -> Result<()> {
+        if self.bindings + more <= MAX_BINDINGS || more == 0 || self.is_bridge {
             return Ok(());
         }
         Err(ErrorKind::Denied.because(format!(
-            "the tenant would pass {MAX_SEATS} pairs of a subscription and a queue, the limit; use narrower wildcards"
+            "the tenant would pass {MAX_BINDINGS} pairs of a subscription and a queue, the limit; use narrower wildcards"
         )))
     }
 
-    /// Refuses to let `wanted` pass `limit`.
-    pub(super) fn check(&self, setting: &str, wanted: u64, limit: Option<u64>) -> Result<()> {
-        let Some(limit) = limit.filter(|limit| wanted > *limit && !self.is_bridge) else { return Ok(()) };
-        let remedy = "free some, or ask the operator to raise it";
-        Err(ErrorKind::Denied.because(format!("the tenant is at its limit, {setting} = {limit}; {remedy}")))
+    /// Checks that a client in `role` may bring this account's use of `quota` to `wanted`.
+    pub(super) fn check(&self, quota: Quota, role: Role, wanted: u64) -> Result<()> {
+        Ok(self.limits.check(quota, role, wanted)?)
+    }
+
+    pub(super) fn check_new_destination(&self, role: Role) -> Result<()> {
+        self.check(Quota::Destinations, role, self.usage.destinations + 1)
+    }
+
+    pub(super) fn check_new_subscription(&self, role: Role) -> Result<()> {
+        self.check(Quota::Subscriptions, role, self.usage.subscriptions + 1)
+    }
+}
+
+/// Every account. One is made when its name is first used, and is never removed.
+pub(super) struct Accounts {
+    all: Vec<Account>,
+    ids: HashMap<Box<str>, AccountId>,
+    limits: Limits,
+    /// How many accounts have a connection.
+    pub(super) connected: usize,
+}
+
+impl Accounts {
+    pub(super) fn new(limits: Limits) -> Self {
+        Self { all: Vec::new(), ids: HashMap::new(), limits, connected: 0 }
+    }
+
+    /// The account of a tenant or a bridge. The empty name stands for destinations and clients of no tenant.
+    pub(super) fn named(&mut self, name: &str) -> AccountId {
+        if let Some(id) = self.ids.get(name) {
+            return *id;
+        }
+        // Bridges and the uplink have names that start with `_`, which no tenant's name does.
+        let is_bridge = name.starts_with('_');
+        let limits = if is_bridge { Limits::default() } else { self.limits };
+        let account = Account { name: name.into(), is_bridge, limits, ..Account::default() };
+        account.throttle.set_rate(limits.rate);
+        self.ids.insert(name.into(), self.all.len());
+        self.all.push(account);
+        self.all.len() - 1
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Account> {
+        self.all.iter_mut()
+    }
+}
+
+impl Index<AccountId> for Accounts {
+    type Output = Account;
+
+    fn index(&self, id: AccountId) -> &Account {
+        &self.all[id]
+    }
+}
+
+impl IndexMut<AccountId> for Accounts {
+    fn index_mut(&mut self, id: AccountId) -> &mut Account {
+        &mut self.all[id]
     }
 }
 
 impl Engine {
-    pub(super) fn account(&mut self, name: &str) -> AccountId {
-        if let Some(id) = self.account_ids.get(name) {
-            return *id;
-        }
-        // No tenant's name starts so.
-        let is_bridge = name.starts_with('_');
-        self.account_ids.insert(name.into(), self.accounts.len());
-        self.accounts.push(Account {
-            name: name.into(),
-            is_bridge,
-            usage: Usage::default(),
-            wildcards: 0,
-            seats: 0,
-            selectors: 0,
-            cached: 0,
-            loading: 0,
-            unburied: 0,
-            in_flight: 0,
-            backlog: 0,
-            unsent: 0,
-            writing: 0,
-            paused: Default::default(),
-            share: Arc::new(Share::new(self.limits.rate.filter(|_| !is_bridge))),
-        });
-        self.accounts.len() - 1
-    }
-
-    /// The account of a destination's owner, or else `otherwise`.
+    /// The account of a destination's owner, or else the one named `otherwise`.
     pub(super) fn owner_account(&mut self, address: &Address, otherwise: &str) -> AccountId {
-        let owner = self.policy.owner(&address.name).unwrap_or(otherwise).to_owned();
-        self.account(&owner)
+        self.accounts.named(self.policy.owner(&address.name).unwrap_or(otherwise))
     }
 
     pub(crate) fn usage(&self) -> Vec<(Box<str>, Usage)> {
-        self.accounts.iter().map(|account| (account.name.clone(), account.usage.clone())).collect()
-    }
-}
-
-/// The limits that a tenant's connections observe before they take the lock.
-pub(crate) struct Share {
-    start: Instant,
-    /// Nanoseconds between messages, or 0 for no limit.
-    interval: u64,
-    /// Nanoseconds after `start` by which the messages so far are within the rate.
-    paid_until: AtomicU64,
-    /// Nanoseconds after `start` until which the tenant leaves the engine to others.
-    resting_until: AtomicU64,
-    large_frames: AtomicUsize,
-    staged: AtomicUsize,
-}
-
-impl Share {
-    pub(crate) fn new(rate: Option<u64>) -> Self {
-        let interval = rate.map_or(0, |rate| 1_000_000_000u64.div_ceil(rate));
-        let (paid_until, resting_until, large_frames, staged) = Default::default();
-        Self { start: Instant::now(), interval, paid_until, resting_until, large_frames, staged }
-    }
-
-    fn nanos(&self, at: Instant) -> u64 {
-        at.saturating_duration_since(self.start).as_nanos() as u64
-    }
-
-    pub(crate) fn is_paced(&self) -> bool {
-        self.interval > 0
-    }
-
-    /// Books one message within the rate, and says when its turn is, unless that is now.
-    pub(crate) fn book(&self, now: Instant) -> Option<Instant> {
-        if !self.is_paced() {
-            return None;
-        }
-        let (now, burst) = (self.nanos(now), BURST.as_nanos() as u64);
-        let paid = self.paid_until.fetch_update(Relaxed, Relaxed, |paid| Some(paid.max(now) + self.interval)).ok()?;
-        (paid > now + burst).then(|| self.start + Duration::from_nanos(paid - burst))
-    }
-
-    /// Makes the tenant wait for as long as it has just kept everyone else waiting.
-    pub(crate) fn rest(&self, now: Instant, length: Duration) {
-        let (now, length) = (self.nanos(now), length.as_nanos() as u64);
-        _ = self.resting_until.fetch_update(Relaxed, Relaxed, |until| Some(until.max(now) + length));
-    }
-
-    pub(crate) fn resting_until(&self, now: Instant) -> Option<Instant> {
-        Some(self.start + Duration::from_nanos(self.resting_until.load(Relaxed))).filter(|until| *until > now)
-    }
-
-    /// Takes one of the places for a large frame, if one is free.
-    pub(crate) fn begin_large_frame(&self) -> bool {
-        self.large_frames.fetch_update(Relaxed, Relaxed, |held| (held < MAX_LARGE_FRAMES).then_some(held + 1)).is_ok()
-    }
-
-    pub(crate) fn end_large_frame(&self) {
-        self.large_frames.fetch_sub(1, Relaxed);
-    }
-}
-
-/// The bytes of one transaction, which count against its tenant until this is dropped.
-pub(crate) struct Staged {
-    share: Arc<Share>,
-    bytes: usize,
-}
-
-impl Staged {
-    pub(crate) fn new(share: Arc<Share>) -> Self {
-        Self { share, bytes: 0 }
-    }
-
-    pub(crate) fn add(&mut self, bytes: usize) -> Result<()> {
-        let add = |held| Some(held + bytes).filter(|total| *total <= MAX_STAGED);
-        self.share.staged.fetch_update(Relaxed, Relaxed, add).map(|_| self.bytes += bytes).map_err(|_| {
-            ErrorKind::TooLarge
-                .because(format!("the tenant's open transactions would pass {MAX_STAGED} bytes; commit sooner"))
-        })
-    }
-}
-
-impl Drop for Staged {
-    fn drop(&mut self) {
-        self.share.staged.fetch_sub(self.bytes, Relaxed);
+        self.accounts.all.iter().map(|account| (account.name.clone(), account.usage.clone())).collect()
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::account::MAX_CACHED;
-use super::client::Item;
 use super::journal::Load;
+use super::outbox::Item;
 use super::queue::{LANES, key, lane_of};
 use super::{Engine, QueueId, Subscriber};
 use crate::message::Message;
@@ -14,19 +14,19 @@ const PAGE: usize = 128 << 10;
 const MAX_STEPS: usize = 1 << 20;
 
 pub(super) struct Browse {
-    /// The queues still to show, the current one last, each with the place at which it ended.
+    /// The queues still to show, the current one last, each with the position at which it ended when browsing began.
     queues: Vec<(QueueId, u64)>,
     /// The next key to show.
     cursor: u64,
     /// How many queues it began with, which count against its tenant until it is unsubscribed.
-    pub(super) seats: usize,
+    pub(super) bindings: usize,
 }
 
 impl Engine {
     pub(super) fn begin_browse(&self, queues: impl DoubleEndedIterator<Item = QueueId>) -> Browse {
-        let queues = queues.rev().filter_map(|id| Some((id, self.queues.get(&id)?.backlog.next_place)));
+        let queues = queues.rev().filter_map(|id| Some((id, self.queues.get(&id)?.backlog.next_position)));
         let queues: Vec<_> = queues.collect();
-        Browse { seats: queues.len(), queues, cursor: 0 }
+        Browse { bindings: queues.len(), queues, cursor: 0 }
     }
 
     /// Shows a browser its next page, asks the store for it, or tells it of the end.
@@ -57,7 +57,7 @@ impl Engine {
                 let (payer, bytes) = (client.account, queue.backlog.page_bytes(PAGE));
                 let account = &mut self.accounts[payer];
                 if account.backlog + account.loading >= MAX_CACHED {
-                    return self.postponed.push(browser);
+                    return self.agenda.postponed.push(browser);
                 }
                 account.loading += bytes;
                 let load = Load { queue: id, keys, budget: PAGE, browser: Some(browser), payer, bytes };
@@ -65,10 +65,10 @@ impl Engine {
             }
             browse.cursor = key(lane + 1, 0);
         }
-        client.outbox.push(Item::EndOfBrowse(browser.id), &mut self.wakes);
+        client.outbox.push(Item::EndOfBrowse(browser.id), &mut self.agenda.wakes);
     }
 
-    /// An empty page ends the lane.
+    /// Gives a browser a page. An empty page means that the lane has no more.
     pub(super) fn show(&mut self, browser: Subscriber, page: Vec<(u64, Arc<Message>)>) {
         let Some(client) = self.clients.get_mut(&browser.client) else { return };
         let Some(subscription) = client.subscriptions.get_mut(&browser.id) else { return };
@@ -77,16 +77,16 @@ impl Engine {
         let mut steps = 0;
         for (key, message) in page {
             browse.cursor = key + 1;
-            if subscription.selector.as_ref().is_none_or(|selector| selector.matches(&message, &mut steps))
+            if subscription.selector.as_ref().is_none_or(|selector| selector.matches(&message, 0, &mut steps))
                 && !message.has_expired(self.now)
             {
                 let account = &mut self.accounts[client.account];
-                client.outbox.push_untracked((browser.id, message), account, &mut self.wakes);
+                client.outbox.push_untracked((browser.id, message), account, &mut self.agenda.wakes);
             }
             if steps > MAX_STEPS {
                 break;
             }
         }
-        client.outbox.push(Item::NextPage(browser.id), &mut self.wakes);
+        client.outbox.push(Item::NextPage(browser.id), &mut self.agenda.wakes);
     }
 }

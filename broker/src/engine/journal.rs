@@ -1,6 +1,6 @@
 //! Group commit. Changes collect in the open batch while the store writes the one before.
 //!
-//! A batch lands whole or not at all. Its messages reach consumers only once it has landed, and if it fails, the
+//! A batch is stored whole or not at all. Its messages reach consumers only after the commit, and if that fails, the
 //! messages that it would have removed go back to their queues.
 
 use std::ops::Range;
@@ -63,8 +63,8 @@ pub(super) struct Journal {
     full: bool,
     /// The latest batch that a reply waits for.
     awaited: u64,
-    /// Expired messages that wait for room on the disk.
-    pub(super) unburied: Vec<(QueueId, u64, Entry)>,
+    /// Expired messages that cannot become dead letters until the disk has room.
+    pub(super) expired_on_full_disk: Vec<(QueueId, u64, Entry)>,
 }
 
 fn disk_full() -> Error {
@@ -73,6 +73,7 @@ fn disk_full() -> Error {
 }
 
 impl Journal {
+    /// Notes that a reply waits for this batch, so that the store does not put it off.
     pub(super) fn hurry(&mut self, batch: u64) {
         self.awaited = self.awaited.max(batch);
     }
@@ -83,7 +84,7 @@ impl Journal {
 }
 
 impl Engine {
-    /// Holds back the client's next replies until the open batch has landed.
+    /// Holds back the client's next replies until the open batch is committed.
     pub(super) fn await_commit(&mut self, id: ClientId) {
         let open = self.journal.taken + 1;
         if let Some(client) = self.clients.get_mut(&id).filter(|client| client.batch != open) {
@@ -119,13 +120,13 @@ impl Engine {
 
     pub(crate) fn space_found(&mut self) {
         self.journal.full = false;
-        self.accounts.iter_mut().for_each(|account| account.unburied = 0);
-        self.expired.append(&mut self.journal.unburied);
-        self.bury_expired();
+        self.accounts.iter_mut().for_each(|account| account.expired_on_full_disk = 0);
+        self.agenda.expired.append(&mut self.journal.expired_on_full_disk);
+        self.dead_letter_expired();
     }
 
     /// The batch is on disk, and `pages` answer its loads.
-    pub(crate) fn batch_landed(&mut self, batch: &Batch, pages: Vec<Page>) {
+    pub(crate) fn batch_committed(&mut self, batch: &Batch, pages: Vec<Page>) {
         for op in &batch.ops {
             match op {
                 Op::Put { queue: id, key, message, payer } => {
@@ -133,15 +134,11 @@ impl Engine {
                     let Some(queue) = self.queues.get_mut(id) else { continue };
                     let account = &mut self.accounts[queue.account];
                     if queue.has_room(lane_of(*key), account) {
-                        queue.insert(
-                            *key,
-                            Entry { message: message.clone(), stored: true, redelivered: false },
-                            account,
-                        );
+                        queue.insert(*key, Entry { message: message.clone(), stored: true, redeliveries: 0 }, account);
                     } else {
                         queue.backlog.spill(*key, message);
                     }
-                    queue.mark(*id, &mut self.dirty);
+                    queue.mark(*id, &mut self.agenda.dirty);
                 }
                 Op::Delete { queue, entry, .. } => self.release(*queue, &entry.message),
                 Op::Define(..) | Op::Drop(_) => {}
@@ -160,7 +157,7 @@ impl Engine {
 
     fn written(&mut self, queue: QueueId, message: &Message, payer: AccountId) {
         self.accounts[payer].writing -= message.size();
-        self.ease(payer);
+        self.resume_publishers(payer);
         if let Some(queue) = self.queues.get_mut(&queue) {
             queue.writing -= 1;
         }
@@ -169,12 +166,12 @@ impl Engine {
     fn refilled(&mut self, id: QueueId, page: Page) {
         let Some(queue) = self.queues.get_mut(&id) else { return };
         queue.loading = false;
-        queue.mark(id, &mut self.dirty);
+        queue.mark(id, &mut self.agenda.dirty);
         for (key, message) in page {
             let lane = &mut queue.backlog.lanes[lane_of(key)];
             lane.spilled -= 1;
             lane.spilled_from = key + 1;
-            let entry = Entry { message, stored: true, redelivered: key < lane.redelivered_below };
+            let entry = Entry { message, stored: true, redeliveries: (key < lane.redelivered_below).into() };
             queue.insert(key, entry, &mut self.accounts[queue.account]);
         }
     }
@@ -191,7 +188,9 @@ impl Engine {
                     self.written(queue, &message, payer);
                     self.release(queue, &message);
                 }
-                Op::Delete { queue, key, entry } => self.put_back(queue, key, Entry { redelivered: true, ..entry }),
+                Op::Delete { queue, key, entry } => {
+                    self.put_back(queue, key, Entry { redeliveries: entry.redeliveries.saturating_add(1), ..entry })
+                }
                 Op::Define(..) | Op::Drop(_) => self.journal.open.ops.push(op),
             }
         }

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use tenantry_core::policy::{Action, Mode, Principal, Role};
+use tenantry_core::policy::{Action, CopyKind, QUARANTINE, Quarantined, Quota, Role};
 use tenantry_core::{Error, ErrorKind, Result};
 
-use super::client::{CONGESTED, OVERFLOWING};
+use super::client::Client;
 use super::journal::Op;
+use super::outbox::{CONGESTED, OVERFLOWING};
 use super::queue::{self, Entry, Purpose, Queue};
 use super::{AccountId, ClientId, Engine, QueueId, Settle, Subscriber, Target};
-use crate::address::{Address, Kind};
+use crate::address::{Address, Kind, Patterns};
+use crate::guard::Outgoing;
 use crate::message::{Envelope, Message};
 use crate::selector::Selector;
 
@@ -22,15 +24,42 @@ const DELIVERY_STEPS: usize = 16;
 /// Bytes that may wait for a topic subscriber that acknowledges, past which it is closed.
 const MAX_PRIVATE: u64 = 1 << 30;
 
+/// The index of subscriptions by pattern.
+#[derive(Default)]
+pub(super) struct Router {
+    pub(super) topics: Patterns<Target>,
+    /// The wildcard subscriptions to queues. Each new queue is offered to them.
+    pub(super) wildcards: Patterns<Subscriber>,
+    /// The latest route, which the next message nearly always shares.
+    route: Option<Route>,
+    /// A buffer that is kept between sends.
+    plan: Plan,
+}
+
+impl Router {
+    /// Call it on any change of queues, subscriptions or policy.
+    pub(super) fn forget_route(&mut self) {
+        self.route = None;
+    }
+}
+
 /// Where the messages with one envelope go.
-pub(super) struct Route {
+struct Route {
     envelope: Arc<Envelope>,
     hops: Vec<(Target, Option<Arc<Selector>>)>,
     /// The queues of a virtual topic, which each get a copy under their own name.
-    copies: Vec<(QueueId, Address)>,
+    copies: Vec<VirtualCopy>,
 }
 
-pub(super) type Plan = Vec<(Target, Arc<Message>)>;
+struct VirtualCopy {
+    queue: QueueId,
+    address: Address,
+    /// The stamp of the queue's owner, where that differs from the original's.
+    stamp: Option<Arc<str>>,
+}
+
+/// Each delivery that a send or a commit is about to make.
+type Plan = Vec<(Target, Arc<Message>)>;
 
 fn too_much_work() -> Error {
     ErrorKind::TooLarge
@@ -39,13 +68,13 @@ fn too_much_work() -> Error {
 
 impl Engine {
     /// Sends the messages and settles the deliveries: all, in one commit, or none.
-    pub(crate) fn publish(&mut self, id: ClientId, messages: &[Arc<Message>], settles: &[Settle]) -> Result<()> {
+    pub(super) fn publish(&mut self, id: ClientId, messages: &[Outgoing], settles: &[Settle]) -> Result<()> {
         let client = self.open_client(id)?;
         client.publishing |= !messages.is_empty();
-        let account = client.account;
-        let (mut plan, mut steps) = (std::mem::take(&mut self.plan), 0);
-        let outcome = messages.iter().try_for_each(|message| self.plan_for(message, &mut plan, &mut steps));
-        let outcome = outcome.and_then(|()| self.check_plan(&plan));
+        let (account, role) = (client.account, client.role());
+        let (mut plan, mut steps) = (std::mem::take(&mut self.router.plan), 0);
+        let outcome = messages.iter().try_for_each(|message| self.plan_for(message, role, &mut plan, &mut steps));
+        let outcome = outcome.and_then(|()| self.check_plan(&plan, role));
         let outcome = outcome.and_then(|()| settles.iter().try_for_each(|settle| self.check_settle(settle)));
         if outcome.is_ok() {
             self.accounts[account].usage.received += messages.len() as u64;
@@ -58,51 +87,56 @@ impl Engine {
         self.steps += steps;
         plan.clear();
         plan.shrink_to(4096);
-        self.plan = plan;
+        self.router.plan = plan;
         outcome
     }
 
-    fn plan_for(&mut self, message: &Arc<Message>, plan: &mut Plan, steps: &mut usize) -> Result<()> {
-        if !self.route.as_ref().is_some_and(|route| Arc::ptr_eq(&route.envelope, &message.envelope)) {
-            self.route = Some(self.find_route(&message.envelope, steps)?);
+    fn plan_for(&mut self, message: &Arc<Message>, role: Role, plan: &mut Plan, steps: &mut usize) -> Result<()> {
+        if !self.router.route.as_ref().is_some_and(|route| Arc::ptr_eq(&route.envelope, &message.envelope)) {
+            self.router.route = Some(self.find_route(&message.envelope, role, steps)?);
             if *steps > MAX_STEPS {
                 return Err(too_much_work());
             }
         }
-        let Some(route) = &self.route else { return Ok(()) };
+        let Some(route) = &self.router.route else { return Ok(()) };
         for (target, selector) in &route.hops {
             *steps += DELIVERY_STEPS;
             if *steps > MAX_STEPS {
                 return Err(too_much_work());
             }
-            if selector.as_ref().is_none_or(|selector| selector.matches(message, steps)) {
+            if selector.as_ref().is_none_or(|selector| selector.matches(message, 0, steps)) {
                 plan.push((*target, message.clone()));
             }
         }
-        for (queue, address) in &route.copies {
+        for VirtualCopy { queue, address, stamp } in &route.copies {
             *steps += DELIVERY_STEPS + message.properties.packed().len();
             if *steps > MAX_STEPS {
                 let message = "this virtual topic's copies take too much work; use smaller transactions or headers";
                 return Err(ErrorKind::TooLarge.because(message));
             }
-            plan.push((Target::Queue(*queue), message.redirected(address.clone(), self.ids.advance(), &[]).into()));
+            let mut copy = message.redirected(address.clone(), self.ids.advance(), &[]);
+            if stamp.is_some() {
+                Arc::make_mut(&mut copy.envelope).stamp.clone_from(stamp);
+            }
+            plan.push((Target::Queue(*queue), copy.into()));
         }
         Ok(())
     }
 
-    fn find_route(&mut self, envelope: &Arc<Envelope>, steps: &mut usize) -> Result<Route> {
+    fn find_route(&mut self, envelope: &Arc<Envelope>, role: Role, steps: &mut usize) -> Result<Route> {
         let address = &envelope.destination;
         let queue = match address.kind {
-            Kind::Queue => Some(self.named_queue(address, true)?),
+            Kind::Queue if &*address.name == QUARANTINE => Some(self.named_queue(address, Role::Local)?),
+            Kind::Queue => Some(self.named_queue(address, role)?),
             Kind::Topic => None,
-            Kind::TempQueue | Kind::TempTopic => self.temporary(address)?,
+            Kind::TempQueue | Kind::TempTopic => self.queues.temporary(address)?,
         };
         let mut route = Route { envelope: envelope.clone(), hops: Vec::new(), copies: Vec::new() };
         if let Some(queue) = queue {
             route.hops.push((Target::Queue(queue), None));
             return Ok(route);
         }
-        for (pattern, target) in self.topics.matching(address, steps) {
+        for (pattern, target) in self.router.topics.matching(address, steps) {
             let (reader, selector, except) = match *target {
                 Target::Direct(Subscriber { client, id }) => {
                     let Some(found) = self.clients.get(&client).and_then(|it| it.subscriptions.get(&id)) else {
@@ -111,10 +145,9 @@ impl Engine {
                     (Some(client), &found.selector, found.no_local.then_some(client))
                 }
                 Target::Queue(id) => {
-                    let Some(Queue { purpose, feed, .. }) = self.queues.get(&id) else { continue };
-
+                    let Some(Queue { purpose, filter, .. }) = self.queues.get(&id) else { continue };
                     let reader = if let Purpose::Private(it) = purpose { Some(it.client) } else { None };
-                    (reader, &feed.selector, feed.except)
+                    (reader, &filter.selector, filter.except)
                 }
             };
             let allowed = match reader {
@@ -129,25 +162,38 @@ impl Engine {
         }
         route.hops.sort_unstable_by_key(|(target, _)| *target);
         route.hops.dedup_by_key(|(target, _)| *target);
-        route.copies = address.virtual_consumers().map_or_else(Vec::new, |it| self.queues_matching(&it, steps));
+        route.copies = self.virtual_copies(envelope, steps);
         Ok(route)
     }
 
-    pub(super) fn temporary(&self, address: &Address) -> Result<Option<QueueId>> {
-        let gone = || ErrorKind::Unavailable.because("the temporary destination is gone, with its connection");
-        self.temporaries.get(address).map(|(_, queue)| *queue).ok_or_else(gone)
+    /// The queues that a virtual topic feeds. Policy decides each, since their names may belong to other tenants.
+    fn virtual_copies(&self, envelope: &Envelope, steps: &mut usize) -> Vec<VirtualCopy> {
+        let topic = &envelope.destination;
+        let Some(pattern) = topic.for_policy().virtual_topic_queues() else { return Vec::new() };
+        let is_allowed = |queue: &Address| {
+            !self.enforces() || self.policy.decide_copy(&topic.name, &queue.name, CopyKind::VirtualTopic).is_allowed()
+        };
+        let copy = |(queue, address): (QueueId, Address)| {
+            let owner = self.policy.owner(&address.name);
+            let stamp = owner.filter(|owner| envelope.stamp.as_deref().is_some_and(|stamp| stamp != *owner));
+            VirtualCopy { queue, stamp: stamp.map(Into::into), address }
+        };
+        let queues = self.queues.matching(&Address::queue(&pattern), steps);
+        queues.into_iter().filter(|(_, address)| is_allowed(address)).map(copy).collect()
     }
 
     /// Whether a client's pattern takes a destination that it matches: one that it may read, and does not skip.
     pub(super) fn reaches(&self, client: ClientId, pattern: &Address, address: &Address) -> bool {
-        let who = self.clients.get(&client).and_then(|client| client.principal.as_deref());
+        let client = self.clients.get(&client);
+        let who = client.and_then(|client| client.principal.as_deref());
         let may_read = |who| self.policy.decide(who, Action::Read, address.for_policy()).is_allowed();
-        !pattern.for_policy().skips(address.for_policy(), who.map_or(Role::Tenant, Principal::role))
-            && (self.policy.settings().mode() != Mode::Enforce || who.is_some_and(may_read))
+        !pattern.for_policy().skips(address.for_policy(), client.map_or(Role::Tenant, Client::role))
+            && (!self.enforces() || who.is_some_and(may_read))
     }
 
-    fn check_plan(&self, plan: &Plan) -> Result<()> {
-        let (mut wanted, mut total) = (Vec::<(AccountId, u64)>::new(), 0);
+    /// Checks the disk, and the limit of each queue's owner, for a sender in `role`.
+    fn check_plan(&self, plan: &Plan, role: Role) -> Result<()> {
+        let (mut wanted, mut total, mut quarantined) = (Vec::<(AccountId, u64)>::new(), 0, 0);
         for (target, message) in plan {
             let Target::Queue(id) = target else { continue };
             let Some(queue) = self.queues.get(id) else { continue };
@@ -163,19 +209,31 @@ impl Engine {
             if queue.needs_disk(message, account) {
                 self.journal.check_space()?;
             }
+            if role == Role::Bridge && &*message.envelope.destination.name == QUARANTINE {
+                let limit = self.policy.settings().limits().quarantine_bytes();
+                quarantined += message.size() as u64;
+                if queue.backlog.bytes + quarantined > limit {
+                    return Err(Quarantined::no_room(limit));
+                }
+                continue;
+            }
             let at = wanted.iter().position(|(other, _)| *other == queue.account).unwrap_or_else(|| {
                 wanted.push((queue.account, account.usage.bytes));
                 wanted.len() - 1
             });
             wanted[at].1 += message.size() as u64;
-            account.check("tenant_max_bytes", wanted[at].1, self.limits.bytes)?;
+            account.limits.check(Quota::Bytes, role, wanted[at].1).map_err(|over| {
+                // A bridge must not wait for room that a message larger than the whole limit can never have.
+                let never_fits = role == Role::Bridge && message.size() as u64 > over.limit;
+                if never_fits { ErrorKind::TooLarge.because(over.to_string()) } else { over.into() }
+            })?;
         }
         Ok(())
     }
 
     fn deliver(&mut self, sender: ClientId, account: AccountId, to: Subscriber, message: Arc<Message>) {
         let Some(client) = self.clients.get_mut(&to.client).filter(|client| !client.closed) else { return };
-        client.outbox.push_untracked((to.id, message), &mut self.accounts[client.account], &mut self.wakes);
+        client.outbox.push_untracked((to.id, message), &mut self.accounts[client.account], &mut self.agenda.wakes);
         if client.outbox.backlog > OVERFLOWING {
             self.close_slow(to.client);
         } else if client.outbox.backlog > CONGESTED
@@ -186,7 +244,7 @@ impl Engine {
         }
     }
 
-    pub(crate) fn close_slow(&mut self, client: ClientId) {
+    pub(super) fn close_slow(&mut self, client: ClientId) {
         let why = "slow consumer: too many topic messages wait for this connection; read faster, or subscribe durably";
         self.close(client, Some(ErrorKind::Unavailable.because(why)));
     }
@@ -195,7 +253,8 @@ impl Engine {
         let Some(queue) = self.queues.get(&id) else { return };
         if let Purpose::Private(subscriber) = queue.purpose {
             let account = &self.accounts[queue.account];
-            let over = self.limits.bytes.is_some_and(|limit| account.usage.bytes + message.size() as u64 > limit);
+            let role = self.clients.get(&subscriber.client).map_or(Role::Tenant, Client::role);
+            let over = account.check(Quota::Bytes, role, account.usage.bytes + message.size() as u64).is_err();
             let no_space = queue.needs_disk(&message, account) && self.journal.check_space().is_err();
             if over || no_space || queue.backlog.bytes > MAX_PRIVATE {
                 return self.close_slow(subscriber.client);
@@ -210,15 +269,15 @@ impl Engine {
     pub(super) fn enqueue(&mut self, id: QueueId, message: Arc<Message>, payer: AccountId) -> bool {
         let Some(queue) = self.queues.get_mut(&id) else { return false };
         let (account, size) = (&mut self.accounts[queue.account], message.size());
-        let key = queue::key(Queue::lane_for(&message), queue.backlog.next_place);
-        queue.backlog.next_place += 1;
+        let key = queue::key(Queue::lane_for(&message), queue.backlog.next_position);
+        queue.backlog.next_position += 1;
         queue.backlog.messages += 1;
         queue.backlog.bytes += size as u64;
         account.usage.messages += 1;
         account.usage.bytes += size as u64;
         if !queue.needs_disk(&message, account) {
-            queue.insert(key, Entry { message, stored: false, redelivered: false }, account);
-            queue.mark(id, &mut self.dirty);
+            queue.insert(key, Entry { message, stored: false, redeliveries: 0 }, account);
+            queue.mark(id, &mut self.agenda.dirty);
             return false;
         }
         queue.writing += 1;

@@ -2,12 +2,13 @@
 
 mod limits;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use tenantry_core::policy::Settings;
+use tenantry_core::policy::{Role, Settings};
 
 use super::*;
-use crate::address::Kind;
+use crate::address::{Address, Kind};
+use crate::guard::Outgoing;
 use crate::message::Message;
 use crate::selector::Selector;
 
@@ -35,19 +36,20 @@ impl Rig {
 
     fn subscribe(&mut self, request: Subscribe) -> ClientId {
         let client = self.connect();
-        let id = self.engine.subscribe(client, Subscribe { addresses: vec![self.queue.clone()], ..request }).unwrap();
+        let id =
+            self.engine.subscribe(client, Subscribe { addresses: vec![self.queue.clone().into()], ..request }).unwrap();
         self.engine.start_browsing(client, id);
         client
     }
 
-    fn message(&self, sequence: u64, priority: u8, persistent: bool) -> Arc<Message> {
+    fn message(&self, sequence: u64, priority: u8, persistent: bool) -> Outgoing {
         Message { priority, persistent, body: self.body.clone(), ..Message::sample(&self.queue, sequence, &[]) }.into()
     }
 
     /// Ends the batch that is being written, and takes the next.
-    fn step(&mut self, lands: bool) {
+    fn step(&mut self, commits: bool) {
         match self.writing.take() {
-            Some(batch) if lands => {
+            Some(batch) if commits => {
                 for op in &batch.ops {
                     match op {
                         Op::Put { queue, key, message, .. } => _ = self.disk.insert((*queue, *key), message.clone()),
@@ -60,7 +62,7 @@ impl Rig {
                     let found = self.disk.range((load.queue, load.keys.start)..(load.queue, load.keys.end));
                     found.take(load.budget / self.body.len() + 1).map(|((_, key), it)| (*key, it.clone())).collect()
                 };
-                self.engine.batch_landed(&batch, batch.loads.iter().map(page).collect());
+                self.engine.batch_committed(&batch, batch.loads.iter().map(page).collect());
             }
             Some(batch) => self.engine.batch_failed(batch),
             None => self.engine.space_found(),
@@ -75,7 +77,7 @@ impl Rig {
         events
     }
 
-    /// All that a client gets before everything has come to rest.
+    /// All that a client gets before everything has settled.
     fn run_out(&mut self, client: ClientId) -> Vec<Event> {
         let mut events = Vec::new();
         loop {
@@ -124,7 +126,7 @@ fn what_is_confirmed_comes_out_once_and_in_order_whatever_fails_in_between() {
                     let sequence: u64 = held.swap_remove(rng.usize(..held.len()));
                     let message = MessageId { producer: 7, sequence };
                     rig.engine
-                        .settle(consumer, &Settle { subscription: None, message, verdict: Verdict::Ack })
+                        .settle(consumer, &Settle { subscription: None, message, disposition: Disposition::Ack }, None)
                         .unwrap();
                     rig.engine.reply(consumer, Some(sequence.to_string().into()), Ok(()));
                 }
@@ -132,7 +134,7 @@ fn what_is_confirmed_comes_out_once_and_in_order_whatever_fails_in_between() {
                     rig.engine.close(consumer, None);
                     answers.extend(rig.run_out(consumer));
                     rig.engine.disconnect(consumer);
-                    for queue in rig.engine.queues.values_mut().filter(|_| rng.bool()) {
+                    for (_, queue) in rig.engine.queues.iter_mut().filter(|_| rng.bool()) {
                         queue.evict(&mut rig.engine.accounts[queue.account]);
                     }
                     (consumer, held) = (rig.subscribe(acknowledging()), Vec::new());
@@ -167,7 +169,7 @@ fn what_is_confirmed_comes_out_once_and_in_order_whatever_fails_in_between() {
         let account = &rig.engine.accounts[0];
         let Usage { connections, subscriptions, destinations, messages, bytes, .. } = account.usage;
         assert_eq!([connections, subscriptions, destinations, messages, bytes], [0; 5], "seed {seed}");
-        assert_eq!([account.loading, account.unsent, account.seats], [0; 3], "seed {seed}");
+        assert_eq!([account.loading, account.unsent, account.bindings], [0; 3], "seed {seed}");
         assert_eq!([account.cached, account.in_flight, account.backlog, account.writing, rig.disk.len()], [0; 5]);
     }
 }
@@ -215,7 +217,7 @@ fn a_transaction_whose_commit_fails_gives_back_what_it_acknowledged() {
     let first = rig.message(1, 4, true);
     rig.engine.publish(client, std::slice::from_ref(&first), &[]).unwrap();
     assert_eq!(sequences(&rig.run_out(client)), [1]);
-    let settle = Settle { subscription: None, message: first.id(), verdict: Verdict::Ack };
+    let settle = Settle { subscription: None, message: first.id(), disposition: Disposition::Ack };
     rig.engine.publish(client, &[rig.message(2, 4, true)], &[settle]).unwrap();
     rig.engine.reply(client, Some("2".into()), Ok(()));
     rig.step(true);
@@ -245,7 +247,7 @@ fn a_subscriber_of_another_tenant_is_closed_rather_than_waited_for() {
     let (stuck, publisher) =
         (rig.subscribe(Subscribe::default()), rig.engine.connect("globex", None, None, Arc::default()));
     let (publisher, message) = (publisher.unwrap().0, rig.message(1, 4, false));
-    for _ in 0..=client::OVERFLOWING / message.size() {
+    for _ in 0..=outbox::OVERFLOWING / message.size() {
         assert!(!rig.engine.drain(stuck, None).closed);
         rig.engine.publish(publisher, std::slice::from_ref(&message), &[]).unwrap();
         assert!(!rig.engine.drain(publisher, None).paused);
@@ -254,7 +256,7 @@ fn a_subscriber_of_another_tenant_is_closed_rather_than_waited_for() {
 }
 
 #[test]
-fn a_turn_ends_after_a_wide_send_and_a_pressed_tenant_waits_for_its_commit() {
+fn a_turn_ends_after_a_wide_send_and_a_tenant_under_back_pressure_waits_for_its_commit() {
     let mut rig = Rig::new();
     let (client, other) = (rig.connect(), rig.engine.connect("globex", None, None, Arc::default()).unwrap().0);
     while rig.engine.may_publish(client) {
@@ -266,7 +268,9 @@ fn a_turn_ends_after_a_wide_send_and_a_pressed_tenant_waits_for_its_commit() {
 
     let topic = Address::new(Kind::Topic, "T.acme.t");
     for _ in 0..10_000 {
-        rig.engine.subscribe(client, Subscribe { addresses: vec![topic.clone()], ..Subscribe::default() }).unwrap();
+        rig.engine
+            .subscribe(client, Subscribe { addresses: vec![topic.clone().into()], ..Subscribe::default() })
+            .unwrap();
     }
     rig.engine.publish(client, &[Message::sample(&topic, 1, &[]).into()], &[]).unwrap();
     assert!(!rig.engine.may_publish(client));

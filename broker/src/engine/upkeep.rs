@@ -1,7 +1,7 @@
 //! What happens as time passes: revocation, expiry, and the removal of unused queues.
 
 use tenantry_core::Error;
-use tenantry_core::policy::{Mode, TenantPolicy};
+use tenantry_core::policy::TenantPolicy;
 
 use super::Engine;
 use super::account::MAX_RESIDENT;
@@ -12,22 +12,22 @@ impl Queue {
     fn is_unused(&self) -> bool {
         self.backlog.messages == 0
             && !self.consumers.values().any(|consumer| consumer.by_name)
-            && matches!(&self.purpose, Purpose::Named(it) if it.kind == Kind::Queue && !it.is_virtual_consumer())
+            && matches!(&self.purpose, Purpose::Named(it) if it.kind == Kind::Queue && !it.is_virtual_topic_queue())
     }
 }
 
 impl Engine {
-    /// Takes up `policy`, and closes the clients that it no longer admits: of `everyone`, or of the newcomers.
+    /// Takes up `policy`, and closes the clients that it no longer admits. It looks at `everyone`, or only at new clients.
     pub(crate) fn review(&mut self, policy: TenantPolicy, everyone: bool) {
-        let newcomers = std::mem::take(&mut self.newcomers);
+        let unreviewed = std::mem::take(&mut self.clients.unreviewed);
         self.policy = policy;
         if everyone {
-            self.route = None;
+            self.router.forget_route();
         }
-        if self.policy.settings().mode() != Mode::Enforce {
+        if !self.enforces() {
             return;
         }
-        for id in if everyone { self.clients.keys().copied().collect() } else { newcomers } {
+        for id in if everyone { self.clients.ids() } else { unreviewed } {
             let who = self.clients.get(&id).and_then(|client| client.principal.as_deref());
             if let Some(Err(why)) = who.map(|who| self.policy.recheck(who, self.now / 1000)) {
                 self.close(id, Some(why));
@@ -36,38 +36,41 @@ impl Engine {
     }
 
     pub(crate) fn close_all(&mut self, why: &Error) {
-        for id in self.clients.keys().copied().collect::<Vec<_>>() {
+        for id in self.clients.ids() {
             self.close(id, Some(why.clone()));
         }
     }
 
     /// Retries what was put off. Call it several times a second.
     pub(crate) fn tick(&mut self) {
-        for id in self.stalled.drain() {
+        for id in self.agenda.stalled.drain() {
             if let Some(queue) = self.queues.get_mut(&id) {
-                queue.mark(id, &mut self.dirty);
+                queue.mark(id, &mut self.agenda.dirty);
             }
         }
-        for browser in std::mem::take(&mut self.postponed) {
+        for browser in std::mem::take(&mut self.agenda.postponed) {
             if self.subscription(browser).is_some() {
                 self.start_browsing(browser.client, browser.id);
             }
         }
-        (0..self.accounts.len()).for_each(|account| self.ease(account));
+        (0..self.accounts.len()).for_each(|account| self.resume_publishers(account));
     }
 
     /// Expires messages that no consumer has asked for, frees memory, and removes unused queues. Call it once a second.
     pub(crate) fn sweep(&mut self) {
         let mut unused = Vec::new();
-        for (id, queue) in &mut self.queues {
+        for (id, queue) in self.queues.iter_mut() {
             let account = &mut self.accounts[queue.account];
             if queue.next_expiry <= self.now {
                 let expiring = queue.ready.iter().map(|(key, it)| (*key, it.message.expires)).filter(|it| it.1 != 0);
                 let (due, later): (Vec<_>, Vec<_>) = expiring.partition(|(_, expires)| *expires <= self.now);
                 queue.next_expiry = later.iter().map(|(_, expires)| *expires).min().unwrap_or(u64::MAX);
-                self.expired.extend(due.iter().filter_map(|(key, _)| Some((*id, *key, queue.remove(*key, account)?))));
+                self.agenda
+                    .expired
+                    .extend(due.iter().filter_map(|(key, _)| Some((*id, *key, queue.remove(*key, account)?))));
             }
-            // The two marks are apart, so that what is read for its expiry is not evicted at once.
+            // This threshold lies above the one for reading below, so that a page that was read to find its expired
+            // messages is not evicted at once.
             if account.cached > MAX_RESIDENT / 4 * 3 {
                 queue.evict(account);
             }
@@ -80,6 +83,6 @@ impl Engine {
             }
         }
         unused.into_iter().for_each(|id| self.remove_queue(id));
-        self.bury_expired();
+        self.dead_letter_expired();
     }
 }

@@ -6,10 +6,11 @@ use std::cmp::Ordering;
 use tenantry_core::policy::TENANT_PROPERTY;
 
 use super::{Comparison, Expr, MAX_STEPS, Piece};
-use crate::message::Message;
+use crate::message::{CORRELATION_ID, Message, TYPE};
 
 pub(super) struct Context<'a> {
     pub(super) message: &'a Message,
+    pub(super) redeliveries: u16,
     pub(super) steps: usize,
 }
 
@@ -47,9 +48,8 @@ impl<'a> Context<'a> {
             Expr::And(terms) => Value::Bool(decided_by(false, terms.iter().map(|term| self.truth(term)))?),
             Expr::Or(terms) => Value::Bool(decided_by(true, terms.iter().map(|term| self.truth(term)))?),
             Expr::Arithmetic(first, rest) => {
-                let first = self.value(first)?.number()?;
-                let step = |sum: Number, (sign, next): &'a (u8, Expr)| sum.apply(*sign, self.value(next)?.number()?);
-                Value::Number(rest.iter().try_fold(first, step)?)
+                let first = self.value(first)?;
+                rest.iter().try_fold(first, |left, (sign, right)| self.arithmetic(left, *sign, right))?
             }
             Expr::Compare(comparison, sides) => Value::Bool(self.compare(&sides[0], *comparison, &sides[1])?),
             Expr::Between(parts) => {
@@ -70,6 +70,19 @@ impl<'a> Context<'a> {
         })
     }
 
+    /// As on ActiveMQ, `+` joins text. Two texts that both read as numbers are added.
+    fn arithmetic(&mut self, left: Value<'a>, sign: u8, right: &'a Expr) -> Option<Value<'a>> {
+        let right = self.value(right)?;
+        match (left.number().zip(right.number()), left, right) {
+            (Some((left, right)), ..) => left.apply(sign, right).map(Value::Number),
+            (None, Value::Text(left), Value::Text(right)) if sign == b'+' => {
+                self.steps += left.len() + right.len();
+                Some(Value::Text(left + right))
+            }
+            _ => None,
+        }
+    }
+
     fn property(&mut self, name: &str) -> Option<Value<'a>> {
         let message = self.message;
         let integer = |value: u64| Some(Value::Number(Number::Integer(value.try_into().ok()?)));
@@ -79,9 +92,14 @@ impl<'a> Context<'a> {
             "JMSTimestamp" => return integer(message.timestamp),
             "JMSExpiration" => return integer(message.expires),
             "JMSMessageID" => return Some(Value::Text(message.id().to_string().into())),
+            "JMSXDeliveryCount" => return integer(u64::from(self.redeliveries) + 1),
+            "JMSRedelivered" => return Some(Value::Bool(self.redeliveries > 0)),
+            "JMSDestination" => return Some(Value::Text(message.envelope.destination.to_string().into())),
+            "JMSReplyTo" => return Some(Value::Text(message.reply_to.as_ref()?.to_string().into())),
+            "JMSXGroupSeq" => message.properties.get(name).or(Some("0")),
             "JMSDeliveryMode" => Some(if message.persistent { "PERSISTENT" } else { "NON_PERSISTENT" }),
-            "JMSCorrelationID" => message.properties.get("correlation-id"),
-            "JMSType" => message.properties.get("type"),
+            "JMSCorrelationID" => message.properties.get(CORRELATION_ID),
+            "JMSType" => message.properties.get(TYPE),
             "JMSXUserID" => message.envelope.sender.as_deref(),
             TENANT_PROPERTY if message.envelope.stamp.is_some() => message.envelope.stamp.as_deref(),
             _ => message.properties.get(name),

@@ -19,6 +19,8 @@ const MAX_STEPS: usize = 1 << 20;
 pub(crate) struct Selector {
     text: Box<str>,
     root: Expr,
+    /// The first header that it names and this broker lacks.
+    unsupported: Option<&'static str>,
 }
 
 #[derive(Debug)]
@@ -71,16 +73,27 @@ impl Selector {
             return Ok(None);
         }
         let invalid = |why| ErrorKind::InvalidArgument.because(format!("invalid selector {}: {why}", Quoted(text)));
-        Ok(Some(Self { text: text.into(), root: parse::parse(text).map_err(invalid)? }))
+        let (root, unsupported) = parse::parse(text).map_err(invalid)?;
+        Ok(Some(Self { text: text.into(), root, unsupported }))
     }
 
     pub(crate) fn text(&self) -> &str {
         &self.text
     }
 
-    /// Whether the message is selected. The work is added to `steps`, so that a caller can bound its own.
-    pub(crate) fn matches(&self, message: &Message, steps: &mut usize) -> bool {
-        let mut context = eval::Context { message, steps: 0 };
+    /// Refuses a selector that names a header which only ActiveMQ has, since it would silently select nothing.
+    ///
+    /// This is no part of parsing, because a stored subscription must still load with such a selector.
+    pub(crate) fn check_supported(&self) -> Result<()> {
+        let Some(name) = self.unsupported else { return Ok(()) };
+        let message = format!("invalid selector {}: this broker has no {name}; leave it out", Quoted(&self.text));
+        Err(ErrorKind::InvalidArgument.because(message))
+    }
+
+    /// Whether a message that has come back `redeliveries` times is selected. The work is added to `steps`, so that a
+    /// caller can bound its own.
+    pub(crate) fn matches(&self, message: &Message, redeliveries: u16, steps: &mut usize) -> bool {
+        let mut context = eval::Context { message, redeliveries, steps: 0 };
         let selected = context.truth(&self.root) == Some(true);
         *steps += context.steps;
         selected && context.steps <= MAX_STEPS

@@ -6,6 +6,14 @@ use super::{Comparison, Expr, Piece};
 
 const MAX_DEPTH: usize = 32;
 const KEYWORDS: [&str; 8] = ["AND", "OR", "NOT", "BETWEEN", "LIKE", "IN", "IS", "ESCAPE"];
+/// The headers that ActiveMQ's selectors know, and this broker does not keep.
+const UNSUPPORTED: [&str; 5] = [
+    "JMSActiveMQBrokerInTime",
+    "JMSActiveMQBrokerOutTime",
+    "JMSActiveMQBrokerPath",
+    "JMSXGroupFirstForConsumer",
+    "JMSXProducerTXID",
+];
 /// Longer signs come first.
 const COMPARISONS: [(&str, Comparison); 6] = [
     ("<>", Comparison::NotEqual),
@@ -18,13 +26,14 @@ const COMPARISONS: [(&str, Comparison); 6] = [
 
 type Parsed<T = Expr> = Result<T, String>;
 
-pub(super) fn parse(text: &str) -> Parsed {
-    let mut parser = Parser { rest: text.trim(), depth: 0 };
+/// Gives the expression, and the first unsupported header that it names.
+pub(super) fn parse(text: &str) -> Parsed<(Expr, Option<&'static str>)> {
+    let mut parser = Parser { unread: text.trim(), depth: 0, unsupported: None };
     let root = parser.or()?;
-    if !parser.rest.is_empty() {
+    if !parser.unread.is_empty() {
         return Err(parser.expected("an operator"));
     }
-    condition(root)
+    Ok((condition(root)?, parser.unsupported))
 }
 
 fn condition(expr: Expr) -> Parsed {
@@ -37,9 +46,10 @@ fn condition(expr: Expr) -> Parsed {
 }
 
 struct Parser<'a> {
-    /// Never starts with white space.
-    rest: &'a str,
+    /// The text that is still to be parsed. It never starts with white space.
+    unread: &'a str,
     depth: usize,
+    unsupported: Option<&'static str>,
 }
 
 impl<'a> Parser<'a> {
@@ -141,7 +151,7 @@ impl<'a> Parser<'a> {
             let inner = self.nested(Self::or)?;
             return self.require_sign(")").map(|()| inner);
         }
-        match self.rest.chars().next() {
+        match self.unread.chars().next() {
             Some('\'') => Ok(Expr::Text(self.quoted('\'')?.into())),
             Some('"') => Ok(Expr::Property(self.quoted('"')?.into())),
             Some('0'..='9' | '.') => self.number(),
@@ -152,13 +162,16 @@ impl<'a> Parser<'a> {
                 word if word.is_empty() || KEYWORDS.iter().any(|keyword| keyword.eq_ignore_ascii_case(word)) => {
                     Err(self.expected("a value"))
                 }
-                word => Ok(Expr::Property(self.take(word.len()).into())),
+                word => {
+                    self.unsupported = self.unsupported.or(UNSUPPORTED.into_iter().find(|name| *name == word));
+                    Ok(Expr::Property(self.take(word.len()).into()))
+                }
             },
         }
     }
 
     fn number(&mut self) -> Parsed {
-        let bytes = self.rest.as_bytes();
+        let bytes = self.unread.as_bytes();
         let hex = bytes.get(..2).is_some_and(|start| start.eq_ignore_ascii_case(b"0x"));
         let continues = |at: &usize| match bytes[*at] {
             b'+' | b'-' => !hex && bytes[at - 1].eq_ignore_ascii_case(&b'e'),
@@ -177,13 +190,13 @@ impl<'a> Parser<'a> {
 
     /// A string in `quote`s, within which two of them stand for one.
     fn quoted(&mut self, quote: char) -> Parsed<String> {
-        let mut rest = self.rest.strip_prefix(quote).ok_or_else(|| self.expected("a quoted string"))?;
+        let mut rest = self.unread.strip_prefix(quote).ok_or_else(|| self.expected("a quoted string"))?;
         let mut text = String::new();
         loop {
             let (part, after) = rest.split_once(quote).ok_or("a string lacks its closing quote")?;
             text.push_str(part);
             let Some(more) = after.strip_prefix(quote) else {
-                self.rest = after.trim_start();
+                self.unread = after.trim_start();
                 return Ok(text);
             };
             text.push(quote);
@@ -202,13 +215,13 @@ impl<'a> Parser<'a> {
     }
 
     fn word(&self) -> &'a str {
-        let end = self.rest.find(|c: char| !c.is_alphanumeric() && c != '_' && c != '$');
-        &self.rest[..end.unwrap_or(self.rest.len())]
+        let end = self.unread.find(|c: char| !c.is_alphanumeric() && c != '_' && c != '$');
+        &self.unread[..end.unwrap_or(self.unread.len())]
     }
 
     fn take(&mut self, length: usize) -> &'a str {
-        let (taken, rest) = self.rest.split_at(length);
-        self.rest = rest.trim_start();
+        let (taken, rest) = self.unread.split_at(length);
+        self.unread = rest.trim_start();
         taken
     }
 
@@ -217,7 +230,7 @@ impl<'a> Parser<'a> {
     }
 
     fn sign(&mut self, sign: &str) -> bool {
-        self.rest.starts_with(sign) && !self.take(sign.len()).is_empty()
+        self.unread.starts_with(sign) && !self.take(sign.len()).is_empty()
     }
 
     fn require_keyword(&mut self, keyword: &str) -> Parsed<()> {
@@ -229,7 +242,7 @@ impl<'a> Parser<'a> {
     }
 
     fn expected(&self, what: &str) -> String {
-        match self.rest {
+        match self.unread {
             "" => format!("expected {what} at the end"),
             rest => format!("expected {what} at {}", Quoted(rest)),
         }

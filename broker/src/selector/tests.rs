@@ -3,7 +3,7 @@ use crate::address::Address;
 
 fn selects(selector: &str, properties: &[(&str, &str)]) -> bool {
     let message = Message::sample(&Address::queue("T.acme.q"), 1, properties);
-    Selector::parse(selector).unwrap().unwrap().matches(&message, &mut 0)
+    Selector::parse(selector).unwrap().unwrap().matches(&message, 0, &mut 0)
 }
 
 #[test]
@@ -30,6 +30,8 @@ fn operators() {
         ("s > 1", false),
         ("9223372036854775807 + n > 0", false),
         ("JMSType = 't' AND JMSPriority = 4 AND JMSDeliveryMode = 'NON_PERSISTENT' AND JMSTimestamp = 1000", true),
+        ("JMSXDeliveryCount = 1 AND NOT JMSRedelivered AND JMSXGroupSeq = 0 AND JMSReplyTo IS NULL", true),
+        ("JMSDestination = 'queue://T.acme.q' AND n + 'x' = '7x' AND n + n = 14", true),
         ("JMSXUserID LIKE 'acme|%' AND cresco_tenant = 'acme' AND \"a-b\" = 1", true),
     ] {
         assert_eq!(selects(selector, &properties), expected, "{selector}");
@@ -51,6 +53,9 @@ fn errors_name_the_cause() {
         let error = Selector::parse(selector).unwrap_err().to_string();
         assert!(error.contains(cause), "{selector}: {error}");
     }
+    let supported = |selector| Selector::parse(selector).unwrap().unwrap().check_supported();
+    assert!(supported("JMSActiveMQBrokerInTime > 0").unwrap_err().to_string().contains("no JMSActiveMQBrokerInTime"));
+    supported("note = 'JMSActiveMQBrokerInTime'").unwrap();
     assert!(Selector::parse("  ").unwrap().is_none());
 }
 
@@ -64,7 +69,7 @@ fn limits_hold_just_under_and_far_over() {
 
     let message = Message::sample(&Address::queue("q"), 1, &[("s", &"a".repeat(10_000))]);
     let (costly, mut steps) = (Selector::parse(&format!("s NOT LIKE '%{}b'", "a".repeat(5000))).unwrap().unwrap(), 0);
-    assert!(!costly.matches(&message, &mut steps));
+    assert!(!costly.matches(&message, 0, &mut steps));
     assert!(steps < 2 * MAX_STEPS);
 }
 

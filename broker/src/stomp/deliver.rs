@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use tenantry_core::Error;
-use tenantry_core::policy::TENANT_PROPERTY;
+use tenantry_core::policy::properties;
 
 use super::frame::{Version, Writer};
-use super::names::Aliases;
+use super::names::{Aliases, respell};
+use crate::address::Address;
 use crate::engine::SubscriptionId;
 use crate::message::{Envelope, Message};
 
@@ -14,6 +15,7 @@ use crate::message::{Envelope, Message};
 pub(super) struct Label {
     pub(super) id: Box<str>,
     destination: Box<str>,
+    pub(super) members: Vec<Address>,
     acknowledges: bool,
     /// The start of the latest MESSAGE, which the next one nearly always shares, and what it was made from.
     head: Vec<u8>,
@@ -21,12 +23,15 @@ pub(super) struct Label {
 }
 
 impl Label {
-    pub(super) fn new(id: &str, destination: &str, acknowledges: bool) -> Self {
-        Self { id: id.into(), destination: destination.into(), acknowledges, head: Vec::new(), made_from: None }
-    }
-
-    pub(super) fn is_for(&self, destination: &str) -> bool {
-        *self.destination == *destination
+    pub(super) fn new(id: &str, destination: &str, members: Vec<Address>, acknowledges: bool) -> Self {
+        Self {
+            id: id.into(),
+            destination: destination.into(),
+            members,
+            acknowledges,
+            head: Vec::new(),
+            made_from: None,
+        }
     }
 
     pub(super) fn write_message(
@@ -41,7 +46,7 @@ impl Label {
             let mut head = Writer { out: &mut self.head, version: out.version };
             head.raw("MESSAGE\n").header("destination", &aliases.spell(&envelope.destination));
             head.header("subscription", &self.id);
-            for (name, value) in [("JMSXUserID", &envelope.sender), (TENANT_PROPERTY, &envelope.stamp)] {
+            for (name, value) in [(properties::SENDER, &envelope.sender), (properties::TENANT, &envelope.stamp)] {
                 value.as_ref().map(|value| head.header(name, value));
             }
             head.number("timestamp:", numbers[0]).number("expires:", numbers[1]).number("priority:", numbers[2]);
@@ -78,7 +83,9 @@ pub(crate) fn write_content(out: &mut Writer<'_>, message: &Message) {
         out.number("content-length:", message.body.len() as u64);
     }
     if !message.properties.packed().is_empty() {
-        message.properties.iter().for_each(|(name, value)| _ = out.header(name, value));
+        for (name, value) in message.properties.iter() {
+            out.header(name, &if name == properties::ORIGINAL_DESTINATION { respell(value) } else { value.into() });
+        }
     }
     out.body(&message.body);
 }

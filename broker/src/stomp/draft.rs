@@ -1,30 +1,33 @@
-//! A SEND or MESSAGE frame, read in one pass and turned into messages.
+//! A SEND or MESSAGE frame, read in one pass and turned into a message's content.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
-use tenantry_core::policy::{NO_REPLY_ACROSS_BRIDGE, TENANT_PROPERTY};
+use tenantry_core::policy::{NO_REPLY_ACROSS_BRIDGE, properties};
 use tenantry_core::text::Quoted;
-use tenantry_core::{ErrorKind, Result};
+use tenantry_core::{Error, ErrorKind, Result};
 
 use super::frame::Frame;
+use super::names;
 use crate::address::Address;
-use crate::message::{DEFAULT_PRIORITY, Envelope, Message, PATH, Properties, USER};
-use crate::port::Port;
+use crate::engine::Connection;
+use crate::guard::{Import, Outgoing, ReplyTo};
+use crate::message::{CORRELATION_ID, Content, DEFAULT_PRIORITY, Properties, TYPE};
 
 type Header<'a> = Option<Cow<'a, str>>;
 
-/// The first of each header, unchecked.
+/// The first header of each name, unchecked.
 #[derive(Default)]
 pub(crate) struct Draft<'a> {
     pub(crate) destination: Header<'a>,
     pub(crate) receipt: Header<'a>,
     pub(crate) transaction: Header<'a>,
     pub(crate) reply_to: Header<'a>,
-    /// These three count only as a bridge's word.
-    pub(crate) sender: Header<'a>,
-    pub(crate) stamp: Header<'a>,
+    /// Whether `reply_to` names a destination even if it has no prefix.
+    is_jms_reply_to: bool,
+    /// The sender, the stamp and the path count only when a bridge states them.
+    sender: Header<'a>,
+    stamp: Header<'a>,
     pub(crate) path: Header<'a>,
     persistent: Header<'a>,
     priority: Header<'a>,
@@ -32,16 +35,29 @@ pub(crate) struct Draft<'a> {
     timestamp: Header<'a>,
     body_type: Header<'a>,
     properties: Vec<(Cow<'a, str>, Cow<'a, str>)>,
-    reply_address: Option<Address>,
     body: &'a [u8],
     counted: bool,
 }
 
-fn number(name: &str, header: &Header<'_>) -> Result<Option<u64>> {
+fn invalid(message: String) -> Error {
+    ErrorKind::InvalidArgument.because(message)
+}
+
+fn number(name: &str, header: Option<&str>) -> Result<Option<u64>> {
     let Some(text) = header else { return Ok(None) };
-    let bad =
-        || ErrorKind::InvalidArgument.because(format!("the header '{name}' is {}, not a whole number", Quoted(text)));
-    text.trim().parse::<i64>().map(|number| Some(number.max(0).unsigned_abs())).map_err(|_| bad())
+    let bad = |_| invalid(format!("the header '{name}' is {}, not a whole number", Quoted(text)));
+    text.trim().parse::<i64>().map(|number| Some(number.max(0).unsigned_abs())).map_err(bad)
+}
+
+/// Refuses a `transformation` header that would need a body to be converted.
+///
+/// Since only the JSON forms get in or are asked for, every body is already in the form that its reader wants.
+pub(super) fn check_transformation(value: &str) -> Result<()> {
+    let value = value.trim();
+    if !value.starts_with("jms-") || value == "jms-byte" || value.ends_with("-json") {
+        return Ok(());
+    }
+    Err(invalid(format!("this broker converts no bodies, so transformation cannot be {}; use JSON", Quoted(value))))
 }
 
 impl<'a> Draft<'a> {
@@ -59,15 +75,13 @@ impl<'a> Draft<'a> {
                 "expires" => &mut draft.expires,
                 "timestamp" => &mut draft.timestamp,
                 "amq-msg-type" => &mut draft.body_type,
-                "JMSXUserID" if is_delivery => &mut draft.sender,
-                USER if !is_delivery => &mut draft.sender,
-                TENANT_PROPERTY => &mut draft.stamp,
-                PATH => &mut draft.path,
-                "content-length" | "message-id" | "subscription" | "redelivered" | "ack" | "JMSXUserID" | USER => {
-                    continue;
-                }
-                // A name of spaces alone would be written as no name, which is malformed.
-                "" => continue,
+                properties::SENDER if is_delivery => &mut draft.sender,
+                properties::RELAYED_SENDER if !is_delivery => &mut draft.sender,
+                properties::TENANT => &mut draft.stamp,
+                properties::PATH => &mut draft.path,
+                // A header with no name cannot be written again.
+                "" | "content-length" | properties::SENDER | properties::RELAYED_SENDER => continue,
+                other if properties::is_stomp_header(other) => continue,
                 _ => {
                     draft.properties.push((name, value));
                     continue;
@@ -79,86 +93,143 @@ impl<'a> Draft<'a> {
             let mut seen = BTreeSet::new();
             draft.properties.retain(|(name, _)| seen.insert(name.clone()));
         }
+        if draft.properties.iter().any(|(name, _)| name.starts_with("JMS")) {
+            draft.apply_jms_names();
+        }
         draft
     }
 
-    fn set(&mut self, name: &'static str, value: impl Into<Cow<'a, str>>) {
-        self.properties.retain(|(other, _)| other != name);
-        self.properties.push((name.into(), value.into()));
-    }
-
-    /// Takes a bridge's word for the brokers that the message has left. Without that, a ring of them would loop.
-    pub(crate) fn keep_path(&mut self) {
-        if let Some(path) = self.path.take() {
-            self.set(PATH, path);
+    /// As on ActiveMQ, a header that has the JMS name of a field sets that field, and wins over the STOMP name.
+    fn apply_jms_names(&mut self) {
+        for (name, field) in [("JMSCorrelationID", CORRELATION_ID), ("JMSType", TYPE)] {
+            self.take(name).into_iter().for_each(|value| self.set(field, value));
         }
+        self.priority = self.take("JMSPriority").or(self.priority.take());
+        self.expires = self.take("JMSExpiration").or(self.expires.take());
+        self.timestamp = self.take("JMSTimestamp").or(self.timestamp.take());
+        if let Some(reply_to) = self.take("JMSReplyTo") {
+            (self.reply_to, self.is_jms_reply_to) = (Some(reply_to), true);
+        }
+        if let Some(mode) = self.take("JMSDeliveryMode") {
+            let is_transient = ["1", "NON_PERSISTENT", "false"].iter().any(|it| it.eq_ignore_ascii_case(mode.trim()));
+            self.persistent = Some(if is_transient { "false" } else { "true" }.into());
+        }
+        // Only the broker counts deliveries.
+        self.take("JMSRedelivered");
+        self.take("JMSXDeliveryCount");
     }
 
-    /// Checks `reply-to`, whose members these are. One with no prefix, or with several members, stays plain text.
-    pub(crate) fn set_reply_to(&mut self, port: &mut Port<'_>, mut members: Vec<Address>) -> Result<()> {
-        let Some(text) = self.reply_to.take() else { return Ok(()) };
-        match port.check_reply_to(&members)? {
-            Some(replacement) => self.reply_address = Some(replacement),
-            None if members.len() == 1 && text.trim_start().starts_with('/') => self.reply_address = members.pop(),
-            None => self.set("reply-to", text),
+    fn take(&mut self, name: &str) -> Header<'a> {
+        let index = self.properties.iter().position(|(other, _)| other == name)?;
+        Some(self.properties.remove(index).1)
+    }
+
+    fn set(&mut self, name: &'static str, value: Cow<'a, str>) {
+        self.take(name);
+        self.properties.push((name.into(), value));
+    }
+
+    /// Refuses the headers that ask for something which ActiveMQ does and this broker does not.
+    pub(super) fn check_supported(&self) -> Result<()> {
+        for (name, value) in &self.properties {
+            let lacks = match &**name {
+                "AMQ_SCHEDULED_DELAY" | "AMQ_SCHEDULED_PERIOD" | "AMQ_SCHEDULED_REPEAT" | "AMQ_SCHEDULED_CRON"
+                    if !matches!(value.trim(), "" | "0") =>
+                {
+                    "schedules no messages"
+                }
+                "ActiveMQ.Retain" => "retains no messages",
+                "transformation" => {
+                    check_transformation(value)?;
+                    continue;
+                }
+                "JMSXGroupSeq" => {
+                    number(name, Some(value))?;
+                    continue;
+                }
+                _ => continue,
+            };
+            return Err(invalid(format!("this broker {lacks}; leave out the header '{name}', or use ActiveMQ")));
         }
         Ok(())
     }
 
-    /// A message that a bridge brought: to its destination if `check` and policy allow, and otherwise to quarantine.
-    pub(crate) fn import(
-        mut self,
-        port: &mut Port<'_>,
-        now: u64,
-        check: impl Fn(&Address) -> Result<()>,
-    ) -> Result<Message> {
-        let destination = self.destination.take().unwrap_or_default();
-        let members = self.reply_to.as_deref().map(super::members);
-        self.set_reply_to(
-            port,
-            members.and_then(Result::ok).unwrap_or_else(|| vec![Address::queue(NO_REPLY_ACROSS_BRIDGE)]),
-        )?;
-        let envelope = super::members(&destination).and_then(|members| match <[Address; 1]>::try_from(members) {
-            Ok([address]) => {
-                let envelope = port.bridged_envelope(address, self.sender.as_deref(), self.stamp.as_deref())?;
-                check(&envelope.destination).map(|()| envelope)
-            }
-            Err(_) => Err(ErrorKind::InvalidArgument.because("a bridge sends to one destination at a time")),
-        });
-        let sequence = port.ids.advance().sequence;
-        envelope.and_then(|envelope| self.message(envelope, sequence, now)).or_else(|why| {
-            self.set("original-destination", destination);
-            self.set("dlqDeliveryFailureCause", why.to_string());
-            (self.expires, self.timestamp, self.priority, self.body_type) = (None, None, None, None);
-            self.reply_address = None;
-            self.message(port.quarantine(), sequence, now)
-        })
+    /// Keeps a bridge's list of the brokers that the message has left. Without it, a ring of brokers would loop.
+    pub(crate) fn keep_path(&mut self) {
+        if let Some(path) = self.path.take() {
+            self.set(properties::PATH, path);
+        }
     }
 
-    pub(crate) fn message(&self, envelope: Arc<Envelope>, sequence: u64, now: u64) -> Result<Message> {
+    /// Checks every member of `reply-to`, since a receiver will send to that header as it stands.
+    ///
+    /// As on ActiveMQ, a header with no prefix, or with several members, stays plain text.
+    pub(crate) fn check_reply_to(
+        &mut self,
+        connection: &Connection<'_>,
+        members: Vec<Address>,
+    ) -> Result<Option<ReplyTo>> {
+        let Some(text) = self.reply_to.take() else { return Ok(None) };
+        let is_address = members.len() == 1 && (self.is_jms_reply_to || text.trim_start().starts_with('/'));
+        for member in members {
+            let checked = connection.check_reply_to(member.clone())?;
+            if is_address || *checked != member {
+                return Ok(Some(checked));
+            }
+        }
+        self.set("reply-to", text);
+        Ok(None)
+    }
+
+    /// Checks a message that a bridge brought. One that `is_wanted` or policy refuses goes to quarantine.
+    pub(crate) fn import(
+        mut self,
+        connection: &mut Connection<'_>,
+        now: u64,
+        is_wanted: impl Fn(&Address) -> Result<()>,
+    ) -> Result<Outgoing> {
+        let members = match self.reply_to.as_deref().filter(|text| !text.trim().is_empty()).map(names::members) {
+            Some(Err(_)) => {
+                self.is_jms_reply_to = true;
+                vec![Address::queue(NO_REPLY_ACROSS_BRIDGE)]
+            }
+            members => members.transpose()?.unwrap_or_default(),
+        };
+        let reply_to = self.check_reply_to(connection, members)?;
+        let (text, stamp) = (self.destination.take().unwrap_or_default(), self.stamp.take());
+        let mut destination = match names::members(&text).map(<[Address; 1]>::try_from) {
+            Ok(Ok([address])) => is_wanted(&address).map_err(|why| (address.to_string(), why)).map(|()| address),
+            Ok(Err(_)) => Err((text.into(), invalid("a bridge sends to one destination at a time".into()))),
+            Err(why) => Err((text.into(), why)),
+        };
+        let content = self.content(now).or_else(|why| {
+            if let Ok(address) = &destination {
+                destination = Err((address.to_string(), why));
+            }
+            (self.expires, self.timestamp, self.priority, self.body_type) = (None, None, None, None);
+            self.content(now)
+        })?;
+        let import = Import { destination, reply_to, tenant: stamp.as_deref(), sender: self.sender.as_deref() };
+        Ok(connection.check_import(import, content))
+    }
+
+    pub(crate) fn content(&self, now: u64) -> Result<Content> {
         let mut packed = String::new();
         self.properties.iter().for_each(|(name, value)| Properties::pack(&mut packed, name, value));
-        if let (None, Some(stamp)) = (&envelope.stamp, &self.stamp) {
-            Properties::pack(&mut packed, TENANT_PROPERTY, stamp);
-        }
+        // The guard removes this again, unless policy is not enforced.
+        self.stamp.iter().for_each(|stamp| Properties::pack(&mut packed, properties::TENANT, stamp));
         let text = match self.body_type.as_deref().map(str::trim) {
             None => !self.counted,
             Some(kind) if kind.eq_ignore_ascii_case("bytes") => false,
             Some(kind) if kind.eq_ignore_ascii_case("text") => !self.body.contains(&0),
-            Some(other) => {
-                let message = format!("amq-msg-type is {}; use 'text' or 'bytes'", Quoted(other));
-                return Err(ErrorKind::InvalidArgument.because(message));
-            }
+            Some(other) => return Err(invalid(format!("amq-msg-type is {}; use 'text' or 'bytes'", Quoted(other)))),
         };
-        Ok(Message {
-            envelope,
-            sequence,
-            timestamp: number("timestamp", &self.timestamp)?.unwrap_or(now),
-            expires: number("expires", &self.expires)?.unwrap_or(0),
-            priority: number("priority", &self.priority)?.map_or(DEFAULT_PRIORITY, |priority| priority.min(9) as u8),
+        Ok(Content {
+            timestamp: number("timestamp", self.timestamp.as_deref())?.unwrap_or(now),
+            expires: number("expires", self.expires.as_deref())?.unwrap_or(0),
+            priority: number("priority", self.priority.as_deref())?.map_or(DEFAULT_PRIORITY, |it| it.min(9) as u8),
             persistent: self.persistent.as_deref().is_some_and(|value| value.trim() == "true"),
             text,
-            reply_to: self.reply_address.clone(),
             properties: Properties::from_packed(&packed),
             body: self.body.into(),
         })

@@ -47,11 +47,13 @@ impl FrameLimits {
 /// Reads each byte of a frame once, however the frame is split.
 pub(crate) struct Parser {
     pub(crate) limits: FrameLimits,
-    /// Decides how headers are unescaped. It is 1.0, which has no escapes, until a version is agreed.
-    pub(crate) version: Version,
+    /// Decides how headers are decoded. Until a version is agreed, they are taken as they are.
+    pub(crate) version: Option<Version>,
     /// All offsets count from the frame's first byte.
     command: Option<usize>,
     headers: Vec<(Range<usize>, Range<usize>)>,
+    /// Whether the command is one whose `content-length` counts.
+    has_body: bool,
     length: Option<usize>,
     body: Option<usize>,
     scanned: usize,
@@ -64,8 +66,29 @@ pub(crate) struct Frame<'a> {
     pub(crate) counted: bool,
     head: &'a str,
     headers: &'a [(Range<usize>, Range<usize>)],
-    /// The version whose escapes apply, which is 1.0 if there is no backslash.
-    escapes: Version,
+    decoding: Decoding,
+}
+
+/// How a frame's headers are read. As on ActiveMQ, STOMP 1.0 has its values unescaped and trimmed.
+#[derive(Clone, Copy)]
+struct Decoding {
+    /// The version whose escapes apply, unless the frame holds no backslash.
+    escapes: Option<Version>,
+    trims: bool,
+}
+
+impl Decoding {
+    #[inline]
+    fn name(self, text: &str) -> Cow<'_, str> {
+        let text = text.trim_ascii();
+        self.escapes.filter(|version| *version > Version::V1_0).map_or(text.into(), |version| unescape(text, version))
+    }
+
+    #[inline]
+    fn value(self, text: &str) -> Cow<'_, str> {
+        let text = if self.trims { text.trim_ascii() } else { text };
+        self.escapes.map_or(text.into(), |version| unescape(text, version))
+    }
 }
 
 fn malformed(why: impl std::fmt::Display) -> Error {
@@ -80,13 +103,19 @@ impl Parser {
     pub(crate) fn new(limits: FrameLimits) -> Self {
         Self {
             limits,
-            version: Version::V1_0,
+            version: None,
             command: None,
             headers: Vec::new(),
+            has_body: false,
             length: None,
             body: None,
             scanned: 0,
         }
+    }
+
+    /// Forgets the frame that it was half-way through.
+    pub(crate) fn reset(&mut self) {
+        *self = Self { version: self.version, ..Self::new(self.limits) };
     }
 
     /// The frame at the start of `input`, if it is whole, and the number of bytes that the caller must now drop.
@@ -99,20 +128,21 @@ impl Parser {
         let Some(start) = self.head(input)? else { return Ok((None, skipped)) };
         let Some(end) = self.end_of_body(input, start)? else { return Ok((None, skipped)) };
         let head = str::from_utf8(&input[..start]).map_err(|_| malformed("a header is not UTF-8"))?;
-        let escapes = if memchr(b'\\', head.as_bytes()).is_some() { self.version } else { Version::V1_0 };
+        let escapes = self.version.filter(|_| memchr(b'\\', head.as_bytes()).is_some());
+        let decoding = Decoding { escapes, trims: self.version == Some(Version::V1_0) };
         let command = head[..self.command.take().unwrap_or_default()].trim_ascii();
         let counted = self.length.take().is_some();
         (self.body, self.scanned) = (None, 0);
-        let frame = Frame { command, body: &input[start..end], counted, head, headers: &self.headers, escapes };
+        let frame = Frame { command, body: &input[start..end], counted, head, headers: &self.headers, decoding };
         Ok((Some(frame), skipped + end + 1))
     }
 
     /// Reads lines up to the blank one, and gives the offset after it.
     fn head(&mut self, input: &[u8]) -> Result<Option<usize>> {
         while self.body.is_none() {
-            let (start, rest) = (self.scanned, &input[self.scanned..]);
-            let found = memchr2(b'\n', 0, rest);
-            let line = &rest[..found.unwrap_or(rest.len())];
+            let (start, unread) = (self.scanned, &input[self.scanned..]);
+            let found = memchr2(b'\n', 0, unread);
+            let line = &unread[..found.unwrap_or(unread.len())];
             let line = line.strip_suffix(b"\r").unwrap_or(line);
             if self.command.is_none() && line.len() > 64 {
                 return Err(malformed("it does not start with a STOMP command"));
@@ -121,12 +151,14 @@ impl Parser {
                 return Err(too_large("bytes in one header", self.limits.header, "max_header_bytes"));
             }
             let Some(end) = found else { return Ok(None) };
-            if rest[end] == 0 {
+            if unread[end] == 0 {
                 return Err(malformed("a NUL byte comes before the blank line that ends the headers"));
             }
             self.scanned += end + 1;
             if self.command.is_none() {
                 self.command = Some(line.len());
+                // Clients repeat a message's `content-length` on its ACK, which has no body.
+                self.has_body = matches!(line.trim_ascii(), b"SEND" | b"MESSAGE" | b"ERROR");
                 self.headers.clear();
             } else if line.is_empty() {
                 self.body = Some(self.scanned);
@@ -139,16 +171,17 @@ impl Parser {
 
     fn header(&mut self, start: usize, line: &[u8]) -> Result<()> {
         let quoted = || Quoted(&String::from_utf8_lossy(line)).to_string();
-        let colon = line.iter().position(|byte| *byte == b':').filter(|colon| *colon > 0);
-        let colon = colon.ok_or_else(|| malformed(format!("the header {} is not name:value", quoted())))?;
+        // As on ActiveMQ, a line with no colon is a name with an empty value.
+        let colon = line.iter().position(|byte| *byte == b':').unwrap_or(line.len());
+        let value = line.len().min(colon + 1);
         if self.headers.len() == self.limits.headers {
             return Err(too_large("headers", self.limits.headers, "max_headers"));
         }
-        if self.length.is_none() && line[..colon].trim_ascii() == b"content-length" {
-            let length = str::from_utf8(line[colon + 1..].trim_ascii()).ok().and_then(|text| text.parse().ok());
+        if self.has_body && self.length.is_none() && line[..colon].trim_ascii() == b"content-length" {
+            let length = str::from_utf8(line[value..].trim_ascii()).ok().and_then(|text| text.parse().ok());
             self.length = Some(length.ok_or_else(|| malformed(format!("{} is not a number of bytes", quoted())))?);
         }
-        self.headers.push((start..start + colon, start + colon + 1..start + line.len()));
+        self.headers.push((start..start + colon, start + value..start + line.len()));
         Ok(())
     }
 
@@ -171,16 +204,16 @@ impl Parser {
 impl<'a> Frame<'a> {
     /// Every header, repeats included.
     pub(crate) fn headers(&self) -> impl Iterator<Item = (Cow<'a, str>, Cow<'a, str>)> + use<'a> {
-        let (head, escapes) = (self.head, self.escapes);
-        self.headers.iter().map(move |(name, value)| {
-            (unescape(head[name.clone()].trim_ascii(), escapes), unescape(&head[value.clone()], escapes))
-        })
+        let (head, decoding) = (self.head, self.decoding);
+        self.headers
+            .iter()
+            .map(move |(name, value)| (decoding.name(&head[name.clone()]), decoding.value(&head[value.clone()])))
     }
 
     /// The first header of this name.
     pub(crate) fn get(&self, name: &str) -> Option<Cow<'a, str>> {
         let found = self.headers.iter().find(|(other, _)| self.head[other.clone()].trim_ascii() == name);
-        found.map(|(_, value)| unescape(&self.head[value.clone()], self.escapes))
+        found.map(|(_, value)| self.decoding.value(&self.head[value.clone()]))
     }
 
     pub(crate) fn require(&self, name: &str) -> Result<Cow<'a, str>> {
@@ -194,13 +227,12 @@ impl<'a> Frame<'a> {
 }
 
 /// A backslash that starts no escape stays as it is, as in ActiveMQ.
-#[inline]
-fn unescape(text: &str, version: Version) -> Cow<'_, str> {
-    if version == Version::V1_0 {
+pub(super) fn unescape(text: &str, version: Version) -> Cow<'_, str> {
+    if !text.contains('\\') {
         return Cow::Borrowed(text);
     }
-    let (mut plain, mut rest) = (String::with_capacity(text.len()), text);
-    while let Some((before, after)) = rest.split_once('\\') {
+    let (mut plain, mut unread) = (String::with_capacity(text.len()), text);
+    while let Some((before, after)) = unread.split_once('\\') {
         let (c, length) = match after.bytes().next() {
             Some(b'n') => ('\n', 1),
             Some(b'c') => (':', 1),
@@ -210,9 +242,9 @@ fn unescape(text: &str, version: Version) -> Cow<'_, str> {
         };
         plain.push_str(before);
         plain.push(c);
-        rest = &after[length..];
+        unread = &after[length..];
     }
-    Cow::Owned(plain + rest)
+    Cow::Owned(plain + unread)
 }
 
 /// Appends frames to a buffer.
@@ -282,7 +314,7 @@ mod tests {
 
     fn parse_in_pieces(input: &[u8], piece: usize, limits: FrameLimits) -> Result<Vec<Owned>> {
         let (mut parser, mut start, mut frames) = (Parser::new(limits), 0, Vec::new());
-        parser.version = Version::V1_2;
+        parser.version = Some(Version::V1_2);
         for end in (piece..input.len()).step_by(piece).chain([input.len()]) {
             loop {
                 let (frame, used) = parser.parse(&input[start..end])?;
@@ -331,7 +363,6 @@ mod tests {
             (b"SEND\na:3456789012345678901", "max_header_bytes"),
             (b"SEND\ncontent-length:-1\n", "number of bytes"),
             (b"SEND\ncontent-length:1\n\n12\0", "no NUL follows"),
-            (b"SEND\nname\n", "not name:value"),
             (b"SEND\na:\0\n", "NUL byte"),
             (b"SEND\na:\xff\n\n\0", "UTF-8"),
         ] {
@@ -340,6 +371,14 @@ mod tests {
                 assert!(error.contains(cause), "{error}");
             }
         }
+    }
+
+    #[test]
+    fn only_a_frame_with_a_body_is_counted_and_a_header_may_lack_its_colon() {
+        let input = b"ACK\ncontent-length:9\nflag\n\n\0SEND\ncontent-length:1\n\n\0\0";
+        let frames = parse_in_pieces(input, 1, FrameLimits::default()).unwrap();
+        assert_eq!((&frames[0].1[1], &frames[0].2), (&("flag".into(), String::new()), &Vec::new()));
+        assert_eq!(frames[1].2, [0]);
     }
 
     #[test]

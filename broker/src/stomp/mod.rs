@@ -5,9 +5,10 @@ mod deliver;
 mod draft;
 mod frame;
 mod names;
+mod oversized;
 mod pump;
 mod session;
-mod transaction;
+mod subscriptions;
 
 pub(crate) use connect::{first_frame, heart_beat, serve};
 pub(crate) use deliver::write_content;

@@ -1,5 +1,6 @@
 //! Destinations as STOMP headers spell them.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use tenantry_core::policy::MAX_DESTINATION;
@@ -7,7 +8,7 @@ use tenantry_core::text::Quoted;
 use tenantry_core::{ErrorKind, Result};
 
 use crate::address::{Address, Kind};
-use crate::port::Port;
+use crate::engine::Connection;
 
 /// Each prefix, its type, and whether the name after it is private to the connection. The first four are by [`Kind`].
 const PREFIXES: [(&str, Kind, bool); 10] = [
@@ -58,6 +59,12 @@ pub(crate) fn spell(address: &Address) -> String {
     [PREFIXES[address.kind as usize].0, &address.name].concat()
 }
 
+/// A destination that the engine wrote as `queue://NAME`, as STOMP spells it. Other text stays as it is.
+pub(super) fn respell(text: &str) -> Cow<'_, str> {
+    let uri = PREFIXES[6..].iter().find_map(|(prefix, kind, _)| Some(Address::new(*kind, text.strip_prefix(prefix)?)));
+    uri.map_or(text.into(), |address| spell(&address).into())
+}
+
 /// One connection's names for its temporary destinations.
 #[derive(Default)]
 pub(super) struct Aliases {
@@ -67,7 +74,7 @@ pub(super) struct Aliases {
 
 impl Aliases {
     /// The members of a header. An alias is created at its first use.
-    pub(super) fn resolve(&mut self, header: &str, port: &mut Port<'_>) -> Result<Vec<Address>> {
+    pub(super) fn resolve(&mut self, header: &str, connection: &mut Connection<'_>) -> Result<Vec<Address>> {
         let resolve = |(alias, is_alias): (Address, bool)| {
             if !is_alias {
                 return Ok(alias);
@@ -75,14 +82,18 @@ impl Aliases {
             if let Some(address) = self.addresses.get(&alias) {
                 return Ok(address.clone());
             }
-            let address = Address::new(alias.kind, &port.ids.advance().to_string());
-            let client = port.id;
-            port.engine().create_temporary(client, &address)?;
+            let address = connection.create_temporary(alias.kind)?;
             self.spellings.insert(address.clone(), [PREFIXES[alias.kind as usize + 2].0, &alias.name].concat());
             self.addresses.insert(alias, address.clone());
             Ok(address)
         };
         split(header)?.into_iter().map(resolve).collect()
+    }
+
+    /// The members of a header, with no alias created.
+    pub(super) fn look_up(&self, header: &str) -> Result<Vec<Address>> {
+        let known = |(name, is_alias)| self.addresses.get(&name).filter(|_| is_alias).cloned().unwrap_or(name);
+        Ok(split(header)?.into_iter().map(known).collect())
     }
 
     pub(super) fn spell(&self, address: &Address) -> String {

@@ -12,8 +12,7 @@ use redb::CompactionMode;
 use tenantry_core::{ErrorKind, Result};
 
 use super::{FOLLOWED, Outcome, RESERVE, Store, WHOLE, is_full, recent};
-use crate::engine::{Batch, Op};
-use crate::hub::Hub;
+use crate::engine::{Batch, EngineLock, Op};
 
 const RESERVE_BYTES: usize = 4 << 20;
 /// How often a full disk is looked at again.
@@ -29,7 +28,7 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn start(store: Store, hub: Arc<Hub>) -> Result<Self> {
+    pub(crate) fn start(store: Store, hub: Arc<EngineLock>) -> Result<Self> {
         let stopping = Arc::new(AtomicBool::new(false));
         let mut worker = Worker { store, hub: hub.clone(), full_since: None, freed: None };
         if !worker.make_reserve() {
@@ -59,7 +58,7 @@ impl Writer {
 
 struct Worker {
     store: Store,
-    hub: Arc<Hub>,
+    hub: Arc<EngineLock>,
     /// When the disk was last found full, if it still is.
     full_since: Option<Instant>,
     /// When a message was last removed, if any has been since the disk filled or the file was compacted.
@@ -109,7 +108,7 @@ impl Worker {
         }
         let pages = batch.loads.iter().map(|load| self.store.load(load)).collect::<Outcome<_>>()?;
         let mut engine = self.hub.lock();
-        engine.batch_landed(&batch, pages);
+        engine.batch_committed(&batch, pages);
         let has_spent_reserve = self.full_since.is_some() && engine.check_space().is_ok();
         drop(engine);
         if has_spent_reserve {

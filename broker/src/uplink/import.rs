@@ -1,27 +1,34 @@
-//! The inbound half: a subscriber at the other broker that acknowledges each message once it is stored here.
+//! The inbound direction: a subscriber at the other broker, which acknowledges each message once it is stored here.
+//!
+//! It rejects a message that can never be stored here, which then becomes a dead letter at the other broker.
 
 use tenantry_core::text::Quoted;
 use tenantry_core::{ErrorKind, Identity, Result};
 
-use super::{Half, WINDOW, mark, not_through, refusal};
+use super::{WINDOW, not_through, path_entry, refusal};
 use crate::address::{Address, Kind};
-use crate::engine::{Event, Reply};
-use crate::link::Link;
-use crate::port::{Port, Request};
+use crate::engine::{Connection, Event, Reply};
+use crate::guard::Readable;
 use crate::stomp::{Draft, Frame, Protocol, Version, Writer, spell};
+use crate::transport::Transport;
 
-pub(super) struct Import<'a, 'h> {
-    port: Port<'a>,
-    patterns: &'h [Address],
-    peer_mark: String,
+pub(super) struct Import<'a> {
+    connection: Connection<'a>,
+    patterns: Vec<Readable>,
+    peer_entry: String,
 }
 
-impl<'a, 'h> Import<'a, 'h> {
-    pub(super) fn start(port: Port<'a>, link: &mut Link, half: &'h Half, own: &Identity, peer: &Identity) -> Self {
+impl<'a> Import<'a> {
+    pub(super) fn start(
+        connection: Connection<'a>,
+        patterns: Vec<Readable>,
+        (own, peer): (&Identity, &Identity),
+        transport: &mut Transport,
+    ) -> Self {
         let (selector, window) = (not_through(own), WINDOW.to_string());
         // A failure to write shows at the connection's first turn.
-        _ = link.send(|out| {
-            for pattern in &half.patterns {
+        _ = transport.send(|out| {
+            for pattern in &patterns {
                 let name = spell(pattern);
                 let mut headers = vec![("id", &*name), ("destination", &name), ("selector", &selector)];
                 headers.extend([("ack", "client-individual"), ("activemq.prefetchSize", &window)]);
@@ -29,13 +36,15 @@ impl<'a, 'h> Import<'a, 'h> {
                 Writer { out, version: Version::V1_2 }.frame("SUBSCRIBE", &headers);
             }
         });
-        Self { port, patterns: &half.patterns, peer_mark: mark(peer) }
+        Self { connection, patterns, peer_entry: path_entry(peer) }
     }
 }
 
-impl<'a> Protocol<'a> for Import<'a, '_> {
-    fn port(&mut self) -> &mut Port<'a> {
-        &mut self.port
+impl<'a> Protocol<'a> for Import<'a> {
+    const SKIPS_OVERSIZED: bool = true;
+
+    fn connection(&mut self) -> &mut Connection<'a> {
+        &mut self.connection
     }
 
     fn frame(&mut self, frame: &Frame<'_>, now: u64) -> Result<()> {
@@ -43,21 +52,26 @@ impl<'a> Protocol<'a> for Import<'a, '_> {
             return Err(refusal(frame));
         }
         let (ack, mut draft) = (frame.require("ack")?, Draft::read(frame));
-        draft.path = Some([draft.path.as_deref().unwrap_or_default(), &self.peer_mark].concat().into());
+        draft.path = Some([draft.path.as_deref().unwrap_or_default(), &self.peer_entry].concat().into());
         draft.keep_path();
-        let message = draft.import(&mut self.port, now, |address| {
+        let is_listed = |address: &Address| {
             let unasked =
                 || ErrorKind::Denied.because(format!("uplink.inbound does not list {}", Quoted(&address.name)));
             self.patterns.iter().any(|pattern| pattern.matches(address)).then_some(()).ok_or_else(unasked)
-        })?;
-        self.port.submit(Request::Send(message.into()), Some(ack.into()));
+        };
+        let message = draft.import(&mut self.connection, now, is_listed)?;
+        self.connection.send(message, Some(ack.into()));
         Ok(())
     }
 
     fn event(&mut self, event: Event, out: &mut Writer<'_>) {
         let Event::Reply(reply) = event else { return };
         match *reply {
-            Reply { error: Some(why), .. } => self.port.close(Some(why)),
+            Reply { receipt: Some(ack), error: Some(why) } if why.kind() == ErrorKind::TooLarge => {
+                tracing::warn!("uplink: message {} becomes a dead letter at the other broker: {why}", Quoted(&ack));
+                out.frame("NACK", &[("id", &ack)]);
+            }
+            Reply { error: Some(why), .. } => self.connection.close(Some(why)),
             Reply { receipt, .. } => out.frame("ACK", &[("id", &receipt.unwrap_or_default())]),
         }
     }

@@ -83,6 +83,11 @@ impl<'a> Destination<'a> {
         self.name.bytes().any(|b| b == b'*' || b == b'>')
     }
 
+    /// Whether this single destination is one of the topics on which ActiveMQ reports its own events.
+    pub fn is_advisory(self) -> bool {
+        super::advisory::is_advisory(self)
+    }
+
     /// Whether a subscription to this leaves out `matched`, which it matches. A tenant's or a bridge's takes no
     /// dead-letter queue unless it asks for those, or it would be given the message that it has just rejected.
     pub fn skips(self, matched: Destination<'_>, reader: Role) -> bool {

@@ -1,6 +1,6 @@
 //! The limits that are too large to reach quickly over a connection. Messages share one body, so they cost no memory.
 
-use super::super::account::{MAX_CACHED, MAX_RESIDENT, MAX_SEATS};
+use super::super::account::{MAX_BINDINGS, MAX_CACHED, MAX_RESIDENT};
 use super::super::client::TURN_STEPS;
 use super::*;
 
@@ -11,8 +11,8 @@ fn acknowledging() -> Subscribe {
     Subscribe { ack: AckMode::Individual, prefetch: 32_767, ..Subscribe::default() }
 }
 
-fn verdict(sequence: u64, verdict: Verdict) -> Settle {
-    Settle { subscription: None, message: MessageId { producer: 7, sequence }, verdict }
+fn disposition(sequence: u64, disposition: Disposition) -> Settle {
+    Settle { subscription: None, message: MessageId { producer: 7, sequence }, disposition }
 }
 
 impl Rig {
@@ -55,11 +55,11 @@ fn delivery_waits_at_the_unacknowledged_bytes_of_a_subscription_and_of_a_tenant(
     }
     rig.queue = Address::queue("T.globex.q");
     let other = rig.engine.connect("globex", None, None, Arc::default()).unwrap().0;
-    rig.engine.subscribe(other, Subscribe { addresses: vec![rig.queue.clone()], ..acknowledging() }).unwrap();
+    rig.engine.subscribe(other, Subscribe { addresses: vec![rig.queue.clone().into()], ..acknowledging() }).unwrap();
     rig.engine.publish(other, &[rig.message(1, 4, true)], &[]).unwrap();
     assert_eq!(sequences(&rig.run_out(other)), [1]);
 
-    rig.engine.settle(clients[0], &verdict(0, Verdict::Ack)).unwrap();
+    rig.engine.settle(clients[0], &disposition(0, Disposition::Ack), None).unwrap();
     assert_eq!(sequences(&rig.run_out(clients[0])), [64]);
     rig.engine.disconnect(clients[0]);
     rig.engine.tick();
@@ -73,7 +73,7 @@ fn one_send_makes_at_most_a_gibibyte_of_copies() {
         let client = rig.engine.connect("acme", None, Some("c"), Arc::default()).unwrap().0;
         let mut send_to = |names: std::ops::Range<u32>| {
             for name in names {
-                let (addresses, durable) = (vec![rig.queue.clone()], is_durable.then(|| name.to_string()));
+                let (addresses, durable) = (vec![rig.queue.clone().into()], is_durable.then(|| name.to_string()));
                 rig.engine.subscribe(client, Subscribe { addresses, durable, ..acknowledging() }).unwrap();
             }
             rig.engine.publish(client, &[rig.message(1, 4, true)], &[])
@@ -98,10 +98,10 @@ fn one_commit_makes_about_a_million_deliveries() {
 fn wildcards_that_match_nothing_count_as_work() {
     let mut rig = Rig::with_bodies(1);
     let client = rig.connect();
-    let addresses = (0..1000).map(|it| Address::new(Kind::Topic, &format!("T.acme.*.{it:0900}"))).collect();
+    let addresses = (0..1000).map(|it| Address::new(Kind::Topic, &format!("T.acme.*.{it:0900}")).into()).collect();
     rig.engine.subscribe(client, Subscribe { addresses, ..Subscribe::default() }).unwrap();
     let topic = |number| Address::new(Kind::Topic, &format!("T.acme.t{number}"));
-    let messages: Vec<_> = (0..1000).map(|it| Arc::new(Message::sample(&topic(it), it, &[]))).collect();
+    let messages: Vec<_> = (0..1000).map(|it| Outgoing::from(Message::sample(&topic(it), it, &[]))).collect();
     rig.engine.publish(client, &messages[..50], &[]).unwrap();
     assert!(rig.engine.publish(client, &messages, &[]).unwrap_err().to_string().contains("too much work"));
 }
@@ -111,13 +111,14 @@ fn wildcards_multiply_subscriptions_by_queues_only_up_to_a_limit() {
     let mut rig = Rig::with_bodies(1);
     let (reader, producer) = (rig.connect(), rig.connect());
     let subscribe = |rig: &mut Rig, client, name: &str, browse| {
-        rig.engine.subscribe(client, Subscribe { addresses: vec![Address::queue(name)], browse, ..acknowledging() })
+        rig.engine
+            .subscribe(client, Subscribe { addresses: vec![Address::queue(name).into()], browse, ..acknowledging() })
     };
     let make_queue = |rig: &mut Rig, number: usize| {
-        rig.engine.named_queue(&Address::queue(&format!("T.acme.q.{number}")), true).unwrap();
+        rig.engine.named_queue(&Address::queue(&format!("T.acme.q.{number}")), Role::Tenant).unwrap();
         rig.engine.flush();
     };
-    (0..MAX_SEATS / 512).for_each(|number| make_queue(&mut rig, number));
+    (0..MAX_BINDINGS / 512).for_each(|number| make_queue(&mut rig, number));
     let filler = rig.connect();
     (0..510).for_each(|_| _ = subscribe(&mut rig, filler, "T.acme.q.*", true).unwrap());
     let browser = subscribe(&mut rig, producer, "T.acme.q.*", true).unwrap();
@@ -137,9 +138,9 @@ fn wildcards_multiply_subscriptions_by_queues_only_up_to_a_limit() {
 
     rig.engine.disconnect(filler);
     subscribe(&mut rig, producer, "T.acme.q.*", false).unwrap();
-    assert_eq!(rig.engine.accounts[0].seats, 4097);
+    assert_eq!(rig.engine.accounts[0].bindings, 4097);
     rig.engine.sweep();
-    assert_eq!(rig.engine.accounts[0].seats, 0);
+    assert_eq!(rig.engine.accounts[0].bindings, 0);
 }
 
 #[test]
@@ -236,7 +237,7 @@ fn many_browsers_do_not_read_at_once() {
     rig.fill("browsed", 0..3);
     let client = rig.connect();
     for _ in 0..100 {
-        let request = Subscribe { addresses: vec![rig.queue.clone()], browse: true, ..Subscribe::default() };
+        let request = Subscribe { addresses: vec![rig.queue.clone().into()], browse: true, ..Subscribe::default() };
         let id = rig.engine.subscribe(client, request).unwrap();
         rig.engine.start_browsing(client, id);
         rig.events(client);
@@ -250,7 +251,7 @@ fn many_browsers_do_not_read_at_once() {
 fn an_expired_backlog_stays_on_a_full_disk() {
     let mut rig = Rig::with_bodies(LARGE);
     let client = rig.connect();
-    let expiring = |sequence| Arc::new(Message { expires: 5, ..Message::clone(&rig.message(sequence, 4, true)) });
+    let expiring = |sequence| Outgoing::from(Message { expires: 5, ..Message::clone(&rig.message(sequence, 4, true)) });
     let messages: Vec<_> = (0..100).map(expiring).collect();
     rig.engine.publish(client, &messages, &[]).unwrap();
     rig.run_out(client);
@@ -261,7 +262,7 @@ fn an_expired_backlog_stays_on_a_full_disk() {
         rig.writing = Some(rig.engine.take_batch().unwrap_or_default());
         rig.step(true);
     }
-    assert!((1..10).contains(&rig.engine.journal.unburied.len()));
+    assert!((1..10).contains(&rig.engine.journal.expired_on_full_disk.len()));
     for _ in 0..100 {
         rig.run_out(client);
         rig.engine.sweep();
@@ -275,16 +276,16 @@ fn subscriptions_that_end_unread_leave_nothing_behind() {
     rig.fill("unread", 0..100);
     let client = rig.connect();
     for browse in [false, true].repeat(20) {
-        let request = Subscribe { addresses: vec![rig.queue.clone()], browse, ..acknowledging() };
+        let request = Subscribe { addresses: vec![rig.queue.clone().into()], browse, ..acknowledging() };
         let id = rig.engine.subscribe(client, request).unwrap();
         if browse {
             rig.engine.start_browsing(client, id);
         }
         rig.engine.drain(client, None);
-        assert!(!rig.engine.clients[&client].outbox.items.is_empty());
+        assert!(!rig.engine.clients.get(&client).unwrap().outbox.items.is_empty());
         rig.engine.unsubscribe(client, id);
     }
-    assert_eq!(rig.engine.clients[&client].outbox.items.len(), 0);
+    assert_eq!(rig.engine.clients.get(&client).unwrap().outbox.items.len(), 0);
 }
 
 #[test]
@@ -297,13 +298,15 @@ fn acknowledgements_in_any_order_take_bounded_work() {
         assert_eq!(sequences(&rig.run_out(client)).len() as u64, count);
 
         rig.engine.begin_turn(client);
-        (0..count).for_each(|sequence| rig.engine.settle(client, &verdict(sequence, Verdict::Pending)).unwrap());
+        (0..count).for_each(|sequence| {
+            rig.engine.settle(client, &disposition(sequence, Disposition::Pending), None).unwrap()
+        });
         assert!(rig.engine.has_time());
-        (0..10).for_each(|_| assert!(rig.engine.settle(client, &verdict(count, Verdict::Ack)).is_err()));
+        (0..10).for_each(|_| assert!(rig.engine.settle(client, &disposition(count, Disposition::Ack), None).is_err()));
         assert!(!rig.engine.has_time());
 
         rig.engine.begin_turn(client);
-        let backwards: Vec<_> = (0..count * 2).rev().map(|sequence| verdict(sequence, Verdict::Ack)).collect();
+        let backwards: Vec<_> = (0..count * 2).rev().map(|sequence| disposition(sequence, Disposition::Ack)).collect();
         rig.engine.publish(client, &[], &backwards).unwrap();
         assert!(rig.engine.steps < 2 * TURN_STEPS);
         rig.run_out(client);
@@ -316,7 +319,9 @@ fn settling_in_one_pass_agrees_with_settling_in_turn() {
     for seed in 0..200 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let ack = [AckMode::Individual, AckMode::Cumulative][rng.usize(..2)];
-        let random = |_| verdict(rng.u64(..14), [Verdict::Ack, Verdict::Nack, Verdict::Nack][rng.usize(..3)]);
+        let random = |_| {
+            disposition(rng.u64(..14), [Disposition::Ack, Disposition::Reject, Disposition::Reject][rng.usize(..3)])
+        };
         let settles: Vec<_> = (0..6).map(random).collect();
         let [in_turn, in_one_pass] = [Engine::settle_all, Engine::settle_in_one_pass].map(|settle| {
             let mut rig = Rig::with_bodies(1);
@@ -324,8 +329,8 @@ fn settling_in_one_pass_agrees_with_settling_in_turn() {
             let client = rig.subscribe(Subscribe { ack, ..acknowledging() });
             rig.run_out(client);
             settle(&mut rig.engine, client, &settles);
-            let flights = &rig.engine.clients[&client].subscriptions[&1].flights;
-            let left: Vec<_> = flights.iter().map(|flight| flight.entry.message.sequence).collect();
+            let deliveries = &rig.engine.clients.get(&client).unwrap().subscriptions[&1].deliveries;
+            let left: Vec<_> = deliveries.iter().map(|delivery| delivery.entry.message.sequence).collect();
             (left, rig.engine.accounts[0].usage.dead_letters)
         });
         assert_eq!(in_turn, in_one_pass, "seed {seed}");

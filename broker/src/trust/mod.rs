@@ -1,21 +1,24 @@
 //! Where the broker's certificate and its trust come from: a region, or the PEM files of an existing PKI.
 
+mod verifiers;
+
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
-use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::danger::ClientCertVerifier;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{ClientConfig, DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tenantry_core::bundle::ServerRegion;
 use tenantry_core::cert::certificates_from_pem;
 use tenantry_core::policy::{Mode, Settings, TenantPolicy};
 use tenantry_core::{Error, ErrorKind, Identity, Region, Result};
 use tenantry_node::{Node, files, now, tls};
+
+use self::verifiers::{AnyClient, CompanyClients};
 
 const PEM_FILES: [&str; 3] = ["key.pem", "cert.pem", "ca.pem"];
 
@@ -28,6 +31,7 @@ pub(crate) enum Trust {
 pub(crate) struct Loaded {
     contents: Vec<Vec<u8>>,
     chain: Vec<CertificateDer<'static>>,
+    clients: Arc<CompanyClients>,
     server: Arc<ServerConfig>,
     client: Arc<ClientConfig>,
 }
@@ -44,8 +48,7 @@ impl Trust {
             Mode::Enforce if settings.require_client_auth() => node.server_config()?,
             Mode::Enforce => node.server_config_optional_client()?,
             Mode::Audit | Mode::Off => {
-                let anyone = Anyone(tls::provider().signature_verification_algorithms);
-                tls::server(Arc::new(anyone), node.server_config()?.cert_resolver.clone())?.into()
+                tls::server(Arc::new(AnyClient::new()), node.server_config()?.cert_resolver.clone())?.into()
             }
         };
         Ok(Self::Region { node, settings, server })
@@ -64,6 +67,22 @@ impl Trust {
             Self::Region { server, .. } => server.clone(),
             Self::Files { loaded, .. } => loaded.load().server.clone(),
         }
+    }
+
+    /// Judges a chain by an existing PKI's CAs, which the handshake leaves out while policy is not enforced.
+    pub(crate) fn check_chain(&self, chain: &[CertificateDer<'_>]) -> Result<()> {
+        let (Self::Files { settings, loaded, .. }, [leaf, others @ ..]) = (self, chain) else { return Ok(()) };
+        if settings.mode() == Mode::Enforce {
+            return Ok(());
+        }
+        let verified = loaded.load().clients.verify_client_cert(leaf, others, UnixTime::now());
+        verified.map(drop).map_err(|error| self.explain(&io::Error::other(error)))
+    }
+
+    /// Why a client's TLS handshake failed.
+    pub(crate) fn explain(&self, error: &io::Error) -> Error {
+        let other = || ErrorKind::Untrusted.because(format!("the TLS handshake failed: {error}"));
+        verifiers::own_refusal(error).unwrap_or_else(other)
     }
 
     pub(crate) fn client_config(&self, region: Option<&Region>) -> Result<Arc<ClientConfig>> {
@@ -134,13 +153,17 @@ impl Loaded {
             Arc::new(SingleCertAndKey::from(CertifiedKey::from_der(chain.clone(), key, &provider).map_err(unusable)?));
 
         let mut clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
-        if settings.mode() != Mode::Enforce || !settings.require_client_auth() {
+        if !settings.require_client_auth() {
             clients = clients.allow_unauthenticated();
         }
-        let server = tls::server(clients.clear_root_hint_subjects().build().map_err(unusable)?, own.clone())?;
+        let clients = Arc::new(CompanyClients(clients.clear_root_hint_subjects().build().map_err(unusable)?));
+        let server = match settings.mode() {
+            Mode::Enforce => tls::server(clients.clone(), own.clone())?,
+            Mode::Audit | Mode::Off => tls::server(Arc::new(AnyClient::new()), own.clone())?,
+        };
         let client = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
         let client = client.map_err(unusable)?.with_root_certificates(roots).with_client_cert_resolver(own);
-        Ok(Self { contents, chain, server: server.into(), client: client.into() })
+        Ok(Self { contents, chain, clients, server: server.into(), client: client.into() })
     }
 }
 
@@ -149,49 +172,4 @@ fn private_key(file: &[u8]) -> Result<PrivateKeyDer<'static>> {
     let key = block.filter(|it| !it.tag().starts_with("ENCRYPTED")).and_then(|it| it.into_contents().try_into().ok());
     let remedy = "it holds no plain private key; convert it with `openssl pkcs8 -topk8 -nocrypt`";
     key.ok_or_else(|| ErrorKind::Malformed.because(remedy))
-}
-
-/// Lets any client through the handshake while policy is not enforced. One with a certificate must prove its key.
-#[derive(Debug)]
-struct Anyone(WebPkiSupportedAlgorithms);
-
-impl ClientCertVerifier for Anyone {
-    fn client_auth_mandatory(&self) -> bool {
-        false
-    }
-
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        &[]
-    }
-
-    fn verify_client_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: UnixTime,
-    ) -> Result<ClientCertVerified, rustls::Error> {
-        Ok(ClientCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.0)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.0)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
-    }
 }

@@ -1,16 +1,19 @@
 //! Puts each connection and operation to the core's policy, and records the answer. No rule is decided here.
 
+mod checked;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustls::pki_types::CertificateDer;
-use tenantry_core::policy::{Action, Creator, Decision, Mode, Principal, Reason, Role, Settings};
-use tenantry_core::text::Quoted;
+use tenantry_core::policy::{Action, Decision, Mode, Principal, Role, Settings};
 use tenantry_core::{Error, ErrorKind, Fingerprint, Result, cert};
 use tenantry_node::audit::{Audit, Event, Kind};
 use tenantry_node::now;
+
+pub(crate) use checked::{Deletable, Import, Outgoing, Readable, ReplyTo, Writable};
 
 use crate::address::Address;
 use crate::trust::Trust;
@@ -23,10 +26,10 @@ pub(crate) struct Guard {
     pub(crate) denials: AtomicU64,
 }
 
-/// A peer that was let in.
+/// A peer that was admitted.
 #[derive(Clone)]
 pub(crate) struct Caller {
-    /// `None` for one let in only because policy is not enforced.
+    /// It is `None` for a peer that was admitted only because policy is not enforced.
     pub(crate) principal: Option<Arc<Principal>>,
     /// Its identity, or else what is known of it.
     pub(crate) label: Arc<str>,
@@ -35,11 +38,17 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
-    pub(crate) fn is_bridge(&self) -> bool {
-        self.principal.as_ref().is_some_and(|who| who.role() == Role::Bridge)
+    /// A caller with no identity is held to a tenant's limits.
+    pub(crate) fn role(&self) -> Role {
+        self.principal.as_deref().map_or(Role::Tenant, Principal::role)
     }
 
-    /// What its use, its client ids and its durable subscriptions belong to: its tenant, or the one bridge.
+    pub(crate) fn is_bridge(&self) -> bool {
+        self.role() == Role::Bridge
+    }
+
+    /// The account that its use, its client ids and its durable subscriptions belong to. That is its tenant's, but
+    /// each bridge has its own.
     pub(crate) fn account(&self) -> &str {
         match self.principal.as_ref().and_then(|who| who.identity()) {
             Some(_) if self.is_bridge() => &self.label,
@@ -74,8 +83,10 @@ impl Guard {
         remote: SocketAddr,
     ) -> Result<Caller> {
         let policy = self.trust.policy();
-        let admitted =
-            if chain.is_empty() { policy.admit_asserted(login.0, login.1) } else { policy.admit(chain, now()) };
+        let admitted = match chain {
+            [] => policy.admit_asserted(login.0, login.1),
+            _ => self.trust.check_chain(chain).and_then(|()| policy.admit(chain, now())),
+        };
         let label = match (&admitted, chain.first()) {
             (Ok(who), _) => who.to_string(),
             (Err(_), Some(leaf)) => cert::describe(leaf),
@@ -117,7 +128,7 @@ impl Guard {
         self.audit.record(caller.connection_event(Kind::Connected));
     }
 
-    /// `why` is set if the broker ended it.
+    /// Records the end of a connection, with the reason if the broker ended it.
     pub(crate) fn disconnected(&self, caller: &Caller, why: Option<&Error>) {
         let event = why.into_iter().fold(caller.connection_event(Kind::Disconnected), Event::reason);
         if let (true, Some(why)) = (self.audit.record(event), why) {
@@ -125,46 +136,7 @@ impl Guard {
         }
     }
 
-    /// Checks an operation on a destination that is not temporary.
-    pub(crate) fn check(&self, caller: &Caller, action: Action, address: &Address) -> Result<()> {
-        self.judge(caller, action, address, |who| self.trust.policy().decide(who, action, address.for_policy()))
-    }
-
-    pub(crate) fn check_temporary(
-        &self,
-        caller: &Caller,
-        action: Action,
-        address: &Address,
-        by: Creator<'_>,
-    ) -> Result<()> {
-        self.judge(caller, action, address, |who| self.trust.policy().decide_temporary(who, action, by))
-    }
-
-    /// Checks a message that a bridge brings.
-    pub(crate) fn check_import(&self, caller: &Caller, address: &Address, stamp: Option<&str>) -> Result<()> {
-        self.judge(caller, Action::Write, address, |who| {
-            self.trust.policy().decide_import(who, address.for_policy(), stamp)
-        })
-    }
-
-    /// A durable subscription collects while its client is away, so its pattern must be one that needs no filtering.
-    pub(crate) fn check_durable(&self, caller: &Caller, pattern: &Address) -> Result<()> {
-        let reason = |who| self.trust.policy().decide(who, Action::Read, pattern.for_policy()).reason();
-        if self.enforces()
-            && matches!(caller.principal.as_deref().map(reason), Some(Reason::Filtered | Reason::Advisory))
-        {
-            let message = format!("a durable subscription to {} must name one tenant", Quoted(&pattern.name));
-            return Err(ErrorKind::Denied.because(message));
-        }
-        Ok(())
-    }
-
-    /// The tenant stamp for a message, unless messages are left as they are.
-    pub(crate) fn stamp(&self, caller: &Caller, address: &Address) -> Option<Arc<str>> {
-        let who = caller.principal.as_deref().filter(|_| self.enforces())?;
-        Some(self.trust.policy().stamp(who, &address.name).into())
-    }
-
+    /// Puts one operation to the policy, records the answer, and fails if a denial is enforced.
     fn judge(
         &self,
         caller: &Caller,

@@ -21,7 +21,7 @@ thread_local! {
     static PLAINTEXT: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
-pub(crate) struct Link {
+pub(crate) struct Transport {
     socket: TcpStream,
     tls: Connection,
     /// Decrypted bytes that have not been used yet.
@@ -30,13 +30,13 @@ pub(crate) struct Link {
     pub(crate) ended: bool,
 }
 
-impl Link {
+impl Transport {
     pub(crate) fn new(socket: TcpStream, tls: impl Into<Connection>) -> Self {
-        let mut link = Self { socket, tls: tls.into(), input: Vec::new(), ended: false };
+        let mut transport = Self { socket, tls: tls.into(), input: Vec::new(), ended: false };
         // Callers bound what they send by waiting until `is_blocked` is false.
-        link.tls.set_buffer_limit(None);
-        link.take_plaintext();
-        link
+        transport.tls.set_buffer_limit(None);
+        transport.take_plaintext();
+        transport
     }
 
     /// The chain whose key the peer has proved, or none.

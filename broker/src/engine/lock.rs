@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use tenantry_node::now_millis;
 
-use crate::engine::{Engine, Share};
+use super::{Engine, Throttle};
 
+/// A tenant that holds the lock for longer than this then has to back off.
 const LONG_HOLD: Duration = Duration::from_millis(2);
 
-pub(crate) struct Hub {
+pub(crate) struct EngineLock {
     engine: Mutex<Engine>,
     /// The thread that takes the engine's batches.
     pub(crate) writer: OnceLock<Thread>,
@@ -20,12 +21,12 @@ pub(crate) struct Hub {
 pub(crate) struct Locked<'a> {
     /// `None` only while this is dropped.
     engine: Option<MutexGuard<'a, Engine>>,
-    hub: &'a Hub,
-    /// Who is to rest if the lock is held for long, and since when it has been.
-    payer: Option<(Arc<Share>, Instant)>,
+    lock: &'a EngineLock,
+    /// The tenant that backs off if the lock is held for long, and when it took the lock.
+    payer: Option<(Arc<Throttle>, Instant)>,
 }
 
-impl Hub {
+impl EngineLock {
     pub(crate) fn new(engine: Engine) -> Self {
         Self { engine: Mutex::new(engine), writer: OnceLock::new() }
     }
@@ -41,13 +42,13 @@ impl Hub {
         let now = now_millis();
         let mut engine = self.engine.lock().expect("the routing engine has failed");
         engine.set_clock(now);
-        Locked { engine: Some(engine), hub: self, payer: None }
+        Locked { engine: Some(engine), lock: self, payer: None }
     }
 
-    /// The lock, for a tenant that must then rest for as long as it has kept other tenants waiting.
-    pub(crate) fn lock_for(&self, share: &Arc<Share>) -> Locked<'_> {
+    /// Locks for a tenant, which afterwards backs off for as long as it has kept other tenants waiting.
+    pub(super) fn lock_for(&self, throttle: &Arc<Throttle>) -> Locked<'_> {
         let mut locked = self.lock();
-        locked.payer = locked.is_crowded().then(|| (share.clone(), Instant::now()));
+        locked.payer = locked.has_several_tenants().then(|| (throttle.clone(), Instant::now()));
         locked
     }
 }
@@ -72,11 +73,11 @@ impl Drop for Locked<'_> {
         engine.flush();
         let (wakes, is_urgent) = (engine.take_wakes(), engine.is_batch_urgent());
         drop(engine);
-        if let Some((share, since)) = self.payer.as_ref().filter(|(_, since)| since.elapsed() > LONG_HOLD) {
-            share.rest(Instant::now(), since.elapsed());
+        if let Some((throttle, since)) = self.payer.as_ref().filter(|(_, since)| since.elapsed() > LONG_HOLD) {
+            throttle.back_off(Instant::now(), since.elapsed());
         }
         wakes.iter().for_each(|wake| wake.notify_one());
-        if let Some(writer) = self.hub.writer.get().filter(|_| is_urgent) {
+        if let Some(writer) = self.lock.writer.get().filter(|_| is_urgent) {
             writer.unpark();
         }
     }

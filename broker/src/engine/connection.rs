@@ -1,0 +1,345 @@
+//! The one way into the engine, whatever the protocol. It checks a client's requests, and applies them in batches.
+//!
+//! Every request is answered in order, as an [`Event::Reply`], if it fails or if it was given a [`Receipt`].
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tenantry_core::policy::{Creator, Quota};
+use tenantry_core::{Error, ErrorKind, Result};
+use tokio::sync::Notify;
+
+use super::lock::Locked;
+use super::transaction::{Failure, Transaction, Transactions};
+use super::{ClientId, Disposition, Event, Settle, Status, Subscribe, SubscriptionId, Throttle};
+use crate::address::{Address, Kind};
+use crate::config::Config;
+use crate::guard::{Caller, Guard, Import, Outgoing, Readable, ReplyTo, Writable};
+use crate::message::{Content, MessageId};
+use crate::server::Shared;
+
+/// A front end's own name for a request. It comes back with the reply.
+pub(crate) type Receipt = Option<Box<str>>;
+
+/// The requests that come in large numbers, and so share one hold of the lock.
+enum Request {
+    Send(Outgoing),
+    /// The members of a composite destination, which are stored together or not at all.
+    SendAll(Vec<Outgoing>),
+    Commit(Box<Transaction>),
+    /// An acknowledgement, with its transaction's record of failure if it is part of one.
+    Settle(Settle, Option<Failure>),
+    HandBack(Settle, Box<str>),
+    Unsubscribe(SubscriptionId),
+    /// Nothing is left to do but to answer.
+    Done(Result<()>),
+    Close(Option<Error>),
+}
+
+pub(crate) struct Connection<'a> {
+    broker: &'a Shared,
+    caller: Caller,
+    id: ClientId,
+    throttle: Arc<Throttle>,
+    wake: Arc<Notify>,
+    ids: MessageId,
+    pending: VecDeque<(Request, Receipt)>,
+    transactions: Transactions,
+    /// Subscriptions that have ended, and still hold messages that an open transaction has acknowledged.
+    ended_subscriptions: Vec<SubscriptionId>,
+}
+
+/// Joining and leaving, and taking turns.
+impl<'a> Connection<'a> {
+    /// Adds an admitted client, whose use counts against `account`. Its `client_id` must be unique within that.
+    pub(crate) fn open(broker: &'a Shared, caller: Caller, account: &str, client_id: Option<&str>) -> Result<Self> {
+        let wake = Arc::new(Notify::new());
+        let joined = broker.engine.lock().connect(account, caller.principal.clone(), client_id, wake.clone());
+        let (id, throttle) = joined.map_err(|why| broker.guard.refuse(&caller, why))?;
+        broker.guard.connected(&caller);
+        Ok(Self {
+            broker,
+            caller,
+            id,
+            transactions: Transactions::new(throttle.clone()),
+            throttle,
+            wake,
+            ids: MessageId { producer: id, sequence: 0 },
+            pending: VecDeque::new(),
+            ended_subscriptions: Vec::new(),
+        })
+    }
+
+    pub(crate) fn id(&self) -> ClientId {
+        self.id
+    }
+
+    pub(crate) fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
+    pub(crate) fn config(&self) -> &'a Config {
+        &self.broker.config
+    }
+
+    pub(crate) fn throttle(&self) -> &Arc<Throttle> {
+        &self.throttle
+    }
+
+    /// It is notified when the engine has something new for this connection.
+    pub(crate) fn wake(&self) -> Arc<Notify> {
+        self.wake.clone()
+    }
+
+    pub(crate) fn is_rate_limited(&self) -> bool {
+        self.throttle.has_rate() && Quota::Rate.binds(self.caller.role())
+    }
+
+    /// Counts one send against the tenant's rate, and gives the time until which it has to wait, if it does.
+    pub(crate) fn reserve_send(&self, now: Instant) -> Option<Instant> {
+        self.is_rate_limited().then(|| self.throttle.reserve_slot(now))?
+    }
+
+    /// Whether requests are left for another turn.
+    pub(crate) fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Locks the engine. What is done with it goes ahead of any pending request, and a turn must follow.
+    fn engine(&self) -> Locked<'a> {
+        let mut engine = self.broker.engine.lock_for(&self.throttle);
+        engine.begin_turn(self.id);
+        engine
+    }
+
+    /// Applies as many requests as is fair to other clients, and takes the next events if there is room for them.
+    pub(crate) fn turn(&mut self, events: Option<&mut Vec<Event>>) -> Status {
+        let (mut engine, id) = (self.engine(), self.id);
+        while let Some((request, receipt)) = self.pending.pop_front() {
+            let is_send = matches!(request, Request::Send(_));
+            let may_go = match request {
+                Request::Send(_) | Request::SendAll(_) | Request::Commit(_) => engine.may_publish(id),
+                Request::Settle(..) | Request::HandBack(..) | Request::Unsubscribe(_) => engine.has_time(),
+                Request::Done(_) | Request::Close(_) => true,
+            };
+            if !may_go {
+                self.pending.push_front((request, receipt));
+                break;
+            }
+            let outcome = match request {
+                Request::Send(message) => engine.publish(id, &[message], &[]),
+                Request::SendAll(messages) => engine.publish(id, &messages, &[]),
+                Request::Commit(it) => it.check().and_then(|()| engine.publish(id, &it.messages, &it.settles)),
+                Request::Settle(settle, failure) => engine.settle(id, &settle, None).inspect_err(|why| {
+                    failure.inspect(|failure| _ = failure.set(why.clone()));
+                }),
+                Request::HandBack(settle, cause) => engine.settle(id, &settle, Some(&cause)),
+                Request::Unsubscribe(subscription) => {
+                    engine.unsubscribe(id, subscription);
+                    Ok(())
+                }
+                Request::Done(outcome) => outcome,
+                Request::Close(why) => {
+                    engine.close(id, why);
+                    continue;
+                }
+            };
+            match outcome {
+                // A bridge will send the refused message again, so no later one may get in before it. A message that
+                // is too large would never get in, and its sender makes it a dead letter.
+                Err(why) if is_send && self.caller.is_bridge() && why.kind() != ErrorKind::TooLarge => {
+                    engine.close(id, Some(why));
+                }
+                outcome => engine.reply(id, receipt, outcome),
+            }
+        }
+        engine.drain(id, events)
+    }
+
+    /// Closes the connection once the requests so far have been applied.
+    pub(crate) fn close(&mut self, why: Option<Error>) {
+        self.pending.push_back((Request::Close(why), None));
+    }
+
+    /// Closes the connection at once, because its unread topic messages hold up others.
+    pub(crate) fn close_as_slow(&self) {
+        self.engine().close_slow(self.id);
+    }
+
+    /// Why the broker closed the connection, if it did.
+    pub(crate) fn why_closed(&self) -> Option<Error> {
+        self.engine().why_closed(self.id)
+    }
+
+    /// Gives back the memory that a burst of requests took.
+    pub(crate) fn shrink(&mut self) {
+        self.pending.shrink_to(4);
+    }
+}
+
+/// The policy checks, whose results the operations below require.
+impl Connection<'_> {
+    /// Asks the guard, with the creator of `address` if that is a temporary destination.
+    fn ask<T>(&self, address: Address, check: impl FnOnce(&Guard, Address, Creator<'_>) -> T) -> T {
+        let creator = address.kind.is_temporary().then(|| self.broker.engine.lock().creator(&address)).flatten();
+        let creator = match &creator {
+            Some((id, _)) if *id == self.id => Creator::ThisConnection,
+            Some((_, Some(other))) => Creator::Other(other),
+            _ => Creator::Unknown,
+        };
+        check(&self.broker.guard, address, creator)
+    }
+
+    pub(crate) fn check_read(&self, address: Address, is_durable: bool) -> Result<Readable> {
+        self.ask(address, |guard, address, creator| guard.check_read(&self.caller, address, creator, is_durable))
+    }
+
+    pub(crate) fn check_write(&self, address: Address) -> Result<Writable> {
+        self.ask(address, |guard, address, creator| guard.check_write(&self.caller, self.id, address, creator))
+    }
+
+    pub(crate) fn check_reply_to(&self, address: Address) -> Result<ReplyTo> {
+        self.ask(address, |guard, address, creator| guard.check_reply_to(&self.caller, address, creator))
+    }
+
+    /// Whether this client's messages are checked as a bridge's, with [`check_import`](Self::check_import).
+    pub(crate) fn is_checked_as_bridge(&self) -> bool {
+        self.caller.is_bridge() && self.broker.guard.enforces()
+    }
+
+    /// Checks a message that a bridge brings. One that may not go to its destination goes to quarantine.
+    pub(crate) fn check_import(&mut self, import: Import<'_>, content: Content) -> Outgoing {
+        self.broker.guard.check_import(&self.caller, self.ids.advance(), import, content)
+    }
+
+    /// Gives a message its id and its stamps.
+    pub(crate) fn message(&mut self, to: Writable, reply_to: Option<&ReplyTo>, content: Content) -> Outgoing {
+        to.message(self.ids.advance().sequence, reply_to, content)
+    }
+}
+
+/// Requests that wait for the connection's next turn.
+impl Connection<'_> {
+    /// Answers a request that needs nothing of the engine, in its place among the others.
+    pub(crate) fn answer(&mut self, outcome: Result<()>, receipt: Receipt) {
+        if outcome.is_err() || receipt.is_some() {
+            self.pending.push_back((Request::Done(outcome), receipt));
+        }
+    }
+
+    /// Refuses a request. If it was part of a transaction, the commit of that will be refused too.
+    pub(crate) fn refuse(&mut self, why: Error, transaction: Option<&str>, receipt: Receipt) {
+        transaction.inspect(|name| self.transactions.doom(name, &why));
+        self.answer(Err(why), receipt);
+    }
+
+    pub(crate) fn send(&mut self, message: Outgoing, receipt: Receipt) {
+        self.pending.push_back((Request::Send(message), receipt));
+    }
+
+    /// Sends all the messages or none: now, or at the commit of `transaction`.
+    pub(crate) fn send_all(&mut self, messages: Vec<Outgoing>, transaction: Option<&str>, receipt: Receipt) {
+        let Some(name) = transaction else { return self.pending.push_back((Request::SendAll(messages), receipt)) };
+        match self.transactions.send(name, messages) {
+            Ok(()) => self.answer(Ok(()), receipt),
+            Err(why) => self.refuse(why, transaction, receipt),
+        }
+    }
+
+    /// Acknowledges or rejects a message: now, or at the commit of `transaction`.
+    pub(crate) fn settle(&mut self, settle: Settle, transaction: Option<&str>, receipt: Receipt) {
+        let request = match transaction.map(|name| self.transactions.settle(name, settle)) {
+            None => Request::Settle(settle, None),
+            Some(Ok(failure)) => Request::Settle(Settle { disposition: Disposition::Pending, ..settle }, Some(failure)),
+            Some(Err(why)) => return self.refuse(why, transaction, receipt),
+        };
+        self.pending.push_back((request, receipt));
+    }
+
+    /// Makes a dead letter of a message that the far end of a link will never take.
+    pub(crate) fn hand_back(&mut self, subscription: SubscriptionId, message: MessageId, cause: &Error) {
+        let settle = Settle { subscription: Some(subscription), message, disposition: Disposition::Reject };
+        self.pending.push_back((Request::HandBack(settle, cause.to_string().into()), None));
+    }
+
+    pub(crate) fn begin(&mut self, transaction: &str, receipt: Receipt) {
+        let outcome = self.transactions.begin(transaction);
+        self.answer(outcome, receipt);
+    }
+
+    pub(crate) fn commit(&mut self, transaction: &str, receipt: Receipt) {
+        let ended = self.transactions.end(transaction);
+        self.after_transaction(
+            ended.map_or_else(|why| Request::Done(Err(why)), |it| Request::Commit(it.into())),
+            receipt,
+        );
+    }
+
+    pub(crate) fn abort(&mut self, transaction: &str, receipt: Receipt) {
+        let ended = self.transactions.end(transaction);
+        self.after_transaction(Request::Done(ended.map(drop)), receipt);
+    }
+
+    fn after_transaction(&mut self, request: Request, receipt: Receipt) {
+        self.pending.push_back((request, receipt));
+        if !self.transactions.any_acknowledges() {
+            self.pending.extend(self.ended_subscriptions.drain(..).map(|id| (Request::Unsubscribe(id), None)));
+        }
+    }
+}
+
+/// Requests that are applied at once. A front end makes them only when no request is pending.
+impl Connection<'_> {
+    /// On success it takes `receipt` and answers it, so that the answer comes before the first message.
+    pub(crate) fn subscribe(&mut self, request: Subscribe, receipt: &mut Receipt) -> Result<SubscriptionId> {
+        let (mut engine, is_browser) = (self.engine(), request.browse);
+        let subscription = engine.subscribe(self.id, request)?;
+        engine.reply(self.id, receipt.take(), Ok(()));
+        if is_browser {
+            engine.start_browsing(self.id, subscription);
+        }
+        Ok(subscription)
+    }
+
+    /// Ends a subscription. What an open transaction has acknowledged is kept for that transaction's commit.
+    pub(crate) fn unsubscribe(&mut self, subscription: SubscriptionId) {
+        if !self.transactions.any_acknowledges() {
+            self.engine().unsubscribe(self.id, subscription);
+        } else if self.engine().unsubscribe_in_transaction(self.id, subscription) {
+            self.ended_subscriptions.push(subscription);
+        }
+    }
+
+    /// Removes one of this client's own durable subscriptions, with its messages.
+    pub(crate) fn remove_durable(&mut self, name: &str) -> Result<()> {
+        self.engine().remove_durable(self.id, name)
+    }
+
+    /// Deletes a queue with its messages, if the client may.
+    pub(crate) fn delete_queue(&mut self, address: Address) -> Result<()> {
+        let queue = self.broker.guard.check_delete(&self.caller, address)?;
+        self.engine().delete_queue(self.id, &queue)
+    }
+
+    /// Makes a temporary destination, which lasts as long as this connection. The broker chooses its name.
+    pub(crate) fn create_temporary(&mut self, kind: Kind) -> Result<Address> {
+        let address = Address::new(kind, &self.ids.advance().to_string());
+        self.engine().create_temporary(self.id, &address).map(|()| address)
+    }
+}
+
+impl Drop for Connection<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() && self.broker.engine.has_failed() {
+            return;
+        }
+        // The socket may have failed with acknowledgements or a reason to close still pending.
+        self.turn(None);
+        let mut engine = self.engine();
+        let why = engine.why_closed(self.id);
+        engine.disconnect(self.id);
+        drop(engine);
+        self.broker.guard.disconnected(&self.caller, why.as_ref());
+    }
+}

@@ -1,0 +1,107 @@
+//! Durable subscriptions, whose queues collect a topic's messages while their clients are away.
+
+use tenantry_core::text::Quoted;
+use tenantry_core::{ErrorKind, Result};
+
+use super::queue::{DurableName, Purpose, TopicFilter};
+use super::{ClientId, Engine, QueueId, Subscribe};
+use crate::address::{Address, Kind};
+use crate::guard::Readable;
+
+impl Engine {
+    /// Adds a durable subscription. Its messages count against the owner of its topics, or against the subscriber if
+    /// those span tenants.
+    pub(super) fn add_durable(&mut self, name: DurableName, filter: TopicFilter) -> QueueId {
+        let mut owners: Vec<_> = filter.topics.iter().map(|topic| self.owner_account(topic, &name.account)).collect();
+        owners.dedup();
+        let account = if let [owner] = owners[..] { owner } else { self.accounts.named(&name.account) };
+        let id = self.add_queue(Purpose::Durable(name), account);
+        self.set_filter(id, filter);
+        id
+    }
+
+    fn durable_name(&mut self, client: ClientId, name: &str) -> Result<DurableName> {
+        let owner = self.open_client(client)?;
+        let nameless = || {
+            ErrorKind::InvalidArgument.because("a durable subscription needs a client-id; give one when you connect")
+        };
+        let (account, client) = (owner.account, owner.name.as_deref().ok_or_else(nameless)?.to_owned());
+        Ok(DurableName { account: self.accounts[account].name.to_string(), client, name: name.into() })
+    }
+
+    /// The queue of a durable subscription that nobody is reading.
+    fn idle_durable(&self, name: &DurableName) -> Result<Option<QueueId>> {
+        // Stores from before names were trimmed may hold one with the space that its client wrote after a colon.
+        let padded =
+            || DurableName { client: format!(" {}", name.client), name: format!(" {}", name.name), ..name.clone() };
+        let id = self.queues.durables.get(name).or_else(|| self.queues.durables.get(&padded())).copied();
+        if id.and_then(|id| self.queues.get(&id)).is_some_and(|queue| !queue.consumers.is_empty()) {
+            let message = format!("the durable subscription {} is in use; unsubscribe it first", Quoted(&name.name));
+            return Err(ErrorKind::Denied.because(message));
+        }
+        Ok(id)
+    }
+
+    /// Finds or makes a durable subscription. As in JMS, one whose topic or selector has changed starts afresh.
+    pub(super) fn resume_durable(&mut self, client: ClientId, name: &str, request: &Subscribe) -> Result<QueueId> {
+        if request.browse || request.addresses.iter().any(|address| address.kind != Kind::Topic) {
+            return Err(ErrorKind::InvalidArgument.because("only a subscription to a topic can be durable"));
+        }
+        let name = self.durable_name(client, name)?;
+        let except = request.no_local.then_some(client);
+        let filter = TopicFilter { topics: request.plain_addresses(), selector: request.selector.clone(), except };
+        let existing = self.idle_durable(&name)?;
+        let text = |filter: &TopicFilter| filter.selector.as_ref().map(|selector| selector.text().to_owned());
+        let is_same = |old: &TopicFilter| old.topics == filter.topics && text(old) == text(&filter);
+        if let Some(id) = existing.filter(|id| self.queues.get(id).is_some_and(|queue| is_same(&queue.filter))) {
+            self.set_filter(id, filter);
+            return Ok(id);
+        }
+        self.journal.check_space()?;
+        match existing {
+            Some(id) => self.remove_queue(id),
+            None => self.check_new_subscription(client)?,
+        }
+        let id = self.add_durable(name, filter);
+        self.define(id);
+        self.await_commit(client);
+        Ok(id)
+    }
+
+    pub(super) fn remove_durable(&mut self, client: ClientId, name: &str) -> Result<()> {
+        let unknown =
+            || ErrorKind::InvalidArgument.because(format!("no durable subscription is named {}", Quoted(name)));
+        let name = self.durable_name(client, name)?;
+        self.remove_queue(self.idle_durable(&name)?.ok_or_else(unknown)?);
+        self.await_commit(client);
+        Ok(())
+    }
+
+    /// Makes `wanted` the durable subscriptions of `account`, with or without a client.
+    ///
+    /// Any other stops collecting, and is returned with its count if it still holds messages.
+    pub(crate) fn keep_durables(&mut self, account: &str, wanted: &[(DurableName, Readable)]) -> Vec<(String, u64)> {
+        let is_stale = |name: &DurableName| name.account == account && wanted.iter().all(|(other, _)| other != name);
+        let stale = self.queues.durables.iter().filter(|(name, _)| is_stale(name));
+        let mut left = Vec::new();
+        for (name, id) in stale.map(|(name, id)| (name.name.clone(), *id)).collect::<Vec<_>>() {
+            match self.queues.get(&id).map_or(0, |queue| queue.backlog.messages) {
+                0 => self.remove_queue(id),
+                messages => {
+                    self.set_filter(id, TopicFilter::default());
+                    left.push((name, messages));
+                }
+            }
+        }
+        for (name, topic) in wanted {
+            if !self.queues.durables.contains_key(name) {
+                let id = self.add_durable(
+                    name.clone(),
+                    TopicFilter { topics: vec![Address::clone(topic)], ..TopicFilter::default() },
+                );
+                self.define(id);
+            }
+        }
+        left
+    }
+}

@@ -1,0 +1,208 @@
+//! The set of queues: finding them by name, and making and removing them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Bound::{Included, Unbounded};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use tenantry_core::policy::Role;
+use tenantry_core::{ErrorKind, Result};
+
+use super::journal::Op;
+use super::queue::{Backlog, Consumer, Definition, DurableName, Purpose, Queue, TopicFilter};
+use super::subscribe::{Subscription, selector_bytes};
+use super::{AccountId, ClientId, ConsumerId, Engine, QueueId, Target};
+use crate::address::{Address, Kind};
+use crate::guard::Deletable;
+use crate::selector::Selector;
+
+#[derive(Default)]
+pub(super) struct Queues {
+    all: FxHashMap<QueueId, Queue>,
+    last_queue: QueueId,
+    last_consumer: ConsumerId,
+    /// The queues that clients address by name, apart from temporary ones.
+    pub(super) named: BTreeMap<Arc<str>, QueueId>,
+    pub(super) durables: HashMap<DurableName, QueueId>,
+    /// The creator of each temporary destination, and its queue unless it is a topic.
+    pub(super) temporaries: HashMap<Address, (ClientId, Option<QueueId>)>,
+}
+
+impl Queues {
+    pub(super) fn get(&self, id: &QueueId) -> Option<&Queue> {
+        self.all.get(id)
+    }
+
+    pub(super) fn get_mut(&mut self, id: &QueueId) -> Option<&mut Queue> {
+        self.all.get_mut(id)
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (&QueueId, &mut Queue)> {
+        self.all.iter_mut()
+    }
+
+    pub(super) fn next_consumer_id(&mut self) -> ConsumerId {
+        self.last_consumer += 1;
+        self.last_consumer
+    }
+
+    /// The named queues that a pattern matches. The work is added to `steps`.
+    pub(super) fn matching(&self, pattern: &Address, steps: &mut usize) -> Vec<(QueueId, Address)> {
+        let from_stem = self.named.range::<str, _>((Included(pattern.stem()), Unbounded));
+        let near = from_stem.take_while(|(name, _)| name.starts_with(pattern.stem()));
+        let near = near.map(|(name, id)| (*id, Address { kind: Kind::Queue, name: name.clone() }));
+        near.inspect(|(_, it)| *steps += it.match_steps()).filter(|(_, it)| pattern.matches(it)).collect()
+    }
+
+    /// The queue of a temporary destination, which a temporary topic lacks.
+    pub(super) fn temporary(&self, address: &Address) -> Result<Option<QueueId>> {
+        let gone = || ErrorKind::Unavailable.because("the temporary destination is gone, with its connection");
+        self.temporaries.get(address).map(|(_, queue)| *queue).ok_or_else(gone)
+    }
+}
+
+impl Engine {
+    /// The queue of this name. If it is new, it is made for a client in `role`, within its owner's limit.
+    pub(super) fn named_queue(&mut self, address: &Address, role: Role) -> Result<QueueId> {
+        if let Some(id) = self.queues.named.get(&address.name) {
+            return Ok(*id);
+        }
+        let account = self.owner_account(address, "");
+        self.accounts[account].check_new_destination(role)?;
+        let id = self.add_queue(Purpose::Named(address.clone()), account);
+        let mut steps = 0;
+        let matching = self.router.wildcards.matching(address, &mut steps);
+        let reaching = matching.filter(|(pattern, it)| self.reaches(it.client, pattern, address));
+        for subscriber in reaching.map(|(_, subscriber)| *subscriber).collect::<Vec<_>>() {
+            let payer = self.clients.get(&subscriber.client).map(|client| &self.accounts[client.account]);
+            match payer.map_or(Ok(()), |payer| payer.check_bindings(1)) {
+                Ok(()) => self.attach(subscriber, id, false),
+                Err(why) => self.agenda.to_close.push((subscriber.client, why)),
+            }
+        }
+        self.steps += steps;
+        Ok(id)
+    }
+
+    pub(super) fn add_queue(&mut self, purpose: Purpose, account: AccountId) -> QueueId {
+        self.queues.last_queue += 1;
+        let id = self.queues.last_queue;
+        self.router.forget_route();
+        let usage = &mut self.accounts[account].usage;
+        match &purpose {
+            Purpose::Named(address) => {
+                usage.destinations += 1;
+                if address.kind == Kind::Queue {
+                    self.queues.named.insert(address.name.clone(), id);
+                }
+            }
+            Purpose::Durable(name) => {
+                self.queues.durables.insert(name.clone(), id);
+                let subscriber = self.accounts.named(&name.account);
+                self.accounts[subscriber].usage.subscriptions += 1;
+            }
+            Purpose::Private(_) => {}
+        }
+        self.queues.all.insert(id, Queue::new(purpose, account));
+        id
+    }
+
+    pub(super) fn set_filter(&mut self, id: QueueId, filter: TopicFilter) {
+        let Some(queue) = self.queues.get_mut(&id) else { return };
+        queue.filter.topics.iter().for_each(|topic| self.router.topics.remove(topic, &Target::Queue(id)));
+        filter.topics.iter().for_each(|topic| self.router.topics.insert(topic, Target::Queue(id)));
+        let selectors = &mut self.accounts[queue.account].selectors;
+        *selectors = *selectors - selector_bytes(&queue.filter.selector) + selector_bytes(&filter.selector);
+        queue.filter = filter;
+        self.router.forget_route();
+    }
+
+    /// Tells the store of a queue unless it knows already, and says whether it was told now.
+    pub(super) fn define(&mut self, id: QueueId) -> bool {
+        let Some(queue) = self.queues.get_mut(&id).filter(|queue| !queue.on_disk) else { return false };
+        queue.on_disk = true;
+        self.journal.open.ops.extend(queue.definition().map(|definition| Op::Define(id, definition)));
+        true
+    }
+
+    /// Removes a queue with its messages.
+    pub(super) fn remove_queue(&mut self, id: QueueId) {
+        self.set_filter(id, TopicFilter::default());
+        let Some(queue) = self.queues.all.remove(&id) else { return };
+        let account = &mut self.accounts[queue.account];
+        account.cached -= queue.backlog.lanes.iter().map(|lane| lane.resident).sum::<usize>();
+        account.usage.messages -= queue.backlog.messages;
+        account.usage.bytes -= queue.backlog.bytes;
+        match &queue.purpose {
+            Purpose::Named(address) => {
+                account.usage.destinations -= 1;
+                if address.kind == Kind::Queue {
+                    self.queues.named.remove(&address.name);
+                }
+            }
+            Purpose::Durable(name) => {
+                self.queues.durables.remove(name);
+                let subscriber = self.accounts.named(&name.account);
+                self.accounts[subscriber].usage.subscriptions -= 1;
+            }
+            Purpose::Private(_) => {}
+        }
+        for Consumer { subscriber, .. } in queue.consumers.values() {
+            let Some(client) = self.clients.get_mut(&subscriber.client) else { continue };
+            let Some(Subscription { queues, blocked, .. }) = client.subscriptions.get_mut(&subscriber.id) else {
+                continue;
+            };
+            self.accounts[client.account].bindings -= 1;
+            queues.remove(&id);
+            if blocked.len() > 2 * queues.len() {
+                blocked.retain(|id| queues.contains_key(id));
+            }
+            if queues.capacity() > 8 * (queues.len() + 1) {
+                queues.shrink_to_fit();
+                blocked.shrink_to_fit();
+            }
+        }
+        if queue.on_disk {
+            self.journal.open.ops.push(Op::Drop(id));
+        }
+    }
+
+    /// Takes up a queue that the store held. They come in the order of their ids, before anything else happens.
+    pub(crate) fn restore(&mut self, id: QueueId, definition: Definition, backlog: Backlog) -> Result<()> {
+        self.queues.last_queue = id.saturating_sub(1);
+        match definition {
+            Definition::Queue { name } => {
+                let address = Address::queue(&name);
+                let account = self.owner_account(&address, "");
+                self.add_queue(Purpose::Named(address), account);
+            }
+            Definition::Durable { name, topics, selector } => {
+                let topics = topics.iter().map(|topic| Address::new(Kind::Topic, topic)).collect();
+                let selector = Selector::parse(selector.as_deref().unwrap_or_default())?.map(Arc::new);
+                self.add_durable(name, TopicFilter { topics, selector, except: None });
+            }
+        }
+        if let Some(queue) = self.queues.get_mut(&id) {
+            let usage = &mut self.accounts[queue.account].usage;
+            usage.messages += backlog.messages;
+            usage.bytes += backlog.bytes;
+            (queue.backlog, queue.on_disk) = (backlog, true);
+        }
+        Ok(())
+    }
+
+    /// Deletes a queue with its messages, if it exists.
+    pub(super) fn delete_queue(&mut self, client: ClientId, address: &Deletable) -> Result<()> {
+        self.open_client(client)?;
+        let Some(id) = self.queues.named.get(&address.name).copied() else { return Ok(()) };
+        if self.queues.get(&id).is_some_and(|queue| queue.consumers.values().any(|consumer| consumer.by_name)) {
+            return Err(ErrorKind::Denied.because("the queue has consumers; unsubscribe them first"));
+        }
+        let was_stored = self.queues.get(&id).is_some_and(|queue| queue.on_disk);
+        self.remove_queue(id);
+        if was_stored {
+            self.await_commit(client);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,227 @@
+//! The checks on destinations, and the values that prove them. Nothing outside this file can make one.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use tenantry_core::policy::{
+    Action, Creator, NO_REPLY_ACROSS_BRIDGE, Principal, QUARANTINE, Quarantined, Reason, properties,
+};
+use tenantry_core::text::Quoted;
+use tenantry_core::{Error, ErrorKind, Result};
+
+use super::{Caller, Guard};
+use crate::address::{Address, Kind};
+use crate::message::{Content, Envelope, Message, MessageId};
+
+/// A destination or a pattern that the client may subscribe to.
+#[derive(Clone, Debug)]
+pub(crate) struct Readable(Address);
+
+/// A queue that the client may delete.
+pub(crate) struct Deletable(Address);
+
+/// A destination that the client may name for replies.
+pub(crate) struct ReplyTo(Address);
+
+/// A destination that the client may send to, with the stamps that its messages get there.
+#[derive(Clone)]
+pub(crate) struct Writable {
+    envelope: Arc<Envelope>,
+    /// Says which properties a message keeps.
+    keeps: fn(&str) -> bool,
+}
+
+/// A message that has been checked and stamped.
+#[derive(Clone)]
+pub(crate) struct Outgoing(Arc<Message>);
+
+/// What a bridge says of a message.
+pub(crate) struct Import<'a> {
+    /// The destination, or else the text that stood for it and why that cannot be used.
+    pub(crate) destination: Result<Address, (String, Error)>,
+    pub(crate) reply_to: Option<ReplyTo>,
+    pub(crate) tenant: Option<&'a str>,
+    pub(crate) sender: Option<&'a str>,
+}
+
+macro_rules! proves {
+    ($($proof:ident: $value:ty),*) => {$(
+        impl Deref for $proof {
+            type Target = $value;
+
+            fn deref(&self) -> &$value {
+                &self.0
+            }
+        }
+    )*};
+}
+
+proves!(Readable: Address, Deletable: Address, ReplyTo: Address, Outgoing: Arc<Message>);
+
+fn kept_from_clients(property: &str) -> bool {
+    !properties::is_reserved(property)
+}
+
+fn kept_from_bridges(property: &str) -> bool {
+    !properties::is_reserved(property) || properties::crosses_bridges(property)
+}
+
+impl Writable {
+    pub(crate) fn message(self, sequence: u64, reply_to: Option<&ReplyTo>, mut content: Content) -> Outgoing {
+        content.properties.retain(self.keeps);
+        Outgoing(Message::new(self.envelope, sequence, reply_to.map(|it| it.0.clone()), content).into())
+    }
+}
+
+impl Guard {
+    fn check(&self, caller: &Caller, action: Action, address: &Address, creator: Creator<'_>) -> Result<()> {
+        let policy = self.trust.policy();
+        self.judge(caller, action, address, |who| match address.kind.is_temporary() {
+            true => policy.decide_temporary(who, action, creator),
+            false => policy.decide(who, action, address.for_policy()),
+        })?;
+        if action == Action::Read { Ok(()) } else { check_single(address) }
+    }
+
+    pub(crate) fn check_read(
+        &self,
+        caller: &Caller,
+        address: Address,
+        creator: Creator<'_>,
+        is_durable: bool,
+    ) -> Result<Readable> {
+        self.check(caller, Action::Read, &address, creator)?;
+        if address.for_policy().is_advisory() {
+            let message = "this broker publishes no advisories; watch its metrics and its audit log instead";
+            return Err(ErrorKind::InvalidArgument.because(message));
+        }
+        // A durable subscription collects messages while its client is away, when there is nobody to filter them for.
+        let reason = |who| self.trust.policy().decide(who, Action::Read, address.for_policy()).reason();
+        if is_durable && self.enforces() && caller.principal.as_deref().map(reason) == Some(Reason::Filtered) {
+            let message = format!("a durable subscription to {} must name one tenant", Quoted(&address.name));
+            return Err(ErrorKind::Denied.because(message));
+        }
+        Ok(Readable(address))
+    }
+
+    /// Checks a pattern that the broker itself collects, because its settings list it.
+    pub(crate) fn check_configured(&self, pattern: Address) -> Result<Readable> {
+        let broker = Principal::local();
+        let decision = self.trust.policy().decide(&broker, Action::Read, pattern.for_policy());
+        if !decision.is_allowed() {
+            return Err(ErrorKind::Denied.because(decision.line(&broker, Action::Read, &pattern.name)));
+        }
+        Ok(Readable(pattern))
+    }
+
+    pub(crate) fn check_delete(&self, caller: &Caller, address: Address) -> Result<Deletable> {
+        if address.kind != Kind::Queue {
+            return Err(ErrorKind::InvalidArgument.because("only queues can be deleted"));
+        }
+        self.check(caller, Action::Delete, &address, Creator::Unknown).map(|()| Deletable(address))
+    }
+
+    /// While policy is not enforced, messages are left as they are.
+    pub(crate) fn check_write(
+        &self,
+        caller: &Caller,
+        producer: u64,
+        destination: Address,
+        creator: Creator<'_>,
+    ) -> Result<Writable> {
+        self.check(caller, Action::Write, &destination, creator)?;
+        let Some(who) = caller.principal.as_deref().filter(|_| self.enforces()) else {
+            let envelope = Envelope { destination, producer, sender: None, stamp: None };
+            return Ok(Writable { envelope: envelope.into(), keeps: |_| true });
+        };
+        // A temporary destination's name says nothing of its tenant, which is its creator's.
+        let owner = if let Creator::Other(creator) = creator { creator } else { who };
+        let name = if destination.kind.is_temporary() { "" } else { &destination.name };
+        let stamp = Some(self.trust.policy().stamp(owner, name).into());
+        let envelope = Envelope { destination, producer, sender: Some(caller.label.clone()), stamp };
+        Ok(Writable { envelope: envelope.into(), keeps: kept_from_clients })
+    }
+
+    /// A bridge's message is not refused for its `reply-to`. That is replaced instead, so that the reply is refused.
+    pub(crate) fn check_reply_to(&self, caller: &Caller, address: Address, creator: Creator<'_>) -> Result<ReplyTo> {
+        if caller.is_bridge() && &*address.name == NO_REPLY_ACROSS_BRIDGE {
+            return Ok(ReplyTo(address));
+        }
+        match self.check(caller, Action::Write, &address, creator) {
+            Ok(()) => Ok(ReplyTo(address)),
+            Err(_) if caller.is_bridge() => Ok(ReplyTo(Address::queue(NO_REPLY_ACROSS_BRIDGE))),
+            Err(why) => Err(why.context("reply-to")),
+        }
+    }
+
+    /// Checks a message that a bridge brings. One that may not go to its destination goes to quarantine.
+    pub(crate) fn check_import(
+        &self,
+        bridge: &Caller,
+        id: MessageId,
+        import: Import<'_>,
+        content: Content,
+    ) -> Outgoing {
+        let Import { destination, reply_to, tenant, sender } = import;
+        let policy = self.trust.policy();
+        let allowed = destination.and_then(|to| {
+            let judged =
+                self.judge(bridge, Action::Write, &to, |who| policy.decide_import(who, to.for_policy(), tenant));
+            judged.and_then(|()| check_single(&to)).map_err(|why| (to.to_string(), why)).map(|()| to)
+        });
+        let destination = match allowed {
+            Ok(destination) => destination,
+            Err((destination, why)) => {
+                let (destination, reason) = (&destination, &why.to_string());
+                let notes = Quarantined { destination, claimed_tenant: tenant, bridge: &bridge.label, reason };
+                return quarantine(id, notes, content);
+            }
+        };
+        let (stamp, sender) = match bridge.principal.as_deref().filter(|_| self.enforces()) {
+            Some(who) => {
+                let stamp = policy.relayed_stamp(who, &destination.name, tenant, sender);
+                (Some(stamp.tenant.into()), stamp.sender.map(Into::into))
+            }
+            None => (tenant.map(Into::into), sender.map(Into::into)),
+        };
+        let envelope = Envelope { destination, producer: id.producer, sender, stamp }.into();
+        Writable { envelope, keeps: kept_from_bridges }.message(id.sequence, reply_to.as_ref(), content)
+    }
+}
+
+fn check_single(address: &Address) -> Result<()> {
+    if address.is_wildcard() {
+        return Err(ErrorKind::InvalidArgument.because("wildcards only read; send to a full name"));
+    }
+    Ok(())
+}
+
+fn quarantine(id: MessageId, notes: Quarantined<'_>, mut content: Content) -> Outgoing {
+    let written = notes.properties();
+    let mut written: Vec<_> = written.iter().map(|(name, value)| (*name, value.as_str())).collect();
+    let destination = written.iter().find(|(name, _)| *name == properties::QUARANTINE_DESTINATION).copied();
+    written.extend(destination.map(|(_, destination)| (properties::ORIGINAL_DESTINATION, destination)));
+    content.properties.retain(kept_from_bridges);
+    let content = Content { persistent: true, expires: 0, properties: content.properties.with(&written), ..content };
+    let (destination, sender) = (Address::queue(QUARANTINE), Some(notes.bridge.into()));
+    let envelope = Envelope { destination, producer: id.producer, sender, stamp: None };
+    Outgoing(Message::new(envelope.into(), id.sequence, None, content).into())
+}
+
+/// The engine's own tests run with no guard.
+#[cfg(test)]
+mod unchecked {
+    use super::*;
+
+    impl From<Address> for Readable {
+        fn from(address: Address) -> Self {
+            Self(address)
+        }
+    }
+
+    impl From<Message> for Outgoing {
+        fn from(message: Message) -> Self {
+            Self(message.into())
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! One connection's subscriptions: the SUBSCRIBE and UNSUBSCRIBE frames, and the ids that the client gave.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use tenantry_core::Result;
+use tenantry_core::text::Quoted;
+
+use super::deliver::Label;
+use super::draft::check_transformation;
+use super::frame::{Frame, Version};
+use super::names::{self, Aliases};
+use super::session::{check_name, invalid};
+use crate::engine::{AckMode, Connection, Receipt, Subscribe, SubscriptionId};
+use crate::guard::Readable;
+use crate::selector::Selector;
+
+const MAX_PREFETCH: usize = 32_767;
+const DURABLE_NAME: &str = "activemq.subscriptionName";
+
+pub(super) struct Subscriptions {
+    version: Version,
+    /// The subscriptions that the client gave an id. In STOMP 1.0 it need not.
+    ids: HashMap<Box<str>, SubscriptionId>,
+    labels: FxHashMap<SubscriptionId, Label>,
+}
+
+impl Subscriptions {
+    pub(super) fn new(version: Version) -> Self {
+        Self { version, ids: HashMap::new(), labels: FxHashMap::default() }
+    }
+
+    pub(super) fn named(&self, id: &str) -> Option<SubscriptionId> {
+        self.ids.get(id).copied()
+    }
+
+    pub(super) fn label(&mut self, id: SubscriptionId) -> Option<&mut Label> {
+        self.labels.get_mut(&id)
+    }
+
+    /// On success it takes `receipt` and answers it, so that the answer comes before the first message.
+    pub(super) fn add(
+        &mut self,
+        frame: &Frame<'_>,
+        connection: &mut Connection<'_>,
+        aliases: &mut Aliases,
+        receipt: &mut Receipt,
+    ) -> Result<()> {
+        let destination = frame.require("destination")?;
+        let is_unnamed = self.version == Version::V1_0 && frame.get("id").is_none();
+        let id = if is_unnamed { format!("/subscription-to/{destination}").into() } else { frame.require("id")? };
+        check_name("the subscription's id", &id)?;
+        if self.ids.contains_key(&*id) && !is_unnamed {
+            return Err(invalid(format!("the subscription id {} is in use on this connection", Quoted(&id))));
+        }
+        let (members, is_durable) = (aliases.resolve(&destination, connection)?, frame.get(DURABLE_NAME).is_some());
+        let addresses = members.iter().map(|member| connection.check_read(member.clone(), is_durable));
+        let request = self.read_request(frame, addresses.collect::<Result<_>>()?)?;
+        let label = Label::new(&id, &destination, members, request.ack != AckMode::Auto);
+        let subscription = connection.subscribe(request, receipt)?;
+        // Two unnamed subscriptions to one destination share their id, which then stands for neither.
+        if self.ids.remove(&*id).is_none() {
+            self.ids.insert(id.into(), subscription);
+        }
+        self.labels.insert(subscription, label);
+        Ok(())
+    }
+
+    fn read_request(&self, frame: &Frame<'_>, addresses: Vec<Readable>) -> Result<Subscribe> {
+        let durable = frame.get(DURABLE_NAME).map(String::from);
+        durable.iter().try_for_each(|name| check_name("the durable subscription's name", name))?;
+        let browse = frame.is_set("browser") || frame.is_set("activemq.browser");
+        let has_topic = addresses.iter().any(|address| !address.kind.is_queue());
+        if browse && (has_topic || self.version == Version::V1_0) {
+            return Err(invalid("browsing needs a queue, and STOMP 1.1 or later"));
+        }
+        frame.get("transformation").iter().try_for_each(|value| check_transformation(value))?;
+        if frame.get("activemq.priority").is_some_and(|priority| priority.trim() != "0") {
+            return Err(invalid("this broker has no consumer priorities; use activemq.exclusive, or leave it out"));
+        }
+        let ack = match frame.get("ack").as_deref().map(str::trim) {
+            None | Some("" | "auto") => AckMode::Auto,
+            Some("client") => AckMode::Cumulative,
+            Some("client-individual") => AckMode::Individual,
+            Some(other) => {
+                return Err(invalid(format!("ack is {}; use auto, client or client-individual", Quoted(other))));
+            }
+        };
+        let prefetch = match frame.get("activemq.prefetchSize") {
+            Some(text) => text.trim().parse().map_err(|_| invalid("activemq.prefetchSize must be a whole number"))?,
+            None if durable.is_some() => 100,
+            None if has_topic => MAX_PREFETCH,
+            None => 1000,
+        };
+        let selector = frame.get("activemq.selector").or_else(|| frame.get("selector"));
+        let selector = Selector::parse(&selector.unwrap_or_default())?;
+        selector.iter().try_for_each(Selector::check_supported)?;
+        Ok(Subscribe {
+            addresses,
+            selector: selector.map(Arc::new),
+            ack,
+            prefetch: prefetch.min(MAX_PREFETCH),
+            durable,
+            browse,
+            exclusive: frame.is_set("activemq.exclusive"),
+            no_local: frame.is_set("activemq.noLocal"),
+        })
+    }
+
+    pub(super) fn remove(
+        &mut self,
+        frame: &Frame<'_>,
+        connection: &mut Connection<'_>,
+        aliases: &Aliases,
+    ) -> Result<()> {
+        let durable = frame.get(DURABLE_NAME);
+        let subscription = match (frame.get("id"), frame.get("destination")) {
+            (Some(id), _) => self.named(&id),
+            (None, Some(destination)) => {
+                let members = aliases.look_up(&destination)?;
+                self.labels.iter().filter(|(_, label)| label.members == members).map(|(id, _)| *id).min()
+            }
+            (None, None) if durable.is_some() => None,
+            (None, None) => return frame.require("id").map(drop),
+        };
+        if let Some((id, label)) = subscription.and_then(|id| self.labels.remove_entry(&id)) {
+            if self.named(&label.id) == Some(id) {
+                self.ids.remove(&label.id);
+            }
+            connection.unsubscribe(id);
+        }
+        if frame.is_set("tenantry_delete") {
+            let queues = names::members(&frame.require("destination")?)?;
+            queues.into_iter().try_for_each(|queue| connection.delete_queue(queue))?;
+        }
+        durable.map_or(Ok(()), |name| connection.remove_durable(&name))
+    }
+}
