@@ -11,18 +11,23 @@ natives! {
         Audit::open(path).map(Held::new)
     }
 
-    "auditRecord" fn record(audit: Held<Audit>, kind: String, leaf: Option<Bytes>, fields: Vec<Option<String>>) -> bool {
+    "auditRecord" fn record(
+        audit: Held<Audit>,
+        kind: String,
+        leaf: Option<Bytes>,
+        identity: String,
+        remote: Option<String>,
+        action: Option<String>,
+        destination: Option<String>,
+        reason: Option<String>,
+    ) -> bool {
         let unknown = |_| ErrorKind::Internal.because("unknown kind of audit event");
-        let mut event = Event::new(serde_json::from_value(kind.into()).map_err(unknown)?);
-        if let Some(leaf) = leaf {
-            event = event.fingerprint(Fingerprint::of(&leaf.0));
-        }
-        let setters: [fn(Event, String) -> Event; 5] =
-            [Event::identity, Event::remote, Event::action, Event::destination, Event::reason];
-        for (set, value) in setters.into_iter().zip(fields) {
-            event = value.into_iter().fold(event, set);
-        }
-        Ok(audit.record(event))
+        let event = Event::new(serde_json::from_value(kind.into()).map_err(unknown)?).identity(identity);
+        let event = leaf.map(|leaf| Fingerprint::of(&leaf.0)).into_iter().fold(event, Event::fingerprint);
+        let event = remote.into_iter().fold(event, Event::remote);
+        let event = action.into_iter().fold(event, Event::action);
+        let event = destination.into_iter().fold(event, Event::destination);
+        Ok(audit.record(reason.into_iter().fold(event, Event::reason)))
     }
 
     "auditFlush" fn flush(audit: Held<Audit>) -> () {

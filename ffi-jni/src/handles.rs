@@ -24,7 +24,7 @@ impl<T: Any + Send + Sync> Held<T> {
     }
 
     /// Hands the object to Java, which must free it.
-    pub(crate) fn into_number(self) -> jlong {
+    fn into_number(self) -> jlong {
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
         OBJECTS.write().unwrap_or_else(PoisonError::into_inner).insert(number, self.0);
         number
@@ -67,7 +67,7 @@ impl<'java, T: Any + Send + Sync> ToJava<'java> for Held<T> {
 natives! {
     "free" fn free(number: i64) -> () {
         let object = OBJECTS.write().unwrap_or_else(PoisonError::into_inner).remove(&number);
-        // Dropped here, with the table unlocked.
+        // The object is dropped with the table unlocked, because dropping a node waits for its thread.
         drop(object);
         Ok(())
     }

@@ -9,6 +9,7 @@ macro_rules! natives {
             _: jni::objects::JClass<'java>,
             $($argument: <$type as crate::convert::FromJava<'java>>::Raw,)*
         ) -> <$output as crate::convert::ToJava<'java>>::Raw {
+            #[allow(clippy::too_many_arguments, reason = "the parameters are those of the Java declaration")]
             fn call($($argument: $type),*) -> tenantry_core::Result<$output> $body
             crate::convert::boundary(&mut env, |_env| {
                 Ok(call($(crate::convert::FromJava::from_java(_env, $argument)?),*)?)
@@ -17,6 +18,9 @@ macro_rules! natives {
     )*};
 }
 
+#[macro_use]
+mod objects;
+
 mod audit;
 mod convert;
 mod handles;
@@ -24,4 +28,6 @@ mod host_ca;
 mod log;
 mod node;
 mod policy;
+mod properties;
+mod settings;
 mod signing;

@@ -8,6 +8,10 @@ use crate::convert::Bytes;
 use crate::handles::Held;
 use crate::policy::action;
 
+java_objects! {
+    "Credential" struct Credential { leaf: Bytes, key: Bytes }
+}
+
 natives! {
     "enroll" fn enroll(dir: String, token: String, name: Option<String>) -> String {
         Ok(tenantry_node::enroll_named(dir.as_ref(), &token, name.as_deref())?.to_string())
@@ -30,9 +34,9 @@ natives! {
         Ok(node.snapshot().credential.leaf().validity().not_after.cast_signed())
     }
 
-    "nodeCredential" fn credential(node: Held<Node>) -> Vec<Bytes> {
+    "nodeCredential" fn credential(node: Held<Node>) -> Credential {
         let credential = &node.snapshot().credential;
-        Ok(vec![Bytes(credential.leaf().der().into()), Bytes(credential.key().pkcs8().into())])
+        Ok(Credential { leaf: Bytes(credential.leaf().der().into()), key: Bytes(credential.key().pkcs8().into()) })
     }
 
     "nodeHealth" fn health(node: Held<Node>) -> () {

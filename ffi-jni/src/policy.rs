@@ -1,9 +1,10 @@
-//! Settings, admission and decisions. Enumerations cross as the ordinals of their Java twins.
+//! Admission and decisions. Java passes an enumeration as its ordinal, and receives one as its name.
 
 use std::sync::Arc;
 
 use tenantry_core::policy::{
-    Action, AdvisorySubject, Creator, Decision, Destination, Kind, Mode, Operation, Principal, Settings, TenantPolicy,
+    Action, AdvisorySubject, CopyKind, Creator, Decision, Destination, Kind, Operation, Principal, Quota, Settings,
+    TenantPolicy,
 };
 use tenantry_core::{ErrorKind, Result};
 use tenantry_node::{Node, now};
@@ -39,36 +40,34 @@ fn destination(topic: bool, name: &str) -> Destination<'_> {
     Destination { kind: if topic { Kind::Topic } else { Kind::Queue }, name }
 }
 
-/// Whether it is allowed, the reason, and the line for the log.
-fn answer(decision: Decision, who: &Principal, action: Action, what: &str) -> Vec<String> {
-    vec![decision.is_allowed().to_string(), decision.reason().to_string(), decision.line(who, action, what)]
+java_objects! {
+    "Verdict" struct Verdict { allowed: bool, reason: String, line: String }
+    "RelayedStamp" struct RelayedStamp { tenant: String, keeps_sender: bool }
+    "Principal" struct Admitted {
+        handle: Held<Principal>,
+        role: String,
+        identity: String,
+        tenant: Option<String>,
+        not_after: i64,
+    }
+}
+
+fn answer(decision: Decision, who: &Principal, action: Action, what: &str) -> Verdict {
+    let reason = decision.reason().to_string();
+    Verdict { allowed: decision.is_allowed(), reason, line: decision.line(who, action, what) }
+}
+
+fn admitted(who: Principal) -> Admitted {
+    Admitted {
+        role: who.role().to_string(),
+        identity: who.to_string(),
+        tenant: who.identity().map(|identity| identity.tenant.to_string()),
+        not_after: who.not_after().map_or(i64::MAX, u64::cast_signed),
+        handle: Held::new(who),
+    }
 }
 
 natives! {
-    "resemblesSetting" fn resembles_setting(name: String) -> bool {
-        Ok(Settings::resembles(&name))
-    }
-
-    "settingsNew" fn settings_new(names: Vec<String>, values: Vec<String>) -> Held<Settings> {
-        Settings::new(names.iter().map(String::as_str).zip(values.iter().map(String::as_str))).map(Held::new)
-    }
-
-    "settingsRead" fn settings_read(settings: Held<Settings>) -> Vec<String> {
-        let mode = match settings.mode() {
-            Mode::Enforce => "ENFORCE",
-            Mode::Audit => "AUDIT",
-            Mode::Off => "OFF",
-        };
-        let switches = [settings.log_allow(), settings.require_client_auth(), settings.regional_ca()];
-        let limits = settings.limits();
-        let limits = [limits.connections, limits.subscriptions, limits.destinations, limits.bytes, limits.rate];
-        let mut values = vec![mode.to_owned()];
-        values.extend(switches.map(|on| on.to_string()));
-        values.extend(limits.map(|limit| limit.unwrap_or(0).to_string()));
-        values.extend(settings.warnings().into_iter().map(String::from));
-        Ok(values)
-    }
-
     "policyNew" fn policy_new(settings: Held<Settings>, node: Maybe<Node>) -> Held<Policy> {
         let settings = Arc::new(Settings::clone(&settings));
         Ok(Held::new(match node.0 {
@@ -77,21 +76,20 @@ natives! {
         }))
     }
 
-    "admit" fn admit(policy: Held<Policy>, chain: Vec<Bytes>) -> Held<Principal> {
-        policy.current().admit(&chain, now()).map(Held::new)
+    "admit" fn admit(policy: Held<Policy>, chain: Vec<Bytes>) -> Admitted {
+        policy.current().admit(&chain, now()).map(admitted)
     }
 
-    "admitAsserted" fn admit_asserted(policy: Held<Policy>, user: String, password: String) -> Held<Principal> {
-        policy.current().admit_asserted(&user, &password).map(Held::new)
+    "admitAsserted" fn admit_asserted(policy: Held<Policy>, user: String, password: String) -> Admitted {
+        policy.current().admit_asserted(&user, &password).map(admitted)
     }
 
-    "admitLocal" fn admit_local() -> Held<Principal> {
-        Ok(Held::new(Principal::local()))
+    "admitLocal" fn admit_local() -> Admitted {
+        Ok(admitted(Principal::local()))
     }
 
-    "principalRead" fn principal_read(who: Held<Principal>) -> Vec<String> {
-        let not_after = who.not_after().map_or(i64::MAX, u64::cast_signed);
-        Ok(vec![who.role().to_string(), who.to_string(), not_after.to_string()])
+    "quotaBinds" fn quota_binds(who: Held<Principal>, quota: i32) -> bool {
+        Ok(nth(&Quota::ALL, quota)?.binds(who.role()))
     }
 
     "recheck" fn recheck(policy: Held<Policy>, who: Held<Principal>) -> () {
@@ -102,7 +100,7 @@ natives! {
         who.scope_client_id(&id)
     }
 
-    "decide" fn decide(policy: Held<Policy>, who: Held<Principal>, wanted: i32, uri: String) -> Vec<String> {
+    "decide" fn decide(policy: Held<Policy>, who: Held<Principal>, wanted: i32, uri: String) -> Verdict {
         let (action, destination) = (action(wanted)?, Destination::parse(&uri));
         Ok(answer(policy.current().decide(&who, action, destination), &who, action, destination.name))
     }
@@ -114,7 +112,7 @@ natives! {
         name: String,
         own: bool,
         creator: Maybe<Principal>,
-    ) -> Vec<String> {
+    ) -> Verdict {
         let other = creator.0.as_deref().map_or(Creator::Unknown, Creator::Other);
         let (action, creator) = (action(wanted)?, if own { Creator::ThisConnection } else { other });
         Ok(answer(policy.current().decide_named_temporary(&who, action, &name, creator), &who, action, &name))
@@ -125,7 +123,7 @@ natives! {
         who: Held<Principal>,
         operation: i32,
         what: String,
-    ) -> Vec<String> {
+    ) -> Verdict {
         let operations = [Operation::ActAsBroker, Operation::UseForeignId, Operation::Xa, Operation::ScheduleRepeats];
         Ok(answer(policy.current().decide_operation(&who, nth(&operations, operation)?), &who, Action::Write, &what))
     }
@@ -135,10 +133,31 @@ natives! {
         who: Held<Principal>,
         uri: String,
         stamp: Option<String>,
-    ) -> Vec<String> {
+    ) -> Verdict {
         let destination = Destination::parse(&uri);
         let decision = policy.current().decide_import(&who, destination, stamp.as_deref());
         Ok(answer(decision, &who, Action::Write, destination.name))
+    }
+
+    "relayedStamp" fn relayed_stamp(
+        policy: Held<Policy>,
+        who: Held<Principal>,
+        name: String,
+        claimed_tenant: Option<String>,
+    ) -> RelayedStamp {
+        let policy = policy.current();
+        // Java remembers the answer for all of the bridge's senders, so the question names none of them.
+        let stamp = policy.relayed_stamp(&who, &name, claimed_tenant.as_deref(), Some(""));
+        Ok(RelayedStamp { tenant: stamp.tenant.to_owned(), keeps_sender: stamp.sender.is_some() })
+    }
+
+    "decideCopy" fn decide_copy(policy: Held<Policy>, from: String, to: String, kind: i32, what: String) -> Verdict {
+        let decision = policy.current().decide_copy(&from, &to, nth(&[CopyKind::VirtualTopic, CopyKind::Forward], kind)?);
+        Ok(answer(decision, &Principal::local(), Action::Write, &what))
+    }
+
+    "virtualTopicQueues" fn virtual_topic_queues(topic: String) -> Option<String> {
+        Ok(Destination::topic(&topic).virtual_topic_queues())
     }
 
     "narrowDemand" fn narrow_demand(policy: Held<Policy>, who: Held<Principal>, uri: String) -> Vec<String> {
@@ -174,5 +193,13 @@ natives! {
 
     "deadLetterQueue" fn dead_letter_queue(policy: Held<Policy>, name: String) -> Option<String> {
         Ok(policy.current().dead_letter_queue(&name))
+    }
+
+    "temporaryDeadLetterQueue" fn temporary_dead_letter_queue(policy: Held<Policy>, tenant: String) -> Option<String> {
+        Ok(policy.current().temporary_dead_letter_queue(&tenant))
+    }
+
+    "handBackQueue" fn hand_back_queue(policy: Held<Policy>, name: String) -> Option<String> {
+        Ok(policy.current().hand_back_queue(&name))
     }
 }

@@ -12,8 +12,19 @@ use crate::handles::{Held, Maybe};
 
 type Recipients = Mutex<Vec<Recipient>>;
 
-fn describe(signer: &Signer) -> String {
-    format!("{} {} {}", signer.identity(), signer.issued_at(), signer.id())
+java_objects! {
+    /// What a signature that verified says.
+    "Claims" struct Claims { identity: Bytes, issued_at: i64, id: Bytes }
+    "Verified" struct Verified { digest: Bytes, claims: Claims }
+    "Opened" struct Opened { body: Bytes, claims: Claims, signer: Held<Signer> }
+}
+
+fn claims(signer: &Signer) -> Claims {
+    Claims {
+        identity: Bytes(signer.identity().to_string().into()),
+        issued_at: signer.issued_at().cast_signed(),
+        id: Bytes(signer.id().to_string().into()),
+    }
 }
 
 natives! {
@@ -25,19 +36,15 @@ natives! {
         Ok(node.sign_batch(&bodies, &destination)?.into_iter().map(|signature| Bytes(signature.into())).collect())
     }
 
-    "verify" fn verify(node: Held<Node>, body: Bytes, signature: Bytes, destination: String, max_age: i64) -> Bytes {
+    "verify" fn verify(node: Held<Node>, body: Bytes, signature: Bytes, destination: String, max_age: i64) -> Verified {
         let digest = Fingerprint::of(&body.0);
         let signer = node.verify_digest(digest, signature.text()?, &destination, max_age.try_into().ok())?;
-        Ok(Bytes([&digest.0, describe(&signer).as_bytes()].concat()))
+        Ok(Verified { digest: Bytes(digest.0.into()), claims: claims(&signer) })
     }
 
     "signerOf" fn signer_of(node: Held<Node>, digest: Bytes, signature: Bytes, destination: String) -> Held<Signer> {
         let digest = digest.0.try_into().map_err(|_| ErrorKind::Internal.because("a digest has 32 bytes"))?;
         node.verify_digest(Fingerprint(digest), signature.text()?, &destination, None).map(Held::new)
-    }
-
-    "signerRead" fn signer_read(signer: Held<Signer>) -> String {
-        Ok(describe(&signer))
     }
 
     "recipientsNew" fn recipients_new() -> Held<Recipients> {
@@ -54,9 +61,9 @@ natives! {
         node.seal(&body.0, &destination, &recipients.lock().unwrap_or_else(PoisonError::into_inner)).map(Bytes)
     }
 
-    "unseal" fn unseal(node: Held<Node>, sealed: Bytes, destination: String, max_age: i64) -> Vec<Bytes> {
+    "unseal" fn unseal(node: Held<Node>, sealed: Bytes, destination: String, max_age: i64) -> Opened {
         let (body, signer) = node.unseal(&sealed.0, &destination, max_age.try_into().ok())?;
-        Ok(vec![Bytes(body), Bytes(Held::new(signer).into_number().to_be_bytes().into())])
+        Ok(Opened { body: Bytes(body), claims: claims(&signer), signer: Held::new(signer) })
     }
 
     "login" fn login(node: Held<Node>, audience: String) -> String {

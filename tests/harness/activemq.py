@@ -25,7 +25,7 @@ XML = """<beans xmlns="http://www.springframework.org/schema/beans"
     </policyEntries></policyMap></destinationPolicy>
     <managementContext><managementContext createConnector="false"/></managementContext>
     <networkConnectors>{bridges}</networkConnectors>
-    <persistenceAdapter><kahaDB directory={store} journalMaxFileLength="{journal}"/></persistenceAdapter>
+    <persistenceAdapter>{store}</persistenceAdapter>
     {plugins}
     {extra}
     <transportConnectors>{listeners}</transportConnectors>
@@ -56,6 +56,8 @@ class ActiveMQ(Jvm):
         self.attributes = {"useJmx": "true"}
         self.advisories = False
         self.journal = "1mb"
+        # The XML of a persistence adapter, in place of the broker's own KahaDB.
+        self.store = None
         self.other_plugins = ""
         self.extra = ""
         self.bridges = []
@@ -78,11 +80,11 @@ class ActiveMQ(Jvm):
         settings = {"identityDir": self.identity.dir, **self.settings} if self.identity else self.settings
         bean = BEAN.format("".join(f"<property {attributes({'name': n, 'value': v})}/>" for n, v in settings.items()))
         plugins = (bean if self.plugin else "") + self.other_plugins
+        kahadb = {"directory": self.dir / "data" / "kahadb", "journalMaxFileLength": self.journal}
         return XML.format(
             name=self.name,
             data=quoteattr(str(self.dir / "data")),
-            store=quoteattr(str(self.dir / "data" / "kahadb")),
-            journal=self.journal,
+            store=self.store or f"<kahaDB {attributes(kahadb)}/>",
             attributes=attributes(self.attributes),
             advisories=str(self.advisories).lower(),
             bridges="".join(

@@ -1,12 +1,9 @@
 """What only ActiveMQ offers: advisories, management names, other listeners and other protocols."""
 
-import queue
-
-import paho.mqtt.client as mqtt
 import pytest
 
 from harness.clients import Refused
-from harness.trust import tls_context
+from harness.mqtt import Mqtt
 
 pytestmark = pytest.mark.only("activemq")
 
@@ -86,44 +83,23 @@ def test_amqp(site, jvm, name):
     assert amqp("acme") == {"text": "own", "tenant": "acme"}
 
 
-class Mqtt:
-    def __init__(self, site, tenant, client_id):
-        self.messages, self.granted = queue.Queue(), queue.Queue()
-        identity = site.identity(tenant, "a1")
-        self.client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, client_id, clean_session=False)
-        self.client.tls_set_context(tls_context(identity, identity.dir / "ca.pem"))
-        self.client.on_message = lambda _, __, message: self.messages.put(message.payload)
-        self.client.on_subscribe = lambda _, __, ___, codes, ____: self.granted.put(not codes[0].is_failure)
-        self.client.connect("127.0.0.1", site.broker.ports["mqtt+ssl"])
-        self.client.loop_start()
-
-    def subscribe(self, topic):
-        self.client.subscribe(topic, qos=1)
-        return self.granted.get(timeout=30)
-
-    def publish(self, topic, payload):
-        self.client.publish(topic, payload, qos=1).wait_for_publish(30)
-
-    def close(self):
-        self.client.disconnect()
-        self.client.loop_stop()
-
-
 @pytest.mark.only("activemq-6", "stomp")
 def test_mqtt(world, site, connect, name):
-    acme, globex = (world.closing(Mqtt(site, tenant, name)) for tenant in ("acme", "globex"))
+    acme, globex = (
+        world.closing(Mqtt(site.broker, site.identity(tenant, "a1"), name)) for tenant in ("acme", "globex")
+    )
     assert acme.subscribe(f"T/acme/{name}/#")
     assert not globex.subscribe(f"T/acme/{name}/x")
     assert not globex.subscribe("#")
     assert globex.subscribe(f"T/globex/{name}")
-    globex.publish(f"T/acme/{name}/x", "intruder")
+    globex.publish(f"T/acme/{name}/x", "intruder", qos=0)
     site.broker.wait_for_log(f"DENY WRITE 'T.acme.{name}.x' for globex")
     acme.publish(f"T/acme/{name}/x", "own")
     assert acme.messages.get(timeout=30) == b"own"
 
     acme.close()
     connect("acme").send(f"/topic/T.acme.{name}.y", "while away", persistent=True)
-    restored = world.closing(Mqtt(site, "acme", name)).messages
+    restored = world.closing(Mqtt(site.broker, site.identity("acme", "a1"), name)).messages
     while (payload := restored.get(timeout=30)) == b"own":
         pass
     assert payload == b"while away"

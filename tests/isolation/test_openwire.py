@@ -16,18 +16,19 @@ def assert_undisturbed(victim, destination):
     assert victim.receive().text == "marker"
 
 
-def test_ids_must_be_the_connections_own(connect, name):
+def test_ids_must_be_the_connections_own(site, connect, name):
     victim, globex = connect("acme"), connect("globex")
     victim.subscribe(f"/queue/T.acme.{name}")
     own, foreign = {"destination": f"/queue/T.globex.{name}"}, {"as": victim.connection_id}
-    commands = ["consumer", "producer", "message", "transaction"]
-    for command in ["session", *commands]:
+    for command in ["session", "consumer", "producer", "message", "transaction"]:
         globex.probe(command, **own)
-    # ActiveMQ 6.3 drops this one itself, in silence. Without the session, it refuses consumers and producers.
-    with contextlib.suppress(Refused):
-        globex.probe("session", **foreign)
-    for command in commands:
-        with pytest.raises(Refused, match="belongs to another connection|had not been registered"):
+    # ActiveMQ 6.3 stops a foreign session or transaction itself, before any plugin sees it.
+    for command in ["message"] if site.broker.version == "6.3.3" else ["message", "session", "transaction"]:
+        with pytest.raises(Refused, match="DENY WRITE .* the id belongs to another connection"):
+            globex.probe(command, **own, **foreign)
+    # Had the foreign session been added, ActiveMQ would accept these two.
+    for command in ["consumer", "producer"]:
+        with pytest.raises(Refused, match="had not been registered"):
             globex.probe(command, **own, **foreign)
     assert_undisturbed(victim, f"/queue/T.acme.{name}")
 

@@ -8,6 +8,8 @@ import org.apache.qpid.protonj2.client.Connection;
 import org.apache.qpid.protonj2.client.ConnectionOptions;
 import org.apache.qpid.protonj2.client.Delivery;
 import org.apache.qpid.protonj2.client.Message;
+import org.apache.qpid.protonj2.client.Sender;
+import org.apache.qpid.protonj2.client.Session;
 
 /** Sends or receives one message with Qpid's AMQP 1.0 client. */
 final class AmqpClient {
@@ -23,12 +25,21 @@ final class AmqpClient {
     try (Client client = Client.create();
         Connection connection =
             client.connect("127.0.0.1", request.path("port").asInt(), options)) {
+      if (request.has("transaction")) {
+        commit(connection.openSession(), request.get("transaction"));
+        return null;
+      }
       if (request.has("text")) {
+        Message<String> message = Message.create(request.get("text").asText());
+        for (Map.Entry<String, JsonNode> property : request.path("properties").properties()) {
+          message.property(property.getKey(), property.getValue().asText());
+        }
+        message.correlationId(request.path("correlation_id").textValue());
         return connection
             .openSender(address)
             .openFuture()
             .get()
-            .send(Message.create(request.get("text").asText()).property("cresco_tenant", "forged"))
+            .send(message.property("cresco_tenant", "forged"))
             .awaitAccepted()
             .remoteSettled();
       }
@@ -40,5 +51,18 @@ final class AmqpClient {
           "tenant",
           delivery.message().property("cresco_tenant"));
     }
+  }
+
+  /**
+   * Sends a message for each reply-to address in one transaction, whatever becomes of each, and
+   * commits.
+   */
+  private static void commit(Session session, JsonNode transaction) throws Exception {
+    Sender sender = session.openSender(transaction.path("address").asText());
+    session.beginTransaction();
+    for (JsonNode replyTo : transaction.path("reply_to")) {
+      sender.send(Message.create("in a transaction").replyTo(replyTo.asText())).awaitSettlement();
+    }
+    session.commitTransaction();
   }
 }

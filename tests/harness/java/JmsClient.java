@@ -8,6 +8,7 @@ import jakarta.jms.BytesMessage;
 import jakarta.jms.DeliveryMode;
 import jakarta.jms.Destination;
 import jakarta.jms.JMSException;
+import jakarta.jms.MapMessage;
 import jakarta.jms.Message;
 import jakarta.jms.MessageConsumer;
 import jakarta.jms.MessageProducer;
@@ -60,7 +61,7 @@ final class JmsClient {
     node = request.hasNonNull("node") ? Node.open(Path.of(request.get("node").asText())) : null;
     ActiveMQConnectionFactory factory =
         node == null ? stock(url, request) : new TenantryConnectionFactory(node, url);
-    factory.setAlwaysSyncSend(true);
+    factory.setAlwaysSyncSend(!request.path("asynchronous").asBoolean());
     factory.getRedeliveryPolicy().setMaximumRedeliveries(0);
     connection =
         (ActiveMQConnection)
@@ -160,6 +161,10 @@ final class JmsClient {
       BytesMessage bytes = session.createBytesMessage();
       bytes.writeBytes(body);
       message = bytes;
+    } else if (request.path("map").asBoolean()) {
+      MapMessage map = session.createMapMessage();
+      map.setString("text", request.path("text").asText());
+      message = map;
     } else {
       message = session.createTextMessage(request.path("text").asText());
     }
@@ -215,6 +220,9 @@ final class JmsClient {
         message instanceof TextMessage || message instanceof BytesMessage
             ? Messages.body(message)
             : Objects.toString(message.getDataStructure()).getBytes(StandardCharsets.UTF_8);
+    if (message instanceof MapMessage map) {
+      body = Objects.toString(map.getString("text")).getBytes(StandardCharsets.UTF_8);
+    }
     if (check && headers.containsKey("tenantry_signature")) {
       headers.put("signer", Messages.verify(node, message, message.getDestination()).toString());
     } else if (check) {

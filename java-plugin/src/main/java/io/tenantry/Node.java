@@ -5,13 +5,13 @@ import static java.nio.charset.StandardCharsets.UTF_8;
 
 import io.tenantry.internal.Handle;
 import io.tenantry.internal.Native;
+import io.tenantry.internal.Opened;
 import io.tenantry.internal.Tls;
-import java.nio.ByteBuffer;
+import io.tenantry.internal.Verified;
 import java.nio.file.Path;
 import java.security.cert.X509Certificate;
 import java.time.Duration;
 import java.util.ArrayList;
-import java.util.Arrays;
 import java.util.List;
 import java.util.Map;
 import javax.net.ssl.SSLContext;
@@ -23,8 +23,6 @@ import javax.net.ssl.SSLContext;
  * {@code close} is an {@link IllegalStateException}.
  */
 public final class Node implements AutoCloseable {
-  private static final int DIGEST = 32;
-
   private final Handle handle;
 
   private Node(Handle handle) {
@@ -148,16 +146,14 @@ public final class Node implements AutoCloseable {
 
   private Signer verify(byte[] body, String signature, String destination, long maxAge) {
     byte[] encoded = signature.getBytes(UTF_8);
-    byte[] answer = handle.call(node -> Native.verify(node, body, encoded, destination, maxAge));
+    Verified verified =
+        handle.call(node -> Native.verify(node, body, encoded, destination, maxAge));
     // Few signers are ever sealed to, so none holds a native object until then.
     return new Signer(
-        new String(answer, DIGEST, answer.length - DIGEST, UTF_8),
+        verified.claims,
         () ->
             new Handle(
-                handle.call(
-                    node ->
-                        Native.signerOf(
-                            node, Arrays.copyOf(answer, DIGEST), encoded, destination))));
+                handle.call(node -> Native.signerOf(node, verified.digest, encoded, destination))));
   }
 
   /** Encrypts a body to each recipient, and signs the result. */
@@ -181,9 +177,9 @@ public final class Node implements AutoCloseable {
   }
 
   private Unsealed unseal(byte[] sealed, String destination, long maxAge) {
-    byte[][] answer = handle.call(node -> Native.unseal(node, sealed, destination, maxAge));
-    Handle signer = new Handle(ByteBuffer.wrap(answer[1]).getLong());
-    return new Unsealed(answer[0], new Signer(signer.call(Native::signerRead), () -> signer));
+    Opened opened = handle.call(node -> Native.unseal(node, sealed, destination, maxAge));
+    Handle signer = opened.signer;
+    return new Unsealed(opened.body, new Signer(opened.claims, () -> signer));
   }
 
   /**

@@ -1,32 +1,35 @@
 package io.tenantry;
 
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import io.tenantry.internal.Claims;
 import io.tenantry.internal.Handle;
 import java.time.Instant;
 import java.util.function.Supplier;
 
 /** Who signed a message that verified. */
 public final class Signer {
-  private final String[] fields;
+  private final Claims claims;
   private final Supplier<Handle> proof;
 
-  Signer(String description, Supplier<Handle> proof) {
-    this.fields = description.split(" ", 3);
+  Signer(Claims claims, Supplier<Handle> proof) {
+    this.claims = claims;
     this.proof = proof;
   }
 
   /** The signer's identity. */
   public Identity identity() {
-    return new Identity(fields[0]);
+    return new Identity(toString());
   }
 
   /** When it says that it signed. */
   public Instant issuedAt() {
-    return Instant.ofEpochSecond(Long.parseLong(fields[1]));
+    return Instant.ofEpochSecond(claims.issuedAt);
   }
 
   /** What the signer made unique to this message, for those who must detect a replay. */
   public String id() {
-    return fields[2];
+    return new String(claims.id, UTF_8);
   }
 
   Handle proof() {
@@ -35,6 +38,6 @@ public final class Signer {
 
   @Override
   public String toString() {
-    return fields[0];
+    return new String(claims.identity, UTF_8);
   }
 }

@@ -2,12 +2,12 @@ package io.tenantry.activemq;
 
 import io.tenantry.Action;
 import io.tenantry.internal.Principal;
+import io.tenantry.internal.Principal.Quota;
 import io.tenantry.internal.Principal.Role;
 import io.tenantry.internal.Rules.Operation;
 import io.tenantry.internal.Verdict;
 import java.io.IOException;
 import java.util.Map;
-import java.util.Optional;
 import java.util.concurrent.ConcurrentHashMap;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.TransportConnection;
@@ -22,33 +22,39 @@ import org.apache.activemq.network.DemandForwardingBridgeSupport;
  */
 final class Client {
   static final String UNIDENTIFIED = "unidentified";
-  private static final int REMEMBERED = 256;
+  private static final int MAX_CACHED_DESTINATIONS = 256;
 
   /** What the core said about one single destination. */
-  static final class Known {
+  static final class Answers {
     final Verdict[] verdicts = new Verdict[Action.values().length];
 
-    /** Who made a temporary destination. Its name may pass to another connection. */
+    /** Who made a temporary destination. The answers lapse if another connection takes its name. */
     final Client creator;
 
     boolean reported;
     Stamp stamp;
 
-    /** The stamp that was last allowed on a bridge's message, which may have had none. */
-    Optional<String> imported;
+    /** The stamp of a bridge's last allowed message, or null before the first. */
+    Stamp relayedStamp;
+
+    /** The tenant that this message claimed, or null if it claimed none. */
+    String claimedTenant;
+
+    /** Whether the bridge vouches for the senders of messages with that claim. */
+    boolean keepsSender;
 
     Quotas.Usage usage;
 
-    Known(Client creator) {
+    Answers(Client creator) {
       this.creator = creator;
     }
   }
 
-  private static final class Memory {
+  private static final class Cache {
     final long generation;
-    final Map<ActiveMQDestination, Known> known = new ConcurrentHashMap<>();
+    final Map<ActiveMQDestination, Answers> answers = new ConcurrentHashMap<>();
 
-    Memory(long generation) {
+    Cache(long generation) {
       this.generation = generation;
     }
   }
@@ -60,8 +66,11 @@ final class Client {
   /** Null only in audit mode, for a client that would have been refused. */
   final Principal who;
 
-  /** Whether it is one of ActiveMQ's own bridges, which a single exception would tear down. */
-  final boolean fragile;
+  /**
+   * Whether it is one of ActiveMQ's own network bridges, rather than a broker that speaks STOMP. A
+   * single exception closes such a bridge, so most of its refusals are not thrown.
+   */
+  final boolean isNetworkBridge;
 
   /** A bridge's consumers, as they were narrowed. One with no destination was left out. */
   final Map<ConsumerId, ConsumerInfo> narrowed = new ConcurrentHashMap<>(1);
@@ -69,12 +78,25 @@ final class Client {
   /** Whether it is a bridge that has subscribed to a wildcard. */
   volatile boolean wildcards;
 
+  /** The thread that is adding one of this client's consumers, or null. */
+  volatile Thread subscribingThread;
+
+  /** Whether the broker is handling this client's change of a consumer's prefetch. */
+  volatile boolean changingPrefetch;
+
+  /** What an uplink was refused for a reason that may pass, or null. */
+  volatile Exception stalledBy;
+
+  final ConnectionContext context;
+  final Protocol protocol;
+  final Transactions transactions;
+
   private final Guard guard;
 
   /** The bridge in this process that the connection is a half of, or null. */
   private final DemandForwardingBridgeSupport bridge;
 
-  private volatile Memory memory = new Memory(-1);
+  private volatile Cache cache = new Cache(-1);
   private volatile String closedBecause;
 
   Client(Guard guard, ConnectionContext context, Principal who) {
@@ -84,7 +106,10 @@ final class Client {
     this.remote = connection.getRemoteAddress();
     this.who = who;
     this.bridge = Internals.bridgeOf(connection.getTransport());
-    this.fragile = is(Role.BRIDGE) && !Origin.isTranslated(connection.getTransport());
+    this.context = context;
+    this.protocol = Protocol.of(connection.getTransport());
+    this.transactions = new Transactions(context);
+    this.isNetworkBridge = is(Role.BRIDGE) && protocol == Protocol.OPENWIRE;
   }
 
   static ActiveMQDestination[] members(ActiveMQDestination destination) {
@@ -105,6 +130,15 @@ final class Client {
 
   boolean isLocal() {
     return is(Role.LOCAL);
+  }
+
+  /** Whether it is a bridge that speaks STOMP, as a standalone broker's uplink does. */
+  boolean isUplink() {
+    return protocol == Protocol.STOMP && is(Role.BRIDGE);
+  }
+
+  boolean isBoundBy(Quota quota) {
+    return who != null && who.isBoundBy(quota);
   }
 
   String identity() {
@@ -139,37 +173,50 @@ final class Client {
     return !wildcards || bridge == null || Internals.forwards(bridge, single);
   }
 
-  Known known(ActiveMQDestination single) {
-    Memory current = memory;
+  Answers answers(ActiveMQDestination single) {
+    Cache current = cache;
     long generation = guard.generation();
-    if (current.generation != generation || current.known.size() >= REMEMBERED) {
-      current = new Memory(generation);
-      memory = current;
+    if (current.generation != generation || current.answers.size() >= MAX_CACHED_DESTINATIONS) {
+      current = new Cache(generation);
+      cache = current;
     }
     Client creator = single.isTemporary() ? guard.creatorOf(single) : null;
-    Known known = current.known.get(single);
-    if (known == null || known.creator != creator) {
-      known = new Known(creator);
-      current.known.put(single, known);
+    Answers answers = current.answers.get(single);
+    if (answers == null || answers.creator != creator) {
+      answers = new Answers(creator);
+      current.answers.put(single, answers);
     }
-    return known;
+    return answers;
+  }
+
+  /** The stamp of this client's messages to a destination. A temporary one has its creator's. */
+  Stamp stampFor(ActiveMQDestination single) {
+    Answers answers = answers(single);
+    if (answers.stamp == null) {
+      Client owner =
+          answers.creator != null && answers.creator.who != null ? answers.creator : this;
+      answers.stamp =
+          new Stamp(
+              guard.rules.stamp(owner.who, single.isTemporary() ? "" : single.getPhysicalName()));
+    }
+    return answers.stamp;
   }
 
   /** The core's decision, for a client that has a principal. Nothing is reported. */
   Verdict decide(Action action, ActiveMQDestination single) {
-    return decide(known(single), action, single);
+    return decide(answers(single), action, single);
   }
 
-  private Verdict decide(Known known, Action action, ActiveMQDestination single) {
-    Verdict verdict = known.verdicts[action.ordinal()];
+  private Verdict decide(Answers answers, Action action, ActiveMQDestination single) {
+    Verdict verdict = answers.verdicts[action.ordinal()];
     if (verdict == null) {
-      Principal creator = known.creator == null ? null : known.creator.who;
+      Principal creator = answers.creator == null ? null : answers.creator.who;
       verdict =
           single.isTemporary() && !single.isComposite()
               ? guard.rules.decideTemporary(
-                  who, action, single.getPhysicalName(), known.creator == this, creator)
+                  who, action, single.getPhysicalName(), answers.creator == this, creator)
               : guard.rules.decide(who, action, uri(single));
-      known.verdicts[action.ordinal()] = verdict;
+      answers.verdicts[action.ordinal()] = verdict;
     }
     return verdict;
   }
@@ -177,23 +224,23 @@ final class Client {
   /** Reports a denial of any member, and throws it unless in audit mode. */
   void require(Action action, ActiveMQDestination destination) {
     if (destination.isComposite()) {
-      // The core refuses a whole that is empty or too long. A bridge lists many advisory topics in
-      // one name.
-      if (!fragile || members(destination).length == 0) {
-        require(known(destination), action, destination);
+      // The core refuses a composite that is empty or too long. A network bridge is spared the
+      // length check, because it lists many advisory topics in one name.
+      if (!isNetworkBridge || members(destination).length == 0) {
+        require(answers(destination), action, destination);
       }
       for (ActiveMQDestination member : members(destination)) {
         require(action, member);
       }
     } else {
-      require(known(destination), action, destination);
+      require(answers(destination), action, destination);
     }
   }
 
-  void require(Known known, Action action, ActiveMQDestination single) {
+  void require(Answers answers, Action action, ActiveMQDestination single) {
     if (who == null) {
-      if (!known.reported) {
-        known.reported = true;
+      if (!answers.reported) {
+        answers.reported = true;
         String reason = "the client would not be admitted";
         guard.report.denied(
             this,
@@ -204,12 +251,13 @@ final class Client {
       }
       return;
     }
-    boolean fresh = known.verdicts[action.ordinal()] == null;
-    Verdict verdict = decide(known, action, single);
+    boolean fresh = answers.verdicts[action.ordinal()] == null;
+    Verdict verdict = decide(answers, action, single);
+    // Only an enforced denial is reported every time. Anything else is reported once.
     if (verdict.allowed
         ? fresh && guard.settings.logAllow
-        : guard.enforcing || !known.reported || fresh) {
-      known.reported = true;
+        : guard.enforcing || !answers.reported || fresh) {
+      answers.reported = true;
       enforce(verdict, action, uri(single));
     }
   }
@@ -222,7 +270,7 @@ final class Client {
 
   /** Refuses another connection's id, unless the core lets this client relay. */
   void requireOwn(String connectionId) {
-    if (!id.equals(connectionId) && !isLocal() && !fragile) {
+    if (!id.equals(connectionId) && !isLocal() && !isNetworkBridge) {
       require(Operation.USE_FOREIGN_ID, "another connection's id");
     }
   }

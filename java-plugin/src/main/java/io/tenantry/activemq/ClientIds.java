@@ -24,16 +24,16 @@ final class ClientIds {
   private final TopicRegion topics;
 
   /**
-   * Tenants' clients that go by an unscoped id, for the sake of a subscription from before the
-   * plugin.
+   * Tenants' clients whose id keeps no tenant prefix, so that they can resume a durable
+   * subscription that was made before the plugin was installed.
    */
-  private final Map<String, Client> heirs = new ConcurrentHashMap<>();
+  private final Map<String, Client> unprefixed = new ConcurrentHashMap<>();
 
   ClientIds(Broker next) {
     topics = (TopicRegion) ((RegionBroker) next.getAdaptor(RegionBroker.class)).getTopicRegion();
   }
 
-  static boolean isBridges(SubscriptionKey durable) {
+  static boolean belongsToBridge(SubscriptionKey durable) {
     return !durable.getClientId().contains("|")
         && durable.getSubscriptionName().startsWith("NC-DS_");
   }
@@ -53,16 +53,16 @@ final class ClientIds {
     if (id == null) {
       return;
     }
-    Client heir = client.isLocal() ? heirs.get(id) : null;
-    if (heir != null) {
-      heir.connection.stop();
+    Client holder = client.isLocal() ? unprefixed.get(id) : null;
+    if (holder != null) {
+      holder.connection.stop();
     }
     String scoped = client.who.scopeClientId(id);
     if (scoped.equals(id)) {
       return;
     }
-    if (inherits(client, id)) {
-      heirs.putIfAbsent(id, client);
+    if (ownsOlderDurables(client, id)) {
+      unprefixed.putIfAbsent(id, client);
       return;
     }
     info.setClientId(scoped);
@@ -74,7 +74,7 @@ final class ClientIds {
    * An offline durable subscription keeps its last consumer id, in a table that all clients share.
    * It gets a new one before another consumer, which may be any tenant's, would be mistaken for it.
    */
-  void makeRoom(ConnectionContext context, ConsumerInfo newcomer) {
+  void freeConsumerId(ConnectionContext context, ConsumerInfo newcomer) {
     Subscription holder = topics.getSubscriptions().get(newcomer.getConsumerId());
     if (holder instanceof DurableTopicSubscription) {
       DurableTopicSubscription durable = (DurableTopicSubscription) holder;
@@ -93,11 +93,11 @@ final class ClientIds {
 
   void release(Client client, String clientId) {
     if (clientId != null) {
-      heirs.remove(clientId, client);
+      unprefixed.remove(clientId, client);
     }
   }
 
-  private boolean inherits(Client client, String id) {
+  private boolean ownsOlderDurables(Client client, String id) {
     if (id.contains("|")) {
       return false;
     }
@@ -106,7 +106,7 @@ final class ClientIds {
         && durables.stream()
             .allMatch(
                 durable ->
-                    !isBridges(durable.getSubscriptionKey())
+                    !belongsToBridge(durable.getSubscriptionKey())
                         && client.decide(Action.READ, durable.getConsumerInfo().getDestination())
                             .allowed);
   }

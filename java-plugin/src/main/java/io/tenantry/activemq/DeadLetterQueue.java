@@ -8,8 +8,8 @@ import org.apache.activemq.broker.region.DestinationFilter;
 import org.apache.activemq.broker.region.Subscription;
 
 /**
- * Keeps dead letters from a wildcard that does not ask for them. It would fail on them again, and
- * they would be gone.
+ * Keeps a dead-letter queue from a wildcard consumer that does not ask for dead letters. That
+ * consumer would reject the same messages again, and the broker would then discard them.
  */
 final class DeadLetterQueue extends DestinationFilter {
   private final Guard guard;

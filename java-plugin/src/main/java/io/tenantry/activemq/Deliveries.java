@@ -2,6 +2,7 @@ package io.tenantry.activemq;
 
 import io.tenantry.Action;
 import io.tenantry.internal.Rules;
+import io.tenantry.internal.Rules.CopyKind;
 import org.apache.activemq.advisory.AdvisorySupport;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.region.Destination;
@@ -67,12 +68,40 @@ final class Deliveries implements MessageAuthorizationPolicy {
       boolean allowed =
           AdvisorySupport.isAdvisoryTopic(place)
               ? maySee(place, message.getDataStructure())
-              : client.decide(Action.READ, place).allowed && client.wouldForward(place);
-      return allowed && (next == null || next.isAllowedToConsume(context, message));
+              : client.decide(Action.READ, place).allowed
+                  && client.wouldForward(place)
+                  && belongsAt(place, message);
+      return allowed
+          && (next == null || next.isAllowedToConsume(context, message))
+          && (!client.isUplink()
+              || Uplinks.canCarry(message)
+              || !guard.uplinks.holdsBack(client, message));
     } catch (RuntimeException fault) {
       Report.LOG.debug("Tenantry withheld a message from {}", client.identity(), fault);
       return false;
     }
+  }
+
+  /** Checks the two kinds of message that reach a destination with no check on the way. */
+  private boolean belongsAt(ActiveMQDestination place, Message message) {
+    if (place.isTemporary()) {
+      // A delayed message may come due after another tenant's connection has taken the name.
+      String tenant = Stamp.tenantOf(message);
+      return tenant == null || tenant.equals(client.stampFor(place).tenant);
+    }
+    // While a queue's first consumer subscribes, ActiveMQ hands it what a virtual topic has
+    // retained.
+    ActiveMQDestination source = message.getOriginalDestination();
+    if (source == null
+        || !source.isTopic()
+        || !place.isQueue()
+        || client.subscribingThread != Thread.currentThread()) {
+      return true;
+    }
+    // A copy that the queue has stored was decided when it arrived, and has the queue's stamp.
+    String queue = place.getPhysicalName();
+    return client.stampFor(place).tenant.equals(Stamp.tenantOf(message))
+        || rules.decideCopy(source.getPhysicalName(), queue, CopyKind.VIRTUAL_TOPIC, queue).allowed;
   }
 
   private boolean maySee(ActiveMQDestination topic, DataStructure about) {

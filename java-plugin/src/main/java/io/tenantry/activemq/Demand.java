@@ -70,12 +70,16 @@ final class Demand {
         dispatch.setMessage(copy);
       }
     } else if (!bridge.decide(Action.READ, Deliveries.placeOf(message)).allowed) {
-      // It was matched while the subscription was offline, under wider rights or none.
+      // The message was matched while the subscription was offline, under wider rights or with no
+      // check.
       dispatch.setMessage(blank(message, bridge.narrowed.get(dispatch.getConsumerId())));
     }
   }
 
-  /** It seems to come from the peer, so the bridge acknowledges it and forwards nothing. */
+  /**
+   * An empty stand-in for a message. Its broker path names the peer, so the bridge acknowledges it
+   * and forwards nothing.
+   */
   private static Message blank(Message withheld, ConsumerInfo subscription) {
     Message blank = new ActiveMQMessage();
     blank.setMessageId(withheld.getMessageId());
@@ -116,7 +120,7 @@ final class Demand {
         .anyMatch(it -> DestinationFilter.parseFilter(it).matches(topic));
   }
 
-  /** A bridge passes on no demand for a browser. */
+  /** Marks a consumer as a browser, because a bridge creates no demand for one. */
   private static ConsumerInfo ignored(ConsumerInfo consumer) {
     ConsumerInfo browser = consumer.copy();
     browser.setBrowser(true);

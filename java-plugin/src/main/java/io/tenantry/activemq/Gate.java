@@ -25,14 +25,27 @@ final class Gate extends TransportFilter implements BrokerServiceAware {
   private static final String STORED_SUBSCRIPTIONS = "OFFLINE";
 
   private final Guard guard;
+  private final Transport accepted;
   private volatile boolean tookForeignId;
   private volatile boolean shut;
 
-  Gate(Transport next, Guard guard) {
-    super(next);
+  Gate(Transport accepted, Guard guard) {
+    super(guard.enforcing ? withProtocolRules(accepted, guard) : accepted);
     this.guard = guard;
-    if (guard.enforcing) {
-      Internals.decodeAmqp(next);
+    this.accepted = accepted;
+  }
+
+  private static Transport withProtocolRules(Transport accepted, Guard guard) {
+    switch (Protocol.of(accepted)) {
+      case STOMP:
+        return StompConnection.wrap(accepted, guard);
+      case MQTT:
+        return new MqttConnection(accepted);
+      case AMQP:
+        Internals.decodeAmqp(accepted);
+        return accepted;
+      default:
+        return accepted;
     }
   }
 
@@ -64,7 +77,7 @@ final class Gate extends TransportFilter implements BrokerServiceAware {
     String id = info.getConnectionId() == null ? null : info.getConnectionId().getValue();
     Client holder = guard.client(id);
     tookForeignId |= STORED_SUBSCRIPTIONS.equals(id);
-    if (holder == null || Origin.isTranslated(this)) {
+    if (holder == null || Protocol.of(this) != Protocol.OPENWIRE) {
       return;
     }
     try {
@@ -104,8 +117,8 @@ final class Gate extends TransportFilter implements BrokerServiceAware {
 
   @Override
   public void setBrokerService(BrokerService service) {
-    if (next instanceof BrokerServiceAware) {
-      ((BrokerServiceAware) next).setBrokerService(service);
+    if (accepted instanceof BrokerServiceAware) {
+      ((BrokerServiceAware) accepted).setBrokerService(service);
     }
   }
 }

@@ -36,6 +36,15 @@ final class Guard {
   /** What a local client's messages carry as their sender. */
   final String ownIdentity;
 
+  final PropertyRules properties;
+  final Uplinks uplinks;
+
+  /**
+   * The client whose checked message this thread is handling. Whatever the broker does meanwhile
+   * under that client's context is the broker's own doing, and is not checked against the client.
+   */
+  final ThreadLocal<Client> actingFor = new ThreadLocal<>();
+
   private final Principal local = Principal.local();
   private final Map<String, Client> clients = new ConcurrentHashMap<>();
   private final ScheduledExecutorService watcher =
@@ -53,6 +62,8 @@ final class Guard {
     this.enforcing = settings.mode == Mode.ENFORCE;
     this.node = node;
     this.rules = new Rules(settings, node);
+    this.properties = new PropertyRules(rules);
+    this.uplinks = new Uplinks(rules);
     this.report = report;
     this.ownIdentity = node == null ? local.identity : node.call(Native::nodeIdentity);
   }
@@ -97,7 +108,7 @@ final class Guard {
         : null;
   }
 
-  /** Who the client at the other end of a socket is. A certificate always wins. */
+  /** Who the client at the other end of a socket is. A certificate outranks a user name. */
   Principal identify(X509Certificate[] chain, String user, String password) {
     return chain != null && chain.length > 0
         ? rules.admit(chain)
@@ -133,13 +144,15 @@ final class Guard {
   void refuse(ConnectionContext context, ConnectionInfo info, RuntimeException refusal) {
     report.refused(chainOf(info), context.getConnection().getRemoteAddress(), refusal.getMessage());
     if (enforcing) {
-      throw new SecurityException("Tenantry refused the connection: " + refusal.getMessage());
+      throw new SecurityException(
+          "Tenantry refused the connection: " + refusal.getMessage(), refusal);
     }
   }
 
   void register(Client client) {
     clients.put(client.id, client);
-    // The watcher may have passed between the admission and now.
+    // The certificate may have been revoked since the admission, when the watcher did not yet know
+    // the client.
     recheck(client);
   }
 

@@ -1,9 +1,9 @@
 package io.tenantry.activemq;
 
+import io.tenantry.internal.Names;
 import io.tenantry.internal.Rules;
 import org.apache.activemq.DestinationDoesNotExistException;
 import org.apache.activemq.broker.Broker;
-import org.apache.activemq.command.ActiveMQMessage;
 import org.apache.activemq.command.ActiveMQQueue;
 import org.apache.activemq.command.Message;
 import org.apache.activemq.command.MessageAck;
@@ -15,7 +15,11 @@ import org.apache.activemq.util.BrokerSupport;
  * refused.
  */
 final class HandBack {
-  /** The one refusal that a bridge survives is of a destination whose name starts with "temp-". */
+  /**
+   * The only error that leaves a network bridge up is a missing destination whose name starts with
+   * "temp-". OpenWire carries just the class and the message of an exception, so this prefix is how
+   * brokers of every release recognise a hand-back. It must never change.
+   */
   private static final String MARK = "temp-refusal by Tenantry: ";
 
   private HandBack() {}
@@ -29,7 +33,10 @@ final class HandBack {
     return cause instanceof DestinationDoesNotExistException && cause.getMessage().startsWith(MARK);
   }
 
-  /** As the bridge writes it, the rejection covers all that is in flight before the message too. */
+  /**
+   * Limits a bridge's poison acknowledgement to one message. It would cover all earlier ones in
+   * flight.
+   */
   static void narrow(MessageAck rejection) {
     rejection.setFirstMessageId(rejection.getLastMessageId());
   }
@@ -39,20 +46,19 @@ final class HandBack {
    * would discard one that has been a dead letter before.
    */
   static boolean keep(Broker broker, Rules rules, Message refused, Throwable cause) {
-    String place = Deliveries.placeOf(refused).getPhysicalName();
-    if (!refused.isPersistent() || rules.deadLetterQueue(place) == null) {
+    String queue = rules.handBackQueue(Deliveries.placeOf(refused).getPhysicalName());
+    if (!refused.isPersistent() || queue == null) {
       return false;
     }
     try {
       Message copy = refused.copy();
       copy.setExpiration(0);
       copy.setProperty(
-          ActiveMQMessage.DLQ_DELIVERY_FAILURE_CAUSE_PROPERTY,
-          cause.getMessage().substring(MARK.length()));
+          Names.CORE.failureCauseProperty, cause.getMessage().substring(MARK.length()));
       BrokerSupport.resendNoCopy(
-          BrokerSupport.getConnectionContext(broker).copy(),
+          BrokerSupport.getConnectionContext(broker.getRoot()).copy(),
           copy,
-          new ActiveMQQueue(place + ".DLQ"));
+          new ActiveMQQueue(queue));
       return true;
     } catch (Exception failure) {
       // The bridge fails, and the message stays where it is.

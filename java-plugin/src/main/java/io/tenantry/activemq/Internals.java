@@ -3,9 +3,16 @@ package io.tenantry.activemq;
 import java.lang.reflect.Field;
 import java.lang.reflect.Method;
 import java.util.List;
+import java.util.Map;
+import org.apache.activemq.DestinationDoesNotExistException;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.TransportConnector;
+import org.apache.activemq.broker.region.Destination;
+import org.apache.activemq.broker.region.Topic;
+import org.apache.activemq.broker.region.policy.RetainedMessageSubscriptionRecoveryPolicy;
 import org.apache.activemq.command.ActiveMQDestination;
+import org.apache.activemq.command.Message;
+import org.apache.activemq.command.TransactionId;
 import org.apache.activemq.network.DemandForwardingBridgeSupport;
 import org.apache.activemq.transport.Transport;
 import org.apache.activemq.transport.TransportFilter;
@@ -36,14 +43,66 @@ final class Internals {
 
   /** The MQTT adapter restores sessions and numbers packets by its own copy of the client id. */
   static void setMqttClientId(Transport transport, String id) {
+    setInMqttAdapter(transport, "clientId", id);
+  }
+
+  /**
+   * By default the MQTT adapter acknowledges a message to a topic that starts with "$" and drops
+   * it, so the plugin would have no chance to refuse it.
+   */
+  static void passMqttDollarTopics(Transport transport) {
+    setInMqttAdapter(transport, "publishDollarTopics", true);
+  }
+
+  private static void setInMqttAdapter(Transport transport, String name, Object value) {
     for (Class<?> type = transport.getClass(); type != null; type = type.getSuperclass()) {
       if (List.of("MQTTTransportFilter", "AbstractMQTTSocket").contains(type.getSimpleName())) {
         Object converter = get(type, transport, "protocolConverter");
-        set(converter.getClass(), converter, "clientId", id);
+        set(converter.getClass(), converter, name, value);
       }
     }
     if (transport instanceof TransportFilter) {
-      setMqttClientId(((TransportFilter) transport).getNext(), id);
+      setInMqttAdapter(((TransportFilter) transport).getNext(), name, value);
+    }
+  }
+
+  /** Puts a filter between another filter and its socket, before either has started. */
+  static void insertBelow(TransportFilter upper, TransportFilter inserted) {
+    set(TransportFilter.class, upper, "next", inserted);
+    inserted.setTransportListener(upper);
+  }
+
+  /** The id of the open transaction that a STOMP client calls {@code name}, or null. */
+  static TransactionId stompTransaction(TransportFilter adapter, String name) {
+    Object converter = get(adapter.getClass(), adapter, "protocolConverter");
+    return (TransactionId)
+        ((Map<?, ?>) get(converter.getClass(), converter, "transactions")).get(name);
+  }
+
+  /** The message that a topic retains for later subscribers, or null. */
+  static Message retainedBy(Destination destination) {
+    Object policy =
+        destination instanceof Topic ? ((Topic) destination).getSubscriptionRecoveryPolicy() : null;
+    return policy instanceof RetainedMessageSubscriptionRecoveryPolicy
+        ? (Message) get(RetainedMessageSubscriptionRecoveryPolicy.class, policy, "retainedMessage")
+        : null;
+  }
+
+  /**
+   * JMS's own exception for a failed commit, from whichever of javax.jms and jakarta.jms the broker
+   * uses.
+   */
+  static Exception transactionRolledBack(String message, Exception cause) {
+    Class<?> jms = DestinationDoesNotExistException.class.getSuperclass();
+    try {
+      Class<?> type =
+          Class.forName(
+              jms.getPackageName() + ".TransactionRolledBackException", true, jms.getClassLoader());
+      Exception rolledBack = (Exception) type.getConstructor(String.class).newInstance(message);
+      rolledBack.initCause(cause);
+      return rolledBack;
+    } catch (ReflectiveOperationException error) {
+      throw unsupported(error);
     }
   }
 
@@ -53,9 +112,7 @@ final class Internals {
    */
   static void decodeAmqp(Transport transport) {
     Object format = transport.getWireFormat();
-    if (format != null && format.getClass().getSimpleName().equals("AmqpWireFormat")) {
-      set(format.getClass(), format, "transformer", "jms");
-    }
+    set(format.getClass(), format, "transformer", "jms");
   }
 
   /** The bridge that an in-process connection is a half of, or null. */
@@ -84,7 +141,7 @@ final class Internals {
     }
   }
 
-  /** Null while the connector is stopped, where its own getter would bind the port. */
+  /** A connector's server, or null while it is stopped. Its own getter would then bind the port. */
   static TransportServer serverOf(TransportConnector connector) {
     return (TransportServer) get(TransportConnector.class, connector, "server");
   }

@@ -32,17 +32,4 @@ enum Origin {
   static Transport transport(Connection connection) {
     return ((TransportConnection) connection).getTransport();
   }
-
-  /**
-   * Whether the broker's own STOMP, MQTT or AMQP adapter writes this transport's commands, and so
-   * picks its ids.
-   */
-  static boolean isTranslated(Transport transport) {
-    Object format = transport.getWireFormat();
-    return format != null
-        && format
-            .getClass()
-            .getName()
-            .matches("org\\.apache\\.activemq\\.transport\\.(stomp|mqtt|amqp)\\..*");
-  }
 }

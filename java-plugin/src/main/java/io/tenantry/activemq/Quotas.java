@@ -1,94 +1,123 @@
 package io.tenantry.activemq;
 
 import io.tenantry.Action;
+import io.tenantry.internal.Limit;
+import io.tenantry.internal.Names;
+import io.tenantry.internal.Principal.Quota;
 import io.tenantry.internal.Principal.Role;
 import io.tenantry.internal.Settings;
 import java.io.IOException;
-import java.io.UncheckedIOException;
 import java.util.HashSet;
 import java.util.Map;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 import org.apache.activemq.advisory.AdvisorySupport;
+import org.apache.activemq.broker.Broker;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.region.Destination;
-import org.apache.activemq.broker.region.DestinationStatistics;
+import org.apache.activemq.broker.region.policy.RetainedMessageSubscriptionRecoveryPolicy;
 import org.apache.activemq.command.ActiveMQDestination;
+import org.apache.activemq.command.ActiveMQQueue;
 import org.apache.activemq.command.ConsumerInfo;
 import org.apache.activemq.command.Message;
+import org.apache.activemq.command.TransactionId;
 import org.apache.activemq.util.SubscriptionKey;
 
-/**
- * Counts what each tenant uses, and refuses what is past a limit. Superusers and local clients are
- * never refused.
- */
+/** Counts what each tenant uses, and refuses what is past a limit to the clients that it binds. */
 final class Quotas {
+  static final ActiveMQQueue QUARANTINE = new ActiveMQQueue(Names.CORE.quarantineQueue);
   private static final long SECOND = 1_000_000_000;
-  private static final long MEASURE_INTERVAL = SECOND / 20;
+  private static final Runnable NOTHING = () -> {};
 
-  /** One tenant's use. It is its own lock, and nothing of the broker's is locked under it. */
+  /**
+   * One tenant's use. It is its own lock, and takes none of the broker's locks while it holds that
+   * one.
+   */
   static final class Usage {
     final Set<Client> connections = new HashSet<>();
 
     /** Consumer ids, and the keys of durable subscriptions, which count while offline too. */
     final Set<Object> subscriptions = new HashSet<>();
 
+    /** The names of its destinations, and of those that are about to be created. */
     final Set<ActiveMQDestination> names = new HashSet<>();
+
     final Map<ActiveMQDestination, Destination> destinations = new ConcurrentHashMap<>();
-
-    /**
-     * What was last measured, plus what has been admitted since. The first message has it measured.
-     */
-    long bytes = Long.MAX_VALUE / 2;
-
-    long measuredAt;
-    boolean wasFull;
+    final StoredBytes bytes = new StoredBytes(destinations.values());
 
     /** When the messages admitted so far would have been sent at the full rate. */
     double spentUntil = System.nanoTime() - SECOND;
   }
 
+  /**
+   * The cause of a refusal at a limit. The refusal itself is a plain SecurityException, because an
+   * OpenWire client must have the class of the exception that it is sent.
+   */
+  private static final class OverLimit extends Exception {
+    private static final long serialVersionUID = 1L;
+
+    /** Whether a bridge should give up on the message, rather than offer it again later. */
+    final boolean permanent;
+
+    OverLimit(Limit limit, boolean permanent) {
+      super(limit.refusal, null, false, false);
+      this.permanent = permanent;
+    }
+  }
+
+  private final Broker broker;
   private final Guard guard;
   private final Settings limits;
   private final ClientIds clientIds;
+  private final Schedule schedule;
   private final Map<String, Usage> tenants = new ConcurrentHashMap<>();
   private final Map<ActiveMQDestination, Usage> owners = new ConcurrentHashMap<>();
+  private final Usage quarantine = new Usage();
 
-  /** For the destinations of no tenant. It is never charged. */
+  /** Stands for the owner of the destinations that belong to no tenant. It is never charged. */
   private final Usage nobody = new Usage();
 
-  Quotas(Guard guard, ClientIds clientIds) {
+  Quotas(Broker broker, Guard guard, ClientIds clientIds) {
+    this.broker = broker;
     this.guard = guard;
     this.limits = guard.settings;
     this.clientIds = clientIds;
+    this.schedule = new Schedule(broker.getBrokerService());
   }
 
-  /** Counts what the store held. */
+  static boolean isOverLimit(Exception refusal) {
+    return refusal.getCause() instanceof OverLimit;
+  }
+
+  /** Whether the cause of a refusal says that waiting would not help a bridge's message. */
+  static boolean canNeverPass(Throwable cause) {
+    return cause instanceof OverLimit && ((OverLimit) cause).permanent;
+  }
+
+  /** Counts the durable subscriptions that the broker has found in its store. */
   void start() {
     clientIds
         .durables()
         .forEach(
             (key, durable) -> {
               Usage usage = ownerOf(Client.members(durable.getConsumerInfo().getDestination())[0]);
-              if (usage != nobody && !ClientIds.isBridges(key)) {
-                synchronized (usage) {
-                  usage.subscriptions.add(key);
-                }
+              if (usage != nobody && !ClientIds.belongsToBridge(key)) {
+                add(usage, usage.subscriptions, key, Long.MAX_VALUE);
               }
             });
   }
 
   void admitConnection(Client client) {
-    if (limits.maxConnections > 0 && client.is(Role.TENANT)) {
+    if (limits.connections != null && client.isBoundBy(Quota.CONNECTIONS)) {
       Usage usage = usage(client);
-      if (!add(usage, usage.connections, client, limits.maxConnections)) {
-        refuse(client, Action.WRITE, null, "tenant_max_connections", limits.maxConnections);
+      if (!add(usage, usage.connections, client, limits.connections.maximum)) {
+        refuse(client, Action.WRITE, null, limits.connections);
       }
     }
   }
 
   void releaseConnection(Client client) {
-    if (limits.maxConnections > 0 && client.is(Role.TENANT)) {
+    if (limits.connections != null && client.isBoundBy(Quota.CONNECTIONS)) {
       Usage usage = usage(client);
       synchronized (usage) {
         usage.connections.remove(client);
@@ -97,44 +126,43 @@ final class Quotas {
   }
 
   void admitConsumer(Client client, ConnectionContext context, ConsumerInfo info) {
-    if (!client.is(Role.TENANT)) {
+    if (!client.isBoundBy(Quota.SUBSCRIPTIONS)) {
       return;
     }
     ActiveMQDestination wanted = info.getDestination();
-    // Subscribing creates the topic, and the broker's own advisory topics are not counted
-    // elsewhere.
+    // Subscribing to an advisory topic creates it, and no other path counts advisory topics.
     if (AdvisorySupport.isAdvisoryTopic(wanted)
         && !wanted.isComposite()
         && !wanted.isPattern()
         && Deliveries.subjectOf(wanted) != null) {
-      reserve(client, usage(client), wanted);
+      claimName(client, usage(client), wanted);
     }
-    // The JMS client opens this one by itself, in a session of its own.
+    // The JMS client opens this consumer by itself on every connection, so it is not counted.
     boolean implicit =
         wanted.equals(AdvisorySupport.TEMP_DESTINATION_COMPOSITE_ADVISORY_TOPIC)
             && info.getConsumerId().getSessionId() == -1
             && info.getConsumerId().getValue() == 1
             && !info.isDurable();
-    if (limits.maxSubscriptions > 0 && !implicit) {
+    if (limits.subscriptions != null && !implicit) {
       Usage usage = usage(client);
       Object key =
           info.isDurable()
               ? new SubscriptionKey(context.getClientId(), info.getSubscriptionName())
               : info.getConsumerId();
-      if (!add(usage, usage.subscriptions, key, limits.maxSubscriptions)) {
+      if (!add(usage, usage.subscriptions, key, limits.subscriptions.maximum)) {
         synchronized (usage) {
           usage.subscriptions.removeIf(
               it -> it instanceof SubscriptionKey && !clientIds.durables().containsKey(it));
         }
-        if (!add(usage, usage.subscriptions, key, limits.maxSubscriptions)) {
-          refuse(client, Action.READ, wanted, "tenant_max_subscriptions", limits.maxSubscriptions);
+        if (!add(usage, usage.subscriptions, key, limits.subscriptions.maximum)) {
+          refuse(client, Action.READ, wanted, limits.subscriptions);
         }
       }
     }
   }
 
   void releaseConsumer(Client client, ConsumerInfo info) {
-    if (limits.maxSubscriptions > 0 && client.is(Role.TENANT)) {
+    if (limits.subscriptions != null && client.isBoundBy(Quota.SUBSCRIPTIONS)) {
       Usage usage = usage(client);
       synchronized (usage) {
         usage.subscriptions.remove(info.getConsumerId());
@@ -143,43 +171,122 @@ final class Quotas {
   }
 
   /**
-   * Called before a client's command creates a destination. A bridge's demand may always create
-   * one.
+   * Called before a command other than a send creates a destination. A bridge is not refused here,
+   * since its demand adds no message and a refusal would close it.
    */
   void admitDestination(Client client, ActiveMQDestination single) {
-    if (limits.maxDestinations > 0 && client.is(Role.TENANT)) {
-      reserve(client, usage(client, single), single);
+    if (limits.destinations != null && !client.is(Role.BRIDGE)) {
+      claimName(client, usage(client, single), single);
     }
   }
 
-  void admitMessage(Client client, Message message) {
-    boolean tenant = client.is(Role.TENANT);
-    if (limits.maxRate + limits.maxBytes + limits.maxDestinations == 0
-        || !tenant && !client.is(Role.BRIDGE)) {
+  void admitMessage(Client client, Message message) throws IOException {
+    if (limits.rate == null && limits.bytes == null && limits.destinations == null) {
       return;
     }
     for (ActiveMQDestination member : Client.members(message.getDestination())) {
       Usage usage = usage(client, member);
-
-      // The rate is charged where a message enters the mesh.
-      if (tenant && limits.maxRate > 0 && !spend(usage == nobody ? usage(client) : usage)) {
-        refuse(client, Action.WRITE, member, "tenant_max_rate", limits.maxRate);
+      if (limits.rate != null
+          && client.isBoundBy(Quota.RATE)
+          && !spend(usage == nobody ? usage(client) : usage)) {
+        refuse(client, Action.WRITE, member, limits.rate);
       }
-      if (usage != nobody && limits.maxBytes > 0 && !hold(usage, message.getSize())) {
-        refuse(client, Action.WRITE, member, "tenant_max_bytes", limits.maxBytes);
+      if (countsBytes(usage)) {
+        long size = bytesFor(message, member, schedule.delayMillis(message));
+        charge(clearsRetained(usage, member, message) ? null : client, usage, member, size);
       }
       if (!member.isTemporary()) {
-        reserve(client, usage, member);
+        claimName(client, usage, member);
       }
     }
   }
 
+  /**
+   * A scheduled message is charged for its virtual topic's copies now, since they cannot be refused
+   * later.
+   */
+  private long bytesFor(Message message, ActiveMQDestination single, long delayMillis) {
+    String queues =
+        delayMillis > 0 && single.isTopic()
+            ? guard.rules.virtualTopicQueues(single.getPhysicalName())
+            : null;
+    int copies = queues == null ? 0 : broker.getDestinations(new ActiveMQQueue(queues)).size();
+    return (1L + copies) * message.getSize();
+  }
+
+  /** A tenant at its limit may still send the empty message that frees a retained one. */
+  private static boolean clearsRetained(Usage usage, ActiveMQDestination single, Message message)
+      throws IOException {
+    return single.isTopic()
+        && message.getContent() != null
+        && message.getContent().getLength() == 0
+        && Boolean.TRUE.equals(
+            message.getProperty(RetainedMessageSubscriptionRecoveryPolicy.RETAIN_PROPERTY))
+        && Internals.retainedBy(usage.destinations.get(single)) != null;
+  }
+
+  /**
+   * What to run once the broker has accepted a message, so that it counts while it waits in a
+   * transaction or in the scheduler, where no destination holds it.
+   */
+  Runnable reservationFor(Client client, Message message) throws IOException {
+    if (limits.bytes == null) {
+      return NOTHING;
+    }
+    ActiveMQDestination single = message.getDestination();
+    TransactionId transaction = message.getTransactionId();
+    long delay = schedule.delayMillis(message);
+    // A topic counts uncommitted messages as its own memory.
+    if (delay == 0 && (transaction == null || single.isTopic())) {
+      return NOTHING;
+    }
+    Usage usage = usage(client, single);
+    long size = bytesFor(message, single, delay);
+    return () -> {
+      if (usage != nobody
+          && !client.transactions.reserve(transaction, usage.bytes, size, delay)
+          && delay > 0) {
+        usage.bytes.reserveFor(size, delay);
+      }
+    };
+  }
+
+  boolean countsBytes(Usage usage) {
+    return limits.bytes != null && usage != nobody;
+  }
+
+  /** Counts bytes against a tenant. The client is null if nobody could be told of a refusal. */
+  void charge(Client client, Usage usage, ActiveMQDestination sentTo, long size) {
+    if (!countsBytes(usage)) {
+      return;
+    }
+    if (client == null || !client.isBoundBy(Quota.BYTES)) {
+      usage.bytes.add(size);
+    } else if (!usage.bytes.tryAdd(size, limits.bytes.maximum)) {
+      refuse(
+          client,
+          Action.WRITE,
+          sentTo,
+          limits.bytes,
+          client.is(Role.BRIDGE) && size > limits.bytes.maximum);
+    }
+  }
+
+  void admitToQuarantine(Client bridge, Message message) {
+    if (!quarantine.bytes.tryAdd(message.getSize(), limits.quarantine.maximum)) {
+      refuse(bridge, Action.WRITE, QUARANTINE, limits.quarantine, true);
+    }
+  }
+
+  /** The destination is the broker's own queue or topic, with no filter around it. */
   void created(Destination destination) {
     ActiveMQDestination name = destination.getActiveMQDestination();
-    Usage usage =
-        limits.maxDestinations + limits.maxBytes == 0
-            ? nobody
-            : owners.getOrDefault(name, ownerOf(name));
+    Usage usage = nobody;
+    if (name.equals(QUARANTINE)) {
+      usage = quarantine;
+    } else if (limits.destinations != null || limits.bytes != null) {
+      usage = owners.getOrDefault(name, ownerOf(name));
+    }
     if (usage != nobody) {
       add(usage, usage.names, name, Long.MAX_VALUE);
       usage.destinations.put(name, destination);
@@ -197,19 +304,24 @@ final class Quotas {
     }
   }
 
-  private void reserve(Client client, Usage usage, ActiveMQDestination name) {
-    if (limits.maxDestinations == 0 || usage == nobody || owners.containsKey(name)) {
+  /** Counts a destination that the client's command is about to create, unless it exists. */
+  private void claimName(Client client, Usage usage, ActiveMQDestination name) {
+    if (limits.destinations == null
+        || usage == nobody
+        || !client.isBoundBy(Quota.DESTINATIONS)
+        || owners.containsKey(name)) {
       return;
     }
-    if (add(usage, usage.names, name, limits.maxDestinations)
-        || dropUnused(usage) && add(usage, usage.names, name, limits.maxDestinations)) {
+    long maximum = limits.destinations.maximum;
+    if (add(usage, usage.names, name, maximum)
+        || dropUnused(usage) && add(usage, usage.names, name, maximum)) {
       owners.put(name, usage);
     } else {
-      refuse(client, Action.WRITE, name, "tenant_max_destinations", limits.maxDestinations);
+      refuse(client, Action.WRITE, name, limits.destinations);
     }
   }
 
-  /** Frees the names that were reserved for a command that then failed. */
+  /** Frees the names that were claimed for a command that then failed. */
   private boolean dropUnused(Usage usage) {
     synchronized (usage) {
       return usage.names.size() > usage.destinations.size()
@@ -224,11 +336,12 @@ final class Quotas {
     }
   }
 
-  /** Allows a burst of one second's worth. */
+  /** Counts one message against the rate, which allows a burst of one second's worth. */
   private boolean spend(Usage usage) {
     long now = System.nanoTime();
     synchronized (usage) {
-      double until = Math.max(usage.spentUntil, now - SECOND) + (double) SECOND / limits.maxRate;
+      double until =
+          Math.max(usage.spentUntil, now - SECOND) + (double) SECOND / limits.rate.maximum;
       if (until > now + 1) {
         return false;
       }
@@ -237,61 +350,21 @@ final class Quotas {
     }
   }
 
-  /** Measures only when the running total says that the limit is reached, and then not often. */
-  private boolean hold(Usage usage, int size) {
-    long now = System.nanoTime();
-    long before;
-    synchronized (usage) {
-      if (usage.bytes + size <= limits.maxBytes) {
-        usage.bytes += size;
-        return true;
-      }
-      if (now - usage.measuredAt < MEASURE_INTERVAL && usage.wasFull) {
-        return false;
-      }
-      before = usage.bytes;
-    }
-    long held = usage.destinations.values().stream().mapToLong(Quotas::held).sum();
-    synchronized (usage) {
-      usage.bytes = held + Math.max(0, usage.bytes - before);
-      usage.measuredAt = now;
-      usage.wasFull = usage.bytes + size > limits.maxBytes;
-      usage.bytes += usage.wasFull ? 0 : size;
-      return !usage.wasFull;
-    }
-  }
-
-  /**
-   * The largest of three views, since a backlog may be in memory, in the store or spooled to disk.
-   */
-  private static long held(Destination destination) {
-    DestinationStatistics statistics = destination.getDestinationStatistics();
-    long queued =
-        destination.getActiveMQDestination().isQueue()
-            ? (long)
-                (statistics.getMessages().getCount() * statistics.getMessageSize().getAverageSize())
-            : 0;
-    try {
-      long stored =
-          destination.getMessageStore() == null
-              ? 0
-              : destination.getMessageStore().getMessageSize();
-      return Math.max(destination.getMemoryUsage().getUsage(), Math.max(queued, stored));
-    } catch (IOException unreadable) {
-      throw new UncheckedIOException(unreadable);
-    }
+  /** The tenant is null for a destination that has no owner. */
+  Usage usageOfTenant(String tenant) {
+    return tenant == null ? nobody : tenants.computeIfAbsent(tenant, unused -> new Usage());
   }
 
   private Usage usage(Client client) {
-    return tenants.computeIfAbsent(client.who.tenant(), unused -> new Usage());
+    return usageOfTenant(client.who.tenant);
   }
 
   private Usage usage(Client client, ActiveMQDestination single) {
-    Client.Known known = client.known(single);
-    if (known.usage == null) {
-      known.usage = ownerOf(single);
+    Client.Answers answers = client.answers(single);
+    if (answers.usage == null) {
+      answers.usage = ownerOf(single);
     }
-    return known.usage;
+    return answers.usage;
   }
 
   private Usage ownerOf(ActiveMQDestination single) {
@@ -299,17 +372,20 @@ final class Quotas {
       Client creator = guard.creatorOf(single);
       return creator != null && creator.is(Role.TENANT) ? usage(creator) : nobody;
     }
-    String tenant = guard.rules.owner(single.getPhysicalName());
-    return tenant == null ? nobody : tenants.computeIfAbsent(tenant, unused -> new Usage());
+    return usageOfTenant(guard.rules.owner(single.getPhysicalName()));
+  }
+
+  private void refuse(Client client, Action action, ActiveMQDestination what, Limit limit) {
+    refuse(client, action, what, limit, false);
   }
 
   private void refuse(
-      Client client, Action action, ActiveMQDestination what, String setting, long limit) {
-    String reason = "the tenant is at its limit, " + setting + "=" + limit;
-    String line = "LIMIT for " + client.identity() + " : " + reason;
-    guard.report.denied(client, action, what == null ? null : Client.uri(what), reason, line);
+      Client client, Action action, ActiveMQDestination what, Limit limit, boolean permanent) {
+    String line = "LIMIT for " + client.identity() + " : " + limit.refusal;
+    guard.report.denied(
+        client, action, what == null ? null : Client.uri(what), limit.refusal, line);
     if (guard.enforcing) {
-      throw new SecurityException(line);
+      throw new SecurityException(line, new OverLimit(limit, permanent));
     }
   }
 }

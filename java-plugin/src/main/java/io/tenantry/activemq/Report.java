@@ -107,6 +107,17 @@ final class Report {
     }
   }
 
+  /**
+   * The broker may not copy messages to a destination. No client is at fault, so it names itself.
+   */
+  void deniedCopy(String broker, String target, Verdict verdict) {
+    denials.increment();
+    if (record(
+        auditOnly ? "would_deny" : "denied", null, broker, null, "WRITE", target, verdict.reason)) {
+      LOG.warn("{}{}", prefix(), verdict.line);
+    }
+  }
+
   void flush() {
     audit.run(Native::auditFlush);
   }
@@ -119,7 +130,15 @@ final class Report {
     return auditOnly ? "(audit mode) " : "";
   }
 
-  private boolean record(String kind, byte[] leaf, String... fields) {
-    return audit.call(log -> Native.auditRecord(log, kind, leaf, fields));
+  private boolean record(
+      String kind,
+      byte[] leaf,
+      String identity,
+      String remote,
+      String action,
+      String destination,
+      String reason) {
+    return audit.call(
+        log -> Native.auditRecord(log, kind, leaf, identity, remote, action, destination, reason));
   }
 }

@@ -1,8 +1,12 @@
 package io.tenantry.activemq;
 
+import io.tenantry.internal.Names;
 import java.io.DataOutputStream;
 import java.io.IOException;
+import java.io.UncheckedIOException;
+import java.util.List;
 import java.util.Map;
+import java.util.Objects;
 import org.apache.activemq.command.Message;
 import org.apache.activemq.util.ByteArrayOutputStream;
 import org.apache.activemq.util.ByteSequence;
@@ -10,54 +14,70 @@ import org.apache.activemq.util.MarshallingSupport;
 
 /** The tenant of a message's destination, ready to be written on messages. */
 final class Stamp {
-  static final String TENANT = "cresco_tenant";
-
-  /** The sender, in a STOMP bridge's message, since ActiveMQ drops a JMSXUserID header. */
-  static final String RELAYED_USER = "tenantry_user";
-
-  private static final String RELAYED_PATH = "tenantry_path";
-
-  /**
-   * With it, an AMQP receiver would get the body as a whole message, with stamps of the sender's
-   * choice.
-   */
-  private static final String RAW_AMQP = "JMS_AMQP_NATIVE";
-
-  private static final String USER = "JMSXUserID";
+  private static final String PROPERTY = Names.CORE.tenantProperty;
 
   final String tenant;
 
-  /** The encoded properties of a message that had none. */
-  private final byte[] alone;
+  /** The encoded properties of a message that has no other property. */
+  private final byte[] encodedAlone;
 
-  Stamp(String tenant) throws IOException {
+  Stamp(String tenant) {
     this.tenant = tenant;
     ByteArrayOutputStream bytes = new ByteArrayOutputStream();
-    MarshallingSupport.marshalPrimitiveMap(
-        Map.<String, Object>of(TENANT, tenant), new DataOutputStream(bytes));
-    this.alone = bytes.toByteArray();
+    try {
+      MarshallingSupport.marshalPrimitiveMap(
+          Map.<String, Object>of(PROPERTY, tenant), new DataOutputStream(bytes));
+    } catch (IOException impossible) {
+      throw new UncheckedIOException(impossible);
+    }
+    this.encodedAlone = bytes.toByteArray();
   }
 
-  /** Stamps a client's message, over whatever it said. */
-  void apply(Message message, String sender) throws IOException {
+  /** The tenant that a message is stamped with, or null. */
+  static String tenantOf(Message message) {
+    try {
+      return Objects.toString(message.getProperty(PROPERTY), null);
+    } catch (IOException unreadable) {
+      throw new UncheckedIOException(unreadable);
+    }
+  }
+
+  /** Stamps a client's message, and removes every property that only brokers write. */
+  void apply(Message message, String sender, PropertyRules rules) throws IOException {
     message.setUserID(sender);
     if (message.getMarshalledProperties() == null && message.getProperties().isEmpty()) {
-      // With both forms at hand, the broker neither decodes nor encodes them.
-      message.setProperty(TENANT, tenant);
-      message.setMarshalledProperties(new ByteSequence(alone));
+      // With both forms at hand, the broker neither decodes nor encodes the properties.
+      message.setProperty(PROPERTY, tenant);
+      message.setMarshalledProperties(new ByteSequence(encodedAlone));
       return;
     }
-    message.removeProperty(USER);
-    message.removeProperty(RELAYED_USER);
-    message.removeProperty(RELAYED_PATH);
-    message.removeProperty(RAW_AMQP);
-    message.setProperty(TENANT, tenant);
+    replace(message, rules.namesWhere(message, rule -> rule.reserved));
   }
 
-  /** Stamps a message from a broker that does not stamp, and so vouches for no sender. */
-  void adopt(Message message) throws IOException {
-    message.setUserID(null);
-    message.removeProperty(USER);
-    message.setProperty(TENANT, tenant);
+  /** Stamps a bridge's message, which keeps some of what the broker before it wrote. */
+  void applyToRelayed(Message message, String sender, PropertyRules rules) throws IOException {
+    message.setUserID(sender);
+    List<String> reserved =
+        rules.namesWhere(message, rule -> rule.reserved && !rule.crossesBridges);
+    // The usual message has the right stamp and nothing to remove, and need not be encoded again.
+    if (reserved.size() != 1 || !tenant.equals(tenantOf(message))) {
+      replace(message, reserved);
+    }
+  }
+
+  /** Stamps a copy that the broker has made, and leaves its sender and other properties alone. */
+  void applyToCopy(Message copy) throws IOException {
+    if (!tenant.equals(tenantOf(copy))) {
+      replace(copy, List.of());
+    }
+  }
+
+  private void replace(Message message, List<String> removed) throws IOException {
+    // A message works out its size once, and leaves out properties that are not encoded just then.
+    message.getSize();
+    for (String name : removed) {
+      message.removeProperty(name);
+    }
+    message.setProperty(PROPERTY, tenant);
   }
 }

@@ -25,6 +25,7 @@ import org.apache.activemq.broker.BrokerService;
 public final class TenantryPlugin implements BrokerPlugin {
   private final Map<String, String> properties = new TreeMap<>();
   private final Map<String, String> nodeOptions = new TreeMap<>();
+  private final Standby standby = new Standby();
   private String identityDir;
   private String auditLog;
 
@@ -38,12 +39,13 @@ public final class TenantryPlugin implements BrokerPlugin {
         Arrays.asList(service.getPlugins() == null ? new BrokerPlugin[0] : service.getPlugins());
     int position = plugins.indexOf(this);
     if (position >= 0 && position < plugins.size() - 1) {
-      // The last plugin sees each command first. The broker is walking this array, and will come
-      // back to us.
+      // The last plugin sees each command first. The broker is iterating over this array, so it
+      // will reach this plugin again at the end.
       Collections.rotate(plugins.subList(position, plugins.size()), -1);
       return plugins.get(position).installPlugin(next);
     }
 
+    standby.stop();
     Settings settings = settings();
     settings.warnings.forEach(warning -> Report.LOG.warn("Tenantry: {}", warning));
     if (settings.mode == Mode.OFF) {
@@ -52,7 +54,7 @@ public final class TenantryPlugin implements BrokerPlugin {
     Native.logTo(Report::fromNode);
     Report report = new Report(settings, auditFile(service));
     Handle node = identityDir == null ? null : Handle.node(identityDir, nodeOptions);
-    return new TenantBroker(next, new Guard(settings, node, report));
+    return TenantBroker.install(next, new Guard(settings, node, report));
   }
 
   private Settings settings() {
@@ -63,7 +65,15 @@ public final class TenantryPlugin implements BrokerPlugin {
         given.put(name, System.getProperty(name));
       }
     }
-    return new Settings(given);
+    return Settings.of(given);
+  }
+
+  private void renewWhileWaiting() {
+    String setting = "broker_security_enabled";
+    standby.restart(
+        identityDir,
+        new TreeMap<>(nodeOptions),
+        System.getProperty(setting, properties.get(setting)));
   }
 
   private String auditFile(BrokerService service) throws IOException {
@@ -77,16 +87,19 @@ public final class TenantryPlugin implements BrokerPlugin {
   /** The broker's identity directory. */
   public void setIdentityDir(String directory) {
     identityDir = directory;
+    renewWhileWaiting();
   }
 
   /** A file with a join token, read only if the identity directory is not enrolled yet. */
   public void setTokenFile(String file) {
     nodeOptions.put("token_file", file);
+    renewWhileWaiting();
   }
 
   /** The name to enrol under, unless the token fixes it. */
   public void setAgent(String name) {
     nodeOptions.put("agent", name);
+    renewWhileWaiting();
   }
 
   /** The audit log, by default {@code tenantry-audit.jsonl} in the broker's data directory. */
@@ -97,6 +110,7 @@ public final class TenantryPlugin implements BrokerPlugin {
   /** {@code true}, {@code audit} or {@code false}. */
   public void setBroker_security_enabled(String value) {
     properties.put("broker_security_enabled", value);
+    renewWhileWaiting();
   }
 
   /** If false, a client without a certificate may assert its identity. */

@@ -39,8 +39,7 @@ public final class Native {
 
   public static native long nodeNotAfter(long node);
 
-  /** The leaf and its PKCS#8 key, as DER. */
-  static native byte[][] nodeCredential(long node);
+  static native Credential nodeCredential(long node);
 
   public static native void nodeHealth(long node);
 
@@ -68,15 +67,11 @@ public final class Native {
 
   public static native byte[][] signBatch(long node, byte[][] bodies, String destination);
 
-  /** The body's SHA-256, followed by the text that {@link #signerRead} gives. */
-  public static native byte[] verify(
+  public static native Verified verify(
       long node, byte[] body, byte[] signature, String destination, long maxAge);
 
   public static native long signerOf(
       long node, byte[] digest, byte[] signature, String destination);
-
-  /** The identity, {@code iat} and {@code jti}, with a space between each. */
-  public static native String signerRead(long signer);
 
   public static native long recipientsNew();
 
@@ -84,8 +79,7 @@ public final class Native {
 
   public static native byte[] seal(long node, byte[] body, String destination, long recipients);
 
-  /** The body, and the number of its signer in eight bytes. */
-  public static native byte[][] unseal(long node, byte[] sealed, String destination, long maxAge);
+  public static native Opened unseal(long node, byte[] sealed, String destination, long maxAge);
 
   public static native String login(long node, String audience);
 
@@ -105,32 +99,43 @@ public final class Native {
 
   public static native boolean resemblesSetting(String name);
 
-  static native long settingsNew(String[] names, String[] values);
+  static native Settings settingsNew(String[] names, String[] values);
 
-  static native String[] settingsRead(long settings);
+  static native Names names();
+
+  static native PropertyRule propertyRule(String name);
+
+  static native Property[] quarantineProperties(
+      String destination, String claimedTenant, String bridge, String reason);
 
   static native long policyNew(long settings, long node);
 
-  static native long admit(long policy, byte[][] chain);
+  static native Principal admit(long policy, byte[][] chain);
 
-  static native long admitAsserted(long policy, String user, String password);
+  static native Principal admitAsserted(long policy, String user, String password);
 
-  static native long admitLocal();
+  static native Principal admitLocal();
 
-  static native String[] principalRead(long who);
+  static native boolean quotaBinds(long who, int quota);
 
   static native void recheck(long policy, long who);
 
   static native String scopeClientId(long who, String id);
 
-  static native String[] decide(long policy, long who, int action, String destination);
+  static native Verdict decide(long policy, long who, int action, String destination);
 
-  static native String[] decideTemporary(
+  static native Verdict decideTemporary(
       long policy, long who, int action, String name, boolean own, long creator);
 
-  static native String[] decideOperation(long policy, long who, int operation, String what);
+  static native Verdict decideOperation(long policy, long who, int operation, String what);
 
-  static native String[] decideImport(long policy, long who, String destination, String stamp);
+  static native Verdict decideImport(long policy, long who, String destination, String stamp);
+
+  static native RelayedStamp relayedStamp(long policy, long who, String name, String claimedTenant);
+
+  static native Verdict decideCopy(long policy, String from, String to, int kind, String what);
+
+  static native String virtualTopicQueues(String topic);
 
   static native String[] narrowDemand(long policy, long who, String destination);
 
@@ -147,10 +152,22 @@ public final class Native {
 
   static native String deadLetterQueue(long policy, String name);
 
+  static native String temporaryDeadLetterQueue(long policy, String tenant);
+
+  static native String handBackQueue(long policy, String name);
+
   public static native long auditOpen(String path);
 
-  /** The fields are identity, remote, action, destination and reason; any may be null. */
-  public static native boolean auditRecord(long audit, String kind, byte[] leaf, String... fields);
+  /** Returns false if the event was only counted. All but the kind and the identity may be null. */
+  public static native boolean auditRecord(
+      long audit,
+      String kind,
+      byte[] leaf,
+      String identity,
+      String remote,
+      String action,
+      String destination,
+      String reason);
 
   public static native void auditFlush(long audit);
 }

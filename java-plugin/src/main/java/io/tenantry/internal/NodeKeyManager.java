@@ -20,27 +20,27 @@ import javax.net.ssl.X509ExtendedKeyManager;
 final class NodeKeyManager extends X509ExtendedKeyManager {
   private static final int KEPT = 8;
 
-  private static final class Credential {
+  private static final class Decoded {
     final X509Certificate leaf;
     final PrivateKey key;
 
-    Credential(byte[][] encoded) {
+    Decoded(Credential encoded) {
       try {
         leaf =
             (X509Certificate)
                 CertificateFactory.getInstance("X.509")
-                    .generateCertificate(new ByteArrayInputStream(encoded[0]));
-        key = KeyFactory.getInstance("EC").generatePrivate(new PKCS8EncodedKeySpec(encoded[1]));
+                    .generateCertificate(new ByteArrayInputStream(encoded.leaf));
+        key = KeyFactory.getInstance("EC").generatePrivate(new PKCS8EncodedKeySpec(encoded.key));
       } catch (GeneralSecurityException error) {
         throw new IllegalStateException("this JVM cannot use a P-256 key", error);
       } finally {
-        Arrays.fill(encoded[1], (byte) 0);
+        Arrays.fill(encoded.key, (byte) 0);
       }
     }
   }
 
   private final Handle node;
-  private final TreeMap<Long, Credential> generations = new TreeMap<>();
+  private final TreeMap<Long, Decoded> generations = new TreeMap<>();
 
   NodeKeyManager(Handle node) {
     this.node = node;
@@ -52,7 +52,7 @@ final class NodeKeyManager extends X509ExtendedKeyManager {
     }
     Long generation = node.call(Native::nodeGeneration);
     generations.computeIfAbsent(
-        generation, unused -> new Credential(node.call(Native::nodeCredential)));
+        generation, unused -> new Decoded(node.call(Native::nodeCredential)));
     if (generations.size() > KEPT) {
       generations.pollFirstEntry();
     }
@@ -61,13 +61,13 @@ final class NodeKeyManager extends X509ExtendedKeyManager {
 
   @Override
   public synchronized X509Certificate[] getCertificateChain(String alias) {
-    Credential credential = generations.get(Long.valueOf(alias));
+    Decoded credential = generations.get(Long.valueOf(alias));
     return credential == null ? null : new X509Certificate[] {credential.leaf};
   }
 
   @Override
   public synchronized PrivateKey getPrivateKey(String alias) {
-    Credential credential = generations.get(Long.valueOf(alias));
+    Decoded credential = generations.get(Long.valueOf(alias));
     return credential == null ? null : credential.key;
   }
 

@@ -21,7 +21,7 @@ final class NodeTrustManager extends X509ExtendedTrustManager {
     this.clientCheck = clientCheck;
   }
 
-  /** None: the names of a large mesh's CAs would overflow the handshake. */
+  /** No issuer is listed, because the names of a large mesh's CAs would overflow the handshake. */
   @Override
   public X509Certificate[] getAcceptedIssuers() {
     return new X509Certificate[0];

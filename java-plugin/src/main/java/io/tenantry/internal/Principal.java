@@ -1,7 +1,11 @@
 package io.tenantry.internal;
 
+import java.util.EnumSet;
+import java.util.Set;
+
 /**
- * A client that the core admitted. It is never closed: an offline subscription still asks about it.
+ * A client that the core admitted. It has no {@code close}, because an offline durable subscription
+ * still asks about its last client.
  */
 public final class Principal {
   /** What a connection may do. */
@@ -12,30 +16,49 @@ public final class Principal {
     LOCAL
   }
 
+  /** What a tenant's limits count, in the core's order. */
+  public enum Quota {
+    CONNECTIONS,
+    SUBSCRIPTIONS,
+    DESTINATIONS,
+    BYTES,
+    RATE
+  }
+
   public final Role role;
 
   /** {@code tenant|region|agent}, or {@code local}. */
   public final String identity;
 
+  /** Null for a local client. */
+  public final String tenant;
+
   /** The last second of its certificate. */
   public final long notAfter;
 
   final Handle handle;
+  private final Set<Quota> quotas = EnumSet.noneOf(Quota.class);
 
-  Principal(long number) {
-    handle = new Handle(number);
-    String[] read = handle.call(Native::principalRead);
-    role = Role.valueOf(read[0]);
-    identity = read[1];
-    notAfter = Long.parseLong(read[2]);
+  Principal(long handle, String role, String identity, String tenant, long notAfter) {
+    this.handle = new Handle(handle);
+    this.role = Role.valueOf(role);
+    this.identity = identity;
+    this.tenant = tenant;
+    this.notAfter = notAfter;
+    for (Quota quota : Quota.values()) {
+      if (this.handle.call(who -> Native.quotaBinds(who, quota.ordinal()))) {
+        quotas.add(quota);
+      }
+    }
   }
 
   public static Principal local() {
-    return new Principal(Native.admitLocal());
+    return Native.admitLocal();
   }
 
-  public String tenant() {
-    return identity.split("\\|")[0];
+  /** Whether this client is refused at the limit on a quota. */
+  public boolean isBoundBy(Quota quota) {
+    return quotas.contains(quota);
   }
 
   /** The broker-wide form of a client id. */

@@ -3,6 +3,7 @@ package io.tenantry.internal;
 import io.tenantry.Action;
 import java.security.cert.X509Certificate;
 import java.util.concurrent.atomic.LongAdder;
+import java.util.function.LongFunction;
 
 /**
  * The core's tenant policy, under the node's current bundle. A destination is {@code queue://x} or
@@ -15,6 +16,12 @@ public final class Rules implements AutoCloseable {
     USE_FOREIGN_ID,
     XA,
     SCHEDULE_REPEATS
+  }
+
+  /** Why the broker copies a message to another destination. */
+  public enum CopyKind {
+    VIRTUAL_TOPIC,
+    FORWARD
   }
 
   private interface Question<T> {
@@ -36,11 +43,11 @@ public final class Rules implements AutoCloseable {
   }
 
   public Principal admit(X509Certificate[] chain) {
-    return policy.call(rules -> new Principal(Native.admit(rules, Tls.encode(chain))));
+    return policy.call(rules -> Native.admit(rules, Tls.encode(chain)));
   }
 
   public Principal admitAsserted(String user, String password) {
-    return policy.call(rules -> new Principal(Native.admitAsserted(rules, user, password)));
+    return policy.call(rules -> Native.admitAsserted(rules, user, password));
   }
 
   /** Throws if the connection must be closed. */
@@ -49,32 +56,53 @@ public final class Rules implements AutoCloseable {
   }
 
   public Verdict decide(Principal who, Action action, String destination) {
-    return new Verdict(
-        ask(who, (rules, me) -> Native.decide(rules, me, action.ordinal(), destination)));
+    return ask(who, (rules, me) -> Native.decide(rules, me, action.ordinal(), destination));
   }
 
   /** The creator is null if it is unknown. */
   public Verdict decideTemporary(
       Principal who, Action action, String name, boolean own, Principal creator) {
     int wanted = action.ordinal();
-    return new Verdict(
-        ask(
-            who,
-            (rules, me) ->
-                creator == null
-                    ? Native.decideTemporary(rules, me, wanted, name, own, 0)
-                    : creator.handle.call(
-                        other -> Native.decideTemporary(rules, me, wanted, name, own, other))));
+    return ask(
+        who,
+        (rules, me) ->
+            creator == null
+                ? Native.decideTemporary(rules, me, wanted, name, own, 0)
+                : creator.handle.call(
+                    other -> Native.decideTemporary(rules, me, wanted, name, own, other)));
   }
 
   public Verdict decide(Principal who, Operation operation, String what) {
-    return new Verdict(
-        ask(who, (rules, me) -> Native.decideOperation(rules, me, operation.ordinal(), what)));
+    return ask(who, (rules, me) -> Native.decideOperation(rules, me, operation.ordinal(), what));
   }
 
   public Verdict decideImport(Principal bridge, String destination, String stamp) {
-    return new Verdict(
-        ask(bridge, (rules, me) -> Native.decideImport(rules, me, destination, stamp)));
+    return ask(bridge, (rules, me) -> Native.decideImport(rules, me, destination, stamp));
+  }
+
+  public RelayedStamp relayedStamp(Principal bridge, String name, String claimedTenant) {
+    return ask(bridge, (rules, me) -> Native.relayedStamp(rules, me, name, claimedTenant));
+  }
+
+  /** Decides a copy between two bare names. The verdict's line names {@code what} alone. */
+  public Verdict decideCopy(String from, String to, CopyKind kind, String what) {
+    return ask(rules -> Native.decideCopy(rules, from, to, kind.ordinal(), what));
+  }
+
+  /** The pattern of the queues that a topic feeds, or null if it is no virtual topic. */
+  public String virtualTopicQueues(String topic) {
+    return ask(rules -> Native.virtualTopicQueues(topic));
+  }
+
+  public PropertyRule propertyRule(String name) {
+    return ask(rules -> Native.propertyRule(name));
+  }
+
+  /** The properties that a quarantined message gains. */
+  public Property[] quarantineProperties(
+      String destination, String claimedTenant, Principal bridge, String reason) {
+    return ask(
+        rules -> Native.quarantineProperties(destination, claimedTenant, bridge.identity, reason));
   }
 
   public String[] narrowDemand(Principal bridge, String destination) {
@@ -97,8 +125,7 @@ public final class Rules implements AutoCloseable {
 
   /** The tenant that owns a name, or null. */
   public String owner(String name) {
-    questions.increment();
-    return policy.call(rules -> Native.owner(rules, name));
+    return ask(rules -> Native.owner(rules, name));
   }
 
   /** Whether a subscription leaves out a queue that it matches. Both are bare names. */
@@ -108,8 +135,22 @@ public final class Rules implements AutoCloseable {
 
   /** The queue for a name's dead letters, or null if no tenant owns it. */
   public String deadLetterQueue(String name) {
-    questions.increment();
-    return policy.call(rules -> Native.deadLetterQueue(rules, name));
+    return ask(rules -> Native.deadLetterQueue(rules, name));
+  }
+
+  /** Whether a queue is one that holds a tenant's dead letters. */
+  public boolean isDeadLetterQueue(String name) {
+    return name.equals(deadLetterQueue(name));
+  }
+
+  /** The queue for the dead letters of a tenant's temporary destinations, or null. */
+  public String temporaryDeadLetterQueue(String tenant) {
+    return ask(rules -> Native.temporaryDeadLetterQueue(rules, tenant));
+  }
+
+  /** The queue for a message that a peer refused to take from this name, or null. */
+  public String handBackQueue(String name) {
+    return ask(rules -> Native.handBackQueue(rules, name));
   }
 
   /** How many questions about operations and messages have crossed JNI. */
@@ -118,8 +159,12 @@ public final class Rules implements AutoCloseable {
   }
 
   private <T> T ask(Principal who, Question<T> question) {
+    return ask(rules -> who.handle.call(me -> question.ask(rules, me)));
+  }
+
+  private <T> T ask(LongFunction<T> question) {
     questions.increment();
-    return policy.call(rules -> who.handle.call(me -> question.ask(rules, me)));
+    return policy.call(question);
   }
 
   @Override

@@ -3,7 +3,7 @@ package io.tenantry.internal;
 import java.util.List;
 import java.util.Map;
 
-/** A broker's settings, as the core has checked and read them. A limit of 0 is no limit. */
+/** A broker's settings, as the core has checked and read them. A limit is null if it is not set. */
 public final class Settings {
   /** Whether policy is enforced. */
   public enum Mode {
@@ -16,27 +16,48 @@ public final class Settings {
   public final boolean logAllow;
   public final boolean requireClientAuth;
   public final boolean regionalCa;
-  public final long maxConnections;
-  public final long maxSubscriptions;
-  public final long maxDestinations;
-  public final long maxBytes;
-  public final long maxRate;
+  public final Limit connections;
+  public final Limit subscriptions;
+  public final Limit destinations;
+  public final Limit bytes;
+  public final Limit rate;
+
+  /** The bytes that the quarantine queue holds. This limit is always set. */
+  public final Limit quarantine;
+
   public final List<String> warnings;
   final Handle handle;
 
-  public Settings(Map<String, String> given) {
-    String[] names = given.keySet().toArray(new String[0]);
-    handle = new Handle(Native.settingsNew(names, given.values().toArray(new String[0])));
-    List<String> read = List.of(handle.call(Native::settingsRead));
-    mode = Mode.valueOf(read.get(0));
-    logAllow = Boolean.parseBoolean(read.get(1));
-    requireClientAuth = Boolean.parseBoolean(read.get(2));
-    regionalCa = Boolean.parseBoolean(read.get(3));
-    maxConnections = Long.parseLong(read.get(4));
-    maxSubscriptions = Long.parseLong(read.get(5));
-    maxDestinations = Long.parseLong(read.get(6));
-    maxBytes = Long.parseLong(read.get(7));
-    maxRate = Long.parseLong(read.get(8));
-    warnings = read.subList(9, read.size());
+  Settings(
+      long handle,
+      String mode,
+      boolean logAllow,
+      boolean requireClientAuth,
+      boolean regionalCa,
+      Limit connections,
+      Limit subscriptions,
+      Limit destinations,
+      Limit bytes,
+      Limit rate,
+      Limit quarantine,
+      String[] warnings) {
+    this.handle = new Handle(handle);
+    this.mode = Mode.valueOf(mode);
+    this.logAllow = logAllow;
+    this.requireClientAuth = requireClientAuth;
+    this.regionalCa = regionalCa;
+    this.connections = connections;
+    this.subscriptions = subscriptions;
+    this.destinations = destinations;
+    this.bytes = bytes;
+    this.rate = rate;
+    this.quarantine = quarantine;
+    this.warnings = List.of(warnings);
+  }
+
+  /** Throws if a name is unknown or a value is bad. */
+  public static Settings of(Map<String, String> given) {
+    return Native.settingsNew(
+        given.keySet().toArray(new String[0]), given.values().toArray(new String[0]));
   }
 }

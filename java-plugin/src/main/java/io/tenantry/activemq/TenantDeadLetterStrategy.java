@@ -1,8 +1,6 @@
 package io.tenantry.activemq;
 
 import io.tenantry.internal.Rules;
-import java.io.IOException;
-import java.io.UncheckedIOException;
 import org.apache.activemq.broker.region.BaseDestination;
 import org.apache.activemq.broker.region.Subscription;
 import org.apache.activemq.broker.region.policy.DeadLetterStrategy;
@@ -14,43 +12,56 @@ import org.apache.activemq.command.Message;
  * Sends a tenant's dead letters to {@code <destination>.DLQ}. The operator's strategy still says
  * which are kept.
  */
-final class DeadLetters implements DeadLetterStrategy {
+final class TenantDeadLetterStrategy implements DeadLetterStrategy {
   private final DeadLetterStrategy next;
   private final Rules rules;
 
-  private DeadLetters(DeadLetterStrategy next, Rules rules) {
+  private TenantDeadLetterStrategy(DeadLetterStrategy next, Rules rules) {
     this.next = next;
     this.rules = rules;
   }
 
   static void install(BaseDestination destination, Rules rules) {
     DeadLetterStrategy strategy = destination.getDeadLetterStrategy();
-    if (strategy != null && !(strategy instanceof DeadLetters)) {
-      destination.setDeadLetterStrategy(new DeadLetters(strategy, rules));
+    if (strategy != null && !(strategy instanceof TenantDeadLetterStrategy)) {
+      destination.setDeadLetterStrategy(new TenantDeadLetterStrategy(strategy, rules));
     }
+  }
+
+  /** The name of a message's dead-letter queue, or null if its destination is no tenant's. */
+  private String queueFor(Message message) {
+    ActiveMQDestination place = Deliveries.placeOf(message);
+    if (!place.isTemporary()) {
+      return rules.deadLetterQueue(place.getPhysicalName());
+    }
+    // The stamp names the tenant even after the connection that made the destination has closed.
+    String tenant = Stamp.tenantOf(message);
+    return tenant == null ? null : rules.temporaryDeadLetterQueue(tenant);
   }
 
   @Override
   public ActiveMQDestination getDeadLetterQueueFor(Message message, Subscription subscription) {
-    ActiveMQDestination place = Deliveries.placeOf(message);
-    try {
-      Object stamp = message.getProperty(Stamp.TENANT);
-      String queue =
-          rules.deadLetterQueue(
-              place.isTemporary() && stamp != null
-                  ? "T." + stamp + ".temporary"
-                  : place.getPhysicalName());
-      return queue == null
-          ? next.getDeadLetterQueueFor(message, subscription)
-          : new ActiveMQQueue(queue);
-    } catch (IOException unreadable) {
-      throw new UncheckedIOException(unreadable);
-    }
+    String queue = queueFor(message);
+    return queue == null
+        ? next.getDeadLetterQueueFor(message, subscription)
+        : new ActiveMQQueue(queue);
   }
 
+  /**
+   * The operator's strategy, which many destinations share, refuses a message id that it has seen.
+   * All copies of a message have one id, so it is made to forget that id.
+   */
   @Override
   public boolean isSendToDeadLetterQueue(Message message) {
-    return next.isSendToDeadLetterQueue(message);
+    if (message == null || queueFor(message) == null) {
+      return next.isSendToDeadLetterQueue(message);
+    }
+    synchronized (next) {
+      next.rollback(message);
+      boolean keep = next.isSendToDeadLetterQueue(message);
+      next.rollback(message);
+      return keep;
+    }
   }
 
   @Override

@@ -1,0 +1,191 @@
+package io.tenantry.activemq;
+
+import io.tenantry.Action;
+import io.tenantry.internal.Principal.Role;
+import io.tenantry.internal.Rules.Operation;
+import java.io.IOException;
+import java.util.ArrayList;
+import java.util.List;
+import org.apache.activemq.broker.Broker;
+import org.apache.activemq.broker.ConnectionContext;
+import org.apache.activemq.broker.ProducerBrokerExchange;
+import org.apache.activemq.broker.region.Destination;
+import org.apache.activemq.command.ActiveMQDestination;
+import org.apache.activemq.command.Message;
+import org.apache.activemq.command.ProducerInfo;
+
+/** Checks and stamps the messages that clients and bridges send. */
+final class ProducerFilter extends ClientFilter {
+  private static final String STOMP_REPLY_TO = "reply-to";
+
+  private final Quotas quotas;
+  private final Schedule schedule;
+  private final Imports imports;
+
+  /** Whether the broker has {@code populateJMSXUserID} on. */
+  private final boolean brokerNamesSenders;
+
+  ProducerFilter(Broker next, Guard guard, Quotas quotas) {
+    super(next, guard);
+    this.quotas = quotas;
+    this.schedule = new Schedule(next.getBrokerService());
+    this.imports = new Imports(this, guard, quotas, schedule);
+    this.brokerNamesSenders = guard.enforcing && next.getBrokerService().isPopulateJMSXUserID();
+  }
+
+  @Override
+  public void addProducer(ConnectionContext context, ProducerInfo info) throws Exception {
+    Client client = restricted(context);
+    if (client != null) {
+      client.requireOwn(info.getProducerId().getConnectionId());
+      if (info.getDestination() != null) {
+        client.require(Action.WRITE, info.getDestination());
+      }
+    }
+    super.addProducer(context, info);
+  }
+
+  @Override
+  public void send(ProducerBrokerExchange exchange, Message message) throws Exception {
+    Client client = client(exchange.getConnectionContext());
+    Client outer = guard.actingFor.get();
+    if (client == null || client == outer && !client.isLocal()) {
+      sendForBroker(exchange, message);
+      return;
+    }
+    guard.actingFor.set(client);
+    try {
+      if (client.protocol == Protocol.STOMP) {
+        readBareReplyTo(client, message);
+      }
+      if (client.is(Role.BRIDGE)) {
+        imports.receive(client, exchange, message);
+      } else {
+        sendForClient(client, exchange, message);
+      }
+    } finally {
+      guard.actingFor.set(outer);
+    }
+  }
+
+  /**
+   * The STOMP adapter leaves a reply-to with no prefix such as "/queue/" as a property. A service
+   * that answers to it reaches a queue of that name, so it is treated as that queue.
+   */
+  private void readBareReplyTo(Client client, Message message) throws IOException {
+    Object bare = message.getProperty(STOMP_REPLY_TO);
+    if (bare == null) {
+      return;
+    }
+    boolean counts = message.getReplyTo() == null && !bare.toString().isBlank();
+    if (guard.enforcing) {
+      message.getSize();
+      message.removeProperty(STOMP_REPLY_TO);
+      if (counts) {
+        message.setReplyTo(
+            ActiveMQDestination.createDestination(
+                bare.toString().trim(), ActiveMQDestination.QUEUE_TYPE));
+      }
+    } else if (counts && client.who != null) {
+      String name = bare.toString();
+      guard.report.decided(
+          client, guard.rules.decide(client.who, Action.WRITE, name), Action.WRITE, name);
+    }
+  }
+
+  private void sendForClient(Client client, ProducerBrokerExchange exchange, Message message)
+      throws Exception {
+    if (!client.isLocal()) {
+      check(client, message);
+    }
+    quotas.admitMessage(client, message);
+    if (!guard.enforcing) {
+      next.send(exchange, message);
+    } else if (!message.getDestination().isComposite()) {
+      stampAndDeliver(client, exchange, message);
+    } else {
+      for (Message copy : copyForEachMember(exchange, message)) {
+        stampAndDeliver(client, exchange, copy);
+      }
+    }
+  }
+
+  /** Splits a message to a composite destination, since each member has its own stamp. */
+  static List<Message> copyForEachMember(ProducerBrokerExchange exchange, Message message) {
+    exchange.setMutable(true);
+    List<Message> copies = new ArrayList<>();
+    for (ActiveMQDestination member : message.getDestination().getCompositeDestinations()) {
+      Message copy = message.copy();
+      copy.setMemoryUsage(null);
+      copy.setOriginalDestination(message.getDestination());
+      copy.setDestination(member);
+      copies.add(copy);
+    }
+    return copies;
+  }
+
+  private void check(Client client, Message message) throws IOException {
+    client.requireOwn(message.getProducerId().getConnectionId());
+    client.requireOwn(message.getMessageId().getProducerId().getConnectionId());
+    client.require(Action.WRITE, message.getDestination());
+    if (message.getReplyTo() != null) {
+      client.require(Action.WRITE, message.getReplyTo());
+    }
+    if (schedule.repeats(message)) {
+      client.require(Operation.SCHEDULE_REPEATS, message.getDestination().getPhysicalName());
+    }
+    if (guard.enforcing) {
+      // Only the broker may set these fields.
+      message.setOriginalDestination(null);
+      message.setOriginalTransactionId(null);
+      message.setBrokerPath(null);
+      message.setDataStructure(null);
+      message.setTargetConsumerId(null);
+    }
+  }
+
+  private void stampAndDeliver(Client client, ProducerBrokerExchange exchange, Message message)
+      throws Exception {
+    String sender = client.isLocal() ? guard.ownIdentity : client.identity();
+    client.stampFor(message.getDestination()).apply(message, sender, guard.properties);
+    deliver(client, exchange, message);
+  }
+
+  /** Hands the broker a message for a single destination that has been checked and stamped. */
+  void deliver(Client client, ProducerBrokerExchange exchange, Message message) throws Exception {
+    // A producer with a destination keeps its first target, whatever later messages name. The name
+    // that was checked must win.
+    Destination remembered = exchange.getRegionDestination();
+    if (remembered != null
+        && !remembered.getActiveMQDestination().equals(message.getDestination())) {
+      exchange.setMutable(true);
+    }
+    if (brokerNamesSenders) {
+      Internals.setUserName(exchange.getConnectionContext(), message.getUserID());
+    }
+    Runnable reservation = quotas.reservationFor(client, message);
+    next.send(exchange, message);
+    reservation.run();
+  }
+
+  /**
+   * Passes on what the broker itself sends, such as a dead letter or a message that an operator
+   * moves. It keeps its sender, and is stamped and counted where it lands, but never refused.
+   */
+  private void sendForBroker(ProducerBrokerExchange exchange, Message message) throws Exception {
+    ActiveMQDestination target = message.getDestination();
+    if (guard.enforcing && !target.isTemporary() && !target.isComposite()) {
+      String owner = guard.rules.owner(target.getPhysicalName());
+      if (owner != null) {
+        new Stamp(owner).applyToCopy(message);
+        quotas.charge(null, quotas.usageOfTenant(owner), target, message.getSize());
+      }
+    }
+    ConnectionContext shared = exchange.getConnectionContext();
+    if (brokerNamesSenders && shared != null) {
+      exchange.setConnectionContext(shared.copy());
+      Internals.setUserName(exchange.getConnectionContext(), message.getUserID());
+    }
+    next.send(exchange, message);
+  }
+}

@@ -1,0 +1,135 @@
+package io.tenantry.activemq;
+
+import java.io.IOException;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import org.apache.activemq.command.ActiveMQTextMessage;
+import org.apache.activemq.command.ConnectionError;
+import org.apache.activemq.command.ConnectionInfo;
+import org.apache.activemq.command.ExceptionResponse;
+import org.apache.activemq.command.Message;
+import org.apache.activemq.command.MessageAck;
+import org.apache.activemq.command.MessageDispatch;
+import org.apache.activemq.transport.Transport;
+import org.apache.activemq.transport.TransportFilter;
+import org.apache.activemq.transport.stomp.StompTransportFilter;
+
+/**
+ * Sees the commands between the broker and ActiveMQ's STOMP adapter. It keeps a message's
+ * properties from passing for the headers of a frame, since the adapter writes each property over
+ * any header of the same name and does not escape names. It also keeps an uplink's bodies whole.
+ */
+final class StompConnection extends TransportFilter {
+  private final Guard guard;
+
+  /** Null for a transport that has no filter to put it under, such as a WebSocket. */
+  private final StompFrames frames;
+
+  private volatile String connectionId;
+
+  private StompConnection(Transport next, Guard guard) {
+    super(next);
+    this.guard = guard;
+    StompTransportFilter adapter = next.narrow(StompTransportFilter.class);
+    frames = adapter == null ? null : StompFrames.install(adapter, this::client);
+  }
+
+  /**
+   * Callers use this rather than the constructor, so that a broker with no STOMP adapter never
+   * loads this class.
+   */
+  static Transport wrap(Transport accepted, Guard guard) {
+    return new StompConnection(accepted, guard);
+  }
+
+  /** Null unless the connection has been admitted and is still open. */
+  private Client client() {
+    return guard.client(connectionId);
+  }
+
+  @Override
+  public void onCommand(Object command) {
+    if (command instanceof ConnectionInfo) {
+      connectionId = ((ConnectionInfo) command).getConnectionId().getValue();
+    } else if (frames != null && command instanceof Message) {
+      frames.restoreTransformation((Message) command);
+    }
+    super.onCommand(command);
+  }
+
+  @Override
+  public void oneway(Object command) throws IOException {
+    if (command instanceof MessageDispatch && ((MessageDispatch) command).getMessage() != null) {
+      dispatch((MessageDispatch) command);
+    } else if (frames != null && command instanceof ExceptionResponse) {
+      frames.reporting(((ExceptionResponse) command).getException(), next, command);
+    } else if (frames != null && command instanceof ConnectionError) {
+      frames.reporting(((ConnectionError) command).getException(), next, command);
+    } else {
+      super.oneway(command);
+    }
+  }
+
+  private void dispatch(MessageDispatch dispatch) throws IOException {
+    Client client = client();
+    if (client != null && client.isUplink()) {
+      if (!Uplinks.canCarry(dispatch.getMessage())) {
+        reject(dispatch);
+        return;
+      }
+      dispatch.setMessage(withTextDecoded(dispatch.getMessage()));
+    }
+    dispatch.setMessage(withoutHeaderLookalikes(dispatch.getMessage()));
+    super.oneway(dispatch);
+  }
+
+  private void reject(MessageDispatch dispatch) {
+    MessageAck rejection = new MessageAck(dispatch, MessageAck.POISON_ACK_TYPE, 1);
+    rejection.setFirstMessageId(rejection.getLastMessageId());
+    rejection.setPoisonCause(new IllegalArgumentException(Uplinks.CANNOT_CARRY));
+    super.onCommand(rejection);
+  }
+
+  /**
+   * ActiveMQ 5.17 writes a text body as Java encodes it, which is not UTF-8 for NUL or for
+   * characters past U+FFFF, unless the text has been decoded.
+   */
+  private static Message withTextDecoded(Message message) throws IOException {
+    if (!(message instanceof ActiveMQTextMessage)) {
+      return message;
+    }
+    ActiveMQTextMessage copy = (ActiveMQTextMessage) copyWith(message, message.getProperties());
+    try {
+      copy.getText();
+      return copy;
+    } catch (Exception alreadyUtf8) {
+      // That version stores a STOMP sender's text as UTF-8, which is what the frame needs.
+      return message;
+    }
+  }
+
+  private Message withoutHeaderLookalikes(Message message) throws IOException {
+    List<String> withheld = guard.properties.namesWhere(message, rule -> !rule.fitsStomp);
+    if (withheld.isEmpty()) {
+      return message;
+    }
+    Map<String, Object> kept = new HashMap<>(message.getProperties());
+    withheld.forEach(kept::remove);
+    return copyWith(message, kept);
+  }
+
+  /**
+   * Other consumers share a message, so only a copy may change. A plain copy would lose {@code
+   * originalExpiration}.
+   */
+  private static Message copyWith(Message message, Map<String, Object> properties)
+      throws IOException {
+    Message copy = message.copy();
+    copy.clearProperties();
+    for (Map.Entry<String, Object> property : properties.entrySet()) {
+      copy.setProperty(property.getKey(), property.getValue());
+    }
+    return copy;
+  }
+}

@@ -1,0 +1,179 @@
+package io.tenantry.activemq;
+
+import io.tenantry.TenantryException;
+import java.io.IOException;
+import java.io.UncheckedIOException;
+import java.util.Map;
+import java.util.function.Supplier;
+import org.apache.activemq.command.Message;
+import org.apache.activemq.transport.Transport;
+import org.apache.activemq.transport.TransportFilter;
+import org.apache.activemq.transport.stomp.ProtocolException;
+import org.apache.activemq.transport.stomp.Stomp;
+import org.apache.activemq.transport.stomp.StompFrame;
+import org.apache.activemq.transport.stomp.StompTransportFilter;
+
+/**
+ * Sits between ActiveMQ's STOMP adapter and the socket. It keeps each header value and body inside
+ * its own frame, names the kind of each refusal, and notices the frames that the adapter refuses by
+ * itself inside a transaction.
+ */
+final class StompFrames extends TransportFilter {
+  private static final String ERROR_KIND = "tenantry_error";
+
+  private final StompTransportFilter adapter;
+  private final Supplier<Client> client;
+
+  /** The broker's error that this thread is passing to the adapter, or null. */
+  private final ThreadLocal<Throwable> reported = new ThreadLocal<>();
+
+  /**
+   * The thread that is passing the adapter a frame of the transaction {@link #transaction}, or
+   * null.
+   */
+  private volatile Thread inTransaction;
+
+  private String transaction;
+
+  /**
+   * The transformation header that was taken from the frame that the adapter is reading, or null.
+   */
+  private String transformation;
+
+  private StompFrames(StompTransportFilter adapter, Supplier<Client> client) {
+    super(adapter.getNext());
+    this.adapter = adapter;
+    this.client = client;
+  }
+
+  static StompFrames install(StompTransportFilter adapter, Supplier<Client> client) {
+    StompFrames frames = new StompFrames(adapter, client);
+    Internals.insertBelow(adapter, frames);
+    return frames;
+  }
+
+  /** Passes on a command that the adapter will turn into an ERROR frame about this error. */
+  void reporting(Throwable error, Transport towardsAdapter, Object command) throws IOException {
+    reported.set(error);
+    try {
+      towardsAdapter.oneway(command);
+    } finally {
+      reported.remove();
+    }
+  }
+
+  @Override
+  public void onCommand(Object command) {
+    StompFrame frame = (StompFrame) command;
+    // The adapter would parse the body by this header. In an uplink's frame it is only a property.
+    boolean relayed = frame.getHeaders().containsKey(Stomp.Headers.TRANSFORMATION) && isUplink();
+    transformation = relayed ? frame.getHeaders().remove(Stomp.Headers.TRANSFORMATION) : null;
+    String name = frame.getHeaders().get(Stomp.Headers.TRANSACTION);
+    if (name == null || !isPartOfTransaction(frame.getAction())) {
+      super.onCommand(command);
+      return;
+    }
+    transaction = name;
+    inTransaction = Thread.currentThread();
+    try {
+      super.onCommand(command);
+    } finally {
+      inTransaction = null;
+    }
+  }
+
+  /** Gives the message that the adapter has made the header that was kept from the adapter. */
+  void restoreTransformation(Message message) {
+    if (transformation != null) {
+      try {
+        message.setProperty(Stomp.Headers.TRANSFORMATION, transformation);
+        message.beforeMarshall(null);
+      } catch (IOException impossible) {
+        throw new UncheckedIOException(impossible);
+      }
+    }
+  }
+
+  private boolean isUplink() {
+    Client peer = client.get();
+    return peer != null && peer.isUplink();
+  }
+
+  private static boolean isPartOfTransaction(String action) {
+    return Stomp.Commands.SEND.equals(action)
+        || Stomp.Commands.ACK.equals(action)
+        || Stomp.Commands.NACK.equals(action);
+  }
+
+  @Override
+  public void oneway(Object command) throws IOException {
+    StompFrame frame = (StompFrame) command;
+    if (Stomp.Responses.ERROR.equals(frame.getAction())) {
+      onError(frame.getHeaders());
+    }
+    for (Map.Entry<String, String> header : frame.getHeaders().entrySet()) {
+      if (header.getValue() != null && !PropertyRules.isPlainValue(header.getValue())) {
+        header.setValue(escapeWhatTheVersionDoesNot(header.getValue()));
+      }
+    }
+    // With no length, a reader takes the first NUL for the end of the frame, and the rest for
+    // another frame.
+    if (!frame.getHeaders().containsKey(Stomp.Headers.CONTENT_LENGTH)
+        && holdsNul(frame.getContent())) {
+      frame
+          .getHeaders()
+          .put(Stomp.Headers.CONTENT_LENGTH, Integer.toString(frame.getContent().length));
+      // A body with a length would otherwise count as bytes.
+      frame.getHeaders().put(Stomp.Headers.AMQ_MESSAGE_TYPE, "text");
+    }
+    super.oneway(frame);
+  }
+
+  private void onError(Map<String, String> headers) {
+    String kind = kindOf(reported.get());
+    if (kind != null) {
+      headers.put(ERROR_KIND, kind);
+    }
+    Client peer = client.get();
+    if (peer != null && inTransaction == Thread.currentThread()) {
+      Exception refusal = new ProtocolException(headers.get(Stomp.Headers.Error.MESSAGE));
+      peer.transactions.markRollbackOnly(Internals.stompTransaction(adapter, transaction), refusal);
+    }
+  }
+
+  /** The kind that Tenantry's clients go by, or null for an error of ActiveMQ's own. */
+  private static String kindOf(Throwable error) {
+    String kind = null;
+    for (Throwable cause = error; cause != null; cause = cause.getCause()) {
+      if (cause instanceof TenantryException) {
+        return ((TenantryException) cause).kind();
+      }
+      if (Quotas.canNeverPass(cause)) {
+        return "too_large";
+      }
+      kind = cause instanceof SecurityException ? "denied" : kind;
+    }
+    return kind;
+  }
+
+  /**
+   * STOMP 1.1 has an escape for a line feed, and 1.2 for a carriage return. None has one for NUL.
+   */
+  private String escapeWhatTheVersionDoesNot(String value) {
+    String version = adapter.getWireFormat().getStompVersion();
+    String escaped = value.replace("\0", "\\0");
+    if (!Stomp.V1_2.equals(version)) {
+      escaped = escaped.replace("\r", "\\r");
+    }
+    return Stomp.V1_0.equals(version) ? escaped.replace("\n", "\\n") : escaped;
+  }
+
+  private static boolean holdsNul(byte[] body) {
+    for (int i = 0; body != null && i < body.length; i++) {
+      if (body[i] == 0) {
+        return true;
+      }
+    }
+    return false;
+  }
+}

@@ -1,0 +1,16 @@
+package io.tenantry.internal;
+
+/** What a signature that verified says. Text is UTF-8, which crosses JNI faster than a string. */
+public final class Claims {
+  public final byte[] identity;
+
+  public final long issuedAt;
+
+  public final byte[] id;
+
+  Claims(byte[] identity, long issuedAt, byte[] id) {
+    this.identity = identity;
+    this.issuedAt = issuedAt;
+    this.id = id;
+  }
+}

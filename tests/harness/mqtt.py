@@ -1,0 +1,47 @@
+"""paho's MQTT client, made to wait for each answer."""
+
+import queue
+import threading
+
+import paho.mqtt.client as mqtt
+
+from harness.clients import Refused
+from harness.processes import PATIENCE, wait_until
+from harness.trust import tls_context
+
+
+class Mqtt:
+    """The session is persistent. A will is a topic and a payload."""
+
+    def __init__(self, broker, identity, client_id, will=None):
+        self.messages, self._granted, self._closed = queue.Queue(), queue.Queue(), threading.Event()
+        self.client = mqtt.Client(
+            mqtt.CallbackAPIVersion.VERSION2, client_id, clean_session=False, reconnect_on_failure=False
+        )
+        self.client.tls_set_context(tls_context(identity, identity.dir / "ca.pem"))
+        self.client.on_message = lambda _, __, message: self.messages.put(message.payload)
+        self.client.on_subscribe = lambda _, __, ___, codes, ____: self._granted.put(not codes[0].is_failure)
+        self.client.on_disconnect = lambda *_: self._closed.set()
+        if will:
+            self.client.will_set(*will, qos=1)
+        self.client.connect("127.0.0.1", broker.ports["mqtt+ssl"])
+        self.client.loop_start()
+        wait_until(self.client.is_connected, what="the CONNACK")
+
+    def subscribe(self, topic):
+        self.client.subscribe(topic, qos=1)
+        return self._granted.get(timeout=PATIENCE)
+
+    def publish(self, topic, payload, qos=1, retain=False):
+        """Raises if the broker closes the connection rather than acknowledge the message."""
+        sent = self.client.publish(topic, payload, qos=qos, retain=retain)
+        wait_until(lambda: self._closed.is_set() or sent.is_published(), what="an acknowledgement")
+        if not sent.is_published():
+            raise Refused("the broker closed the connection")
+
+    def receive(self):
+        return self.messages.get(timeout=PATIENCE)
+
+    def close(self):
+        self.client.disconnect()
+        self.client.loop_stop()
