@@ -185,7 +185,9 @@ pub(crate) enum Error {
     CannotStart { cause: String },
     #[error("the service is stopping; try again")]
     Stopping,
-    #[error("the store has not answered for {seconds} s; check its disk, and what else holds it open")]
+    #[error(
+        "writing to the store or the audit log has been stuck for {seconds} s; check the disk, and what else locks them"
+    )]
     WriterStalled { seconds: u64 },
     #[error("the thread that writes the store has failed; restart the service")]
     WriterFailed,

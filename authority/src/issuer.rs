@@ -104,7 +104,7 @@ impl Change<'_> {
         if let Some((_, _, from)) = self.view.state.keyed_cas().nth(1) {
             return Ok(from);
         }
-        // Within one leaf lifetime every live node has fetched the bundle.
+        // The switch waits one leaf lifetime, because by then every running node has fetched a bundle with the new CA.
         let settings = &self.view.state.settings;
         let delay = settings.leaf_ttl.min(settings.overlap() / 2).min(left / 2);
         self.add_ca(delay)?;
@@ -160,7 +160,7 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// A time that no leaf issued so far outlasts, counting those that a restore made the region forget.
+    /// A time by which every leaf issued so far has ended, including those that the store lost in a restore.
     pub(crate) fn last_leaf(&self) -> Result<u64> {
         let stored = self.store.last_leaf_end()?.unwrap_or(0);
         Ok(stored.max(self.now + self.view.state.settings.leaf_ttl))

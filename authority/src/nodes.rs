@@ -214,7 +214,7 @@ impl Approval {
 impl Change<'_> {
     pub(crate) fn store_leaf(&self, signed: SignedLeaf, remote: IpAddr) -> Result<Issue> {
         let SignedLeaf { approval: Approval { node, token, event, .. }, view, signed_at, issue } = signed;
-        if !self.view.issues_like(&view)? {
+        if !self.view.issues_like(&view, &node.identity.tenant)? {
             return Err(Error::Conflict);
         }
         let (leaf, lapsed_before) = (&issue.leaf, view.state.lapsed_before(self.now));

@@ -8,7 +8,7 @@ use tenantry_core::ca::RegionCa;
 use tenantry_core::mesh::{Edge, Mesh, Viewpoint};
 use tenantry_core::record::Record;
 use tenantry_core::root::Endorsement;
-use tenantry_core::{Fingerprint, KeySigner, Region, TenantSet};
+use tenantry_core::{Fingerprint, KeySigner, Region, Tenant, TenantSet};
 use tenantry_node::audit::{Event, Kind};
 use tenantry_node::client::Endpoint;
 use tenantry_node::now_millis;
@@ -175,11 +175,17 @@ impl View {
         self.issuing_ca.as_deref().ok_or_else(|| Error::damaged("no CA has a key"))
     }
 
-    /// Whether a leaf that was decided and signed under `other` is just as valid under this revision. Changes to the
-    /// rest of the mesh make no difference, so they cannot keep a region from issuing.
-    pub(crate) fn issues_like(&self, other: &Self) -> Result<bool> {
-        Ok(self.revision == other.revision
-            || (self.state == other.state && self.record()?.sequence == other.record()?.sequence))
+    /// Whether a leaf of `tenant` that was decided and signed under `other` is just as valid under this revision.
+    ///
+    /// Only what that decision depends on is compared, so that a stream of other changes cannot keep a region from
+    /// issuing. The store itself refuses a node, a name or a token that was revoked meanwhile.
+    pub(crate) fn issues_like(&self, other: &Self, tenant: &Tenant) -> Result<bool> {
+        if self.revision == other.revision {
+            return Ok(true);
+        }
+        let cutoff = |view: &Self| view.record().map(|record| record.revoked.tenants.get(tenant).map(|it| it.cutoff));
+        let ours = State { last_revocation: other.state.last_revocation, ..self.state.clone() };
+        Ok(ours == other.state && cutoff(self)? == cutoff(other)?)
     }
 }
 

@@ -1,6 +1,8 @@
 //! Requests that are decided at the same time, and that the store must tell apart.
 
 use std::sync::Barrier;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use tenantry_authority::Target;
@@ -56,4 +58,20 @@ fn no_leaf_that_races_with_its_revocation_is_valid_afterwards() {
     });
     broker.refresh().unwrap();
     assert!(nodes.iter().all(|node| verdict(&broker, &leaf(node)) == Err(ErrorKind::Revoked)));
+}
+
+#[test]
+fn revoking_others_in_a_loop_does_not_keep_a_node_from_renewing() {
+    let (east, done) = (Service::region("east"), AtomicBool::new(false));
+    let (node, _other) = (east.enrol("acme", "a1"), east.enrol("globex", "g1"));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(Relaxed) {
+                east.revoke(&Target::Tenant(parse("globex"))).unwrap();
+            }
+        });
+        let renewed = (0..20).try_for_each(|_| node.renew());
+        done.store(true, Relaxed);
+        renewed.unwrap();
+    });
 }
