@@ -32,6 +32,7 @@ area_errors! {
         Subject { label: &'static str, problem: &'static str } =>
             Malformed("the certificate's subject has {problem} {label}; it needs exactly one"),
         Name { label: &'static str, error: Error } => Malformed("the certificate's {label}: {error}"),
+        Version1 => Malformed("it is an X.509 version 1 certificate, which no region issues; enrol with a token"),
         NotACa => WrongPurpose("the certificate is not a CA's"),
         OtherKey => InvalidArgument("the private key does not belong to the certificate"),
         NotYetValid { whose: Identity, not_before: u64, at: u64 } => Clock(
@@ -147,8 +148,7 @@ impl Leaf {
     pub fn from_der(der: &[u8]) -> Result<Self> {
         let certificate = parse(der)?;
         if certificate.version() != X509Version::V3 {
-            let message = "it is an X.509 version 1 certificate, which no region issues; enrol the client with a token";
-            return Err(ErrorKind::Malformed.because(message));
+            return Err(CertificateError::Version1.into());
         }
         Ok(Self {
             identity: identity(certificate.subject())?,
