@@ -21,7 +21,7 @@ XML = """<beans xmlns="http://www.springframework.org/schema/beans"
   <broker xmlns="http://activemq.apache.org/schema/core" brokerName="{name}" dataDirectory={data} {attributes}>
     <destinationPolicy><policyMap><policyEntries>
       <policyEntry queue="&gt;" prioritizedMessages="true"
-        advisoryForConsumed="{advisories}" expireMessagesPeriod="500"/>
+        advisoryForConsumed="{advisories}" expireMessagesPeriod="{expiry_period}"/>
     </policyEntries></policyMap></destinationPolicy>
     <managementContext><managementContext createConnector="false"/></managementContext>
     <networkConnectors>{bridges}</networkConnectors>
@@ -56,6 +56,8 @@ class ActiveMQ(Jvm):
         self.attributes = {"useJmx": "true"}
         self.advisories = False
         self.journal = "1mb"
+        # Milliseconds between a queue's searches for expired messages, or 0 for none.
+        self.expiry_period = 500
         # The XML of a persistence adapter, in place of the broker's own KahaDB.
         self.store = None
         self.other_plugins = ""
@@ -86,6 +88,7 @@ class ActiveMQ(Jvm):
             data=quoteattr(str(self.dir / "data")),
             store=self.store or f"<kahaDB {attributes(kahadb)}/>",
             attributes=attributes(self.attributes),
+            expiry_period=self.expiry_period,
             advisories=str(self.advisories).lower(),
             bridges="".join(
                 f"<networkConnector {attributes(a)}>{inside}</networkConnector>" for a, inside in self.bridges
