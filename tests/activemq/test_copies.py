@@ -139,19 +139,16 @@ def test_a_mirror_that_another_tenant_reads_gets_no_copy(connect):
     assert_gets_nothing_before_a_marker(globex, "/topic/VirtualTopic.Mirror.T.acme.unseen")
 
 
-def test_a_virtual_topics_copies_are_all_charged_or_none_is_made(connect, broker, name):
-    client, other = connect.jms(name), connect.jms(f"other-{name}")
-    queues = [f"/queue/T.{name}.Consumer.{it}.VirtualTopic.v" for it in "AB"]
+def test_a_composite_with_a_virtual_topic_is_charged_for_every_copy_before_any_is_made(connect, name):
+    client, queues = connect.jms(name), [f"/queue/T.{name}.Consumer.{it}.VirtualTopic.v" for it in "AB"]
     for queue in queues:
         client.probe("create", destination=queue)
-    assert (
-        accepted_before_the_limit(lambda: client.send(f"/topic/T.{name}.VirtualTopic.v", LARGE, persistent=True)) == 2
-    )
-    assert [client.call("browse", destination=queue) for queue in queues] == [2, 2]
-    other.send(f"/queue/T.other-{name}.x", LARGE, persistent=True)
+    both = f"/queue/T.{name}.q,/topic/T.{name}.VirtualTopic.v"
+    assert accepted_before_the_limit(lambda: client.send(both, LARGE, persistent=True)) == 1
+    assert [client.call("browse", destination=it) for it in [f"/queue/T.{name}.q", *queues]] == [1, 1, 1]
 
 
-@pytest.mark.parametrize("queues, accepted", [("", 4), ("A", 2)])
+@pytest.mark.parametrize("queues, accepted", [("", 4), ("AB", 2)])
 def test_scheduled_messages_count_before_they_are_due(connect, name, queues, accepted):
     client, later = connect.jms(name), {"AMQ_SCHEDULED_DELAY": "3600000"}
     for it in queues:

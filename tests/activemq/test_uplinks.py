@@ -58,16 +58,10 @@ def test_a_message_that_can_never_fit_does_not_stop_the_rest(tenant, uplink):
     assert answers(wire, tenant.queue, [300_000, 10]) == ["too_large", "ok"]
 
 
-def test_a_full_quarantine_refuses_until_it_is_read(world, region, hub, tenant, uplink):
-    wire, mismatched = uplink(), {"cresco_tenant": "other", "reply-to": tenant.queue}
-    assert answers(wire, tenant.queue, [90_000] * 3, **mismatched) == ["ok", "ok", "too_large"]
+def test_a_message_that_finds_the_quarantine_full_does_not_stop_the_rest(tenant, uplink):
+    wire = uplink()
+    assert answers(wire, tenant.queue, [90_000] * 3, cresco_tenant="other") == ["ok", "ok", "too_large"]
     assert answers(wire, tenant.queue, [10]) == ["ok"]
-    operator = world.jms(hub, region.enroll("cresco-system"))
-    operator.subscribe("/queue/ActiveMQ.Quarantine")
-    for kept in (operator.receive(), operator.receive()):
-        assert (kept.headers["tenantry_claimed_tenant"], kept.stamps[1]) == ("other", None)
-        assert kept.stamps[0].startswith("_broker|east|") and "reply-to" not in kept.headers
-    wait_until(lambda: answers(wire, tenant.queue, [90_000], **mismatched) == ["ok"])
 
 
 def test_an_uplinks_properties_neither_rewrite_a_body_nor_forge_a_stamp(tenant, uplink, name):

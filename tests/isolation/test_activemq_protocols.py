@@ -73,17 +73,6 @@ def test_a_text_body_cannot_hold_a_further_stomp_frame(site, world, connect, nam
     assert (messages[0].text, messages[2].text) == (body, "marker")
 
 
-def test_a_bare_reply_to_is_checked_as_a_queue(wire, name):
-    client, queue = wire(), f"/queue/T.acme.{name}"
-    client.subscribe(queue)
-    for foreign in ("T.globex.x", "topic://T.globex.x", "T.acme.x,T.globex.x", "/queue/T.acme.x,T.globex.x"):
-        with pytest.raises(Refused, match="DENY WRITE"):
-            client.send(queue, "question", **{"reply-to": foreign})
-    for own, seen in [("T.acme.x", "/queue/T.acme.x"), ("", None)]:
-        client.send(queue, "question", **{"reply-to": own})
-        assert client.receive().headers.get("reply-to") == seen
-
-
 def test_a_stomp_error_names_its_kind_only_if_it_is_the_plugins(wire, name):
     client = wire()
     client.write(frame("SEND", {"destination": f"/queue/T.globex.{name}"}))

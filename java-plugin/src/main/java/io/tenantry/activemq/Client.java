@@ -8,10 +8,12 @@ import io.tenantry.internal.Rules.Operation;
 import io.tenantry.internal.Verdict;
 import java.io.IOException;
 import java.util.Map;
+import java.util.Optional;
 import java.util.concurrent.ConcurrentHashMap;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.TransportConnection;
 import org.apache.activemq.command.ActiveMQDestination;
+import org.apache.activemq.command.ActiveMQQueue;
 import org.apache.activemq.command.ConsumerId;
 import org.apache.activemq.command.ConsumerInfo;
 import org.apache.activemq.network.DemandForwardingBridgeSupport;
@@ -44,6 +46,7 @@ final class Client {
     boolean keepsSender;
 
     Quotas.Usage usage;
+    Optional<ActiveMQQueue> consumerQueues;
 
     Answers(Client creator) {
       this.creator = creator;
@@ -200,6 +203,17 @@ final class Client {
               guard.rules.stamp(owner.who, single.isTemporary() ? "" : single.getPhysicalName()));
     }
     return answers.stamp;
+  }
+
+  /** The pattern of the queues that a topic feeds, if it is a virtual topic. */
+  Optional<ActiveMQQueue> consumerQueuesOf(ActiveMQDestination topic) {
+    Answers answers = answers(topic);
+    if (answers.consumerQueues == null) {
+      answers.consumerQueues =
+          Optional.ofNullable(guard.rules.virtualTopicQueues(topic.getPhysicalName()))
+              .map(ActiveMQQueue::new);
+    }
+    return answers.consumerQueues;
   }
 
   /** The core's decision, for a client that has a principal. Nothing is reported. */

@@ -6,6 +6,8 @@ import io.tenantry.internal.Rules.Operation;
 import java.io.IOException;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.stream.Collectors;
+import java.util.stream.Stream;
 import org.apache.activemq.broker.Broker;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.ProducerBrokerExchange;
@@ -77,20 +79,38 @@ final class ProducerFilter extends ClientFilter {
     if (bare == null) {
       return;
     }
-    boolean counts = message.getReplyTo() == null && !bare.toString().isBlank();
+    ActiveMQDestination replyTo;
+    try {
+      replyTo = message.getReplyTo() == null ? readStompName(bare.toString()) : null;
+    } catch (IllegalArgumentException unreadable) {
+      // Audit mode refuses nothing.
+      if (guard.enforcing) {
+        throw unreadable;
+      }
+      return;
+    }
     if (guard.enforcing) {
+      // A message works out its size once, and leaves out properties that are not encoded just
+      // then.
       message.getSize();
       message.removeProperty(STOMP_REPLY_TO);
-      if (counts) {
-        message.setReplyTo(
-            ActiveMQDestination.createDestination(
-                bare.toString().trim(), ActiveMQDestination.QUEUE_TYPE));
-      }
-    } else if (counts && client.who != null) {
-      String name = bare.toString();
-      guard.report.decided(
-          client, guard.rules.decide(client.who, Action.WRITE, name), Action.WRITE, name);
+      message.setReplyTo(replyTo == null ? message.getReplyTo() : replyTo);
+    } else if (replyTo != null) {
+      client.require(Action.WRITE, replyTo);
     }
+  }
+
+  /** Reads a name as the STOMP adapter reads a destination header. A blank one gives null. */
+  private static ActiveMQDestination readStompName(String text) {
+    if (text.isBlank()) {
+      return null;
+    }
+    String members =
+        Stream.of(text.trim().split(","))
+            .map(member -> member.replaceFirst("^/(queue|topic)/", "$1://"))
+            .map(member -> member.contains("://") ? member : "queue://" + member)
+            .collect(Collectors.joining(","));
+    return ActiveMQDestination.createDestination(members, ActiveMQDestination.QUEUE_TYPE);
   }
 
   private void sendForClient(Client client, ProducerBrokerExchange exchange, Message message)
@@ -141,6 +161,7 @@ final class ProducerFilter extends ClientFilter {
       message.setBrokerPath(null);
       message.setDataStructure(null);
       message.setTargetConsumerId(null);
+      message.setRedeliveryCounter(0);
     }
   }
 

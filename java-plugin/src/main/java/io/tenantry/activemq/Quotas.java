@@ -7,8 +7,10 @@ import io.tenantry.internal.Principal.Quota;
 import io.tenantry.internal.Principal.Role;
 import io.tenantry.internal.Settings;
 import java.io.IOException;
+import java.util.HashMap;
 import java.util.HashSet;
 import java.util.Map;
+import java.util.Optional;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 import org.apache.activemq.advisory.AdvisorySupport;
@@ -184,34 +186,52 @@ final class Quotas {
     if (limits.rate == null && limits.bytes == null && limits.destinations == null) {
       return;
     }
-    for (ActiveMQDestination member : Client.members(message.getDestination())) {
+    ActiveMQDestination destination = message.getDestination();
+    for (ActiveMQDestination member : Client.members(destination)) {
       Usage usage = usage(client, member);
       if (limits.rate != null
           && client.isBoundBy(Quota.RATE)
           && !spend(usage == nobody ? usage(client) : usage)) {
         refuse(client, Action.WRITE, member, limits.rate);
       }
-      if (countsBytes(usage)) {
-        long size = bytesFor(message, member, schedule.delayMillis(message));
-        charge(clearsRetained(usage, member, message) ? null : client, usage, member, size);
-      }
       if (!member.isTemporary()) {
         claimName(client, usage, member);
       }
     }
+    if (limits.bytes != null) {
+      admitBytes(client, destination, message);
+    }
   }
 
   /**
-   * A scheduled message is charged for its virtual topic's copies now, since they cannot be refused
-   * later.
+   * A virtual topic's copies are usually charged as they are made. They are charged in advance
+   * where it would then be too late to refuse: for a scheduled message, and for a composite
+   * destination, whose members get the message all or none.
    */
-  private long bytesFor(Message message, ActiveMQDestination single, long delayMillis) {
-    String queues =
-        delayMillis > 0 && single.isTopic()
-            ? guard.rules.virtualTopicQueues(single.getPhysicalName())
-            : null;
-    int copies = queues == null ? 0 : broker.getDestinations(new ActiveMQQueue(queues)).size();
-    return (1L + copies) * message.getSize();
+  private void admitBytes(Client client, ActiveMQDestination destination, Message message)
+      throws IOException {
+    if (!destination.isComposite()) {
+      Usage usage = usage(client, destination);
+      long size =
+          schedule.delayMillis(message) > 0
+              ? sizeWithCopies(client, message, destination)
+              : message.getSize();
+      charge(clearsRetained(usage, destination, message) ? null : client, usage, destination, size);
+      return;
+    }
+    Map<Usage, Long> totals = new HashMap<>();
+    for (ActiveMQDestination member : destination.getCompositeDestinations()) {
+      totals.merge(usage(client, member), sizeWithCopies(client, message, member), Long::sum);
+    }
+    totals.forEach((usage, total) -> charge(client, usage, destination, total));
+  }
+
+  /** The bytes that a message takes at a destination, or in all the queues that it feeds. */
+  private long sizeWithCopies(Client client, Message message, ActiveMQDestination single) {
+    Optional<ActiveMQQueue> queues =
+        single.isTopic() ? client.consumerQueuesOf(single) : Optional.empty();
+    return Math.max(1L, queues.map(it -> broker.getDestinations(it).size()).orElse(0))
+        * message.getSize();
   }
 
   /** A tenant at its limit may still send the empty message that frees a retained one. */
@@ -241,7 +261,7 @@ final class Quotas {
       return NOTHING;
     }
     Usage usage = usage(client, single);
-    long size = bytesFor(message, single, delay);
+    long size = delay > 0 ? sizeWithCopies(client, message, single) : message.getSize();
     return () -> {
       if (usage != nobody
           && !client.transactions.reserve(transaction, usage.bytes, size, delay)
