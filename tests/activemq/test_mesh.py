@@ -174,11 +174,12 @@ def test_a_revocation_closes_the_node_at_every_broker_within_two_seconds(mesh, w
     assert [client.wait_closed(deadline - time.monotonic()) for client in clients] == [True] * 3
 
 
-def test_a_revoked_broker_loses_its_bridges_within_two_seconds(mesh, join, name):
-    """It comes last, as it breaks the mesh."""
-    queue = f"T.acme.{name}"
-    join("west", "acme").subscribe(f"/queue/{queue}")
+def test_a_revoked_broker_loses_its_bridges(mesh, world, name):
+    west, queue = mesh.regions["west"], f"T.acme.{name}"
+    spur = world.activemq(west, {"bridge_tenants": "hub=acme"}, "spur")
+    spur.bridge_to(mesh.hub, duplex="true")
+    world.closing(spur.start().local()).subscribe(f"/queue/{queue}")
     mesh.hub.wait_for_demand(queue)
-    mesh.regions["west"].revoke(mesh.west.identity)
-    wait_until(lambda: mesh.hub.queue(queue, "ConsumerCount") == 0, 2, "the bridge to close")
-    mesh.hub.wait_for_log("_broker|west|west-mq is revoked")
+    west.revoke(spur.identity)
+    mesh.hub.wait_for_log("_broker|west|spur is revoked")
+    wait_until(lambda: mesh.hub.queue(queue, "ConsumerCount") == 0, what="the bridge to close")

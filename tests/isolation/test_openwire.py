@@ -1,6 +1,5 @@
 """OpenWire lets a client name ids and send commands that the JMS API hides."""
 
-import contextlib
 import random
 import re
 
@@ -38,12 +37,15 @@ def test_another_clients_consumer_cannot_be_steered(connect, name):
     destination = f"/queue/T.acme.{name}"
     victim.subscribe(destination)
     aim = {"destination": destination, "as": victim.connection_id}
-    with contextlib.suppress(Refused):
-        globex.probe("stall", **aim)
+    # The broker answers this one and ignores it. From the consumer's own connection it does stall it.
+    globex.probe("stall", **aim)
     for command in ("pull", "notification"):
         with pytest.raises(Refused, match="SecurityException|had not been registered"):
             globex.probe(command, **aim)
     assert_undisturbed(victim, destination)
+    victim.probe("stall", **aim)
+    victim.send(destination, "held")
+    assert victim.call("browse", destination=destination) >= 1 and victim.poll(0) is None
 
 
 @pytest.mark.only("activemq-6")
