@@ -183,7 +183,7 @@ impl Region {
     }
 
     fn first_update(&self, node: &Credential) -> Result<String> {
-        let poll = statement::sign(&Poll { iat: now(), wait: 0, position: Position::default() }, node)?;
+        let poll = statement::sign(&Poll::new(now(), 0, Position::default()), node)?;
         Ok(self.client()?.post("/v1/bundle", &poll, 0)?)
     }
 
@@ -217,7 +217,7 @@ impl Region {
             nodes,
             |_| Ok(()),
             |(), node| {
-                let poll = statement::sign(&Poll { iat: now(), wait: MAX_WAIT, position }, node)?;
+                let poll = statement::sign(&Poll::new(now(), MAX_WAIT, position), node)?;
                 self.process.post(&tls, "/v1/bundle", &poll)
             },
         )?;

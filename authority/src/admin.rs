@@ -155,11 +155,17 @@ impl Authority {
             let before = change.view.state.settings.clone();
             let settings = change.edit(|state, _| {
                 edit(&mut state.settings);
+                if state.settings.policy_from.as_ref() == Some(&state.name) {
+                    return Err(Error::FollowsItself);
+                }
                 state.settings.check().map(|()| state.settings.clone())
             })?;
             change.note("set", tenantry_node::wire::to_json(&settings)?);
             if change.view.state.role == Role::Region {
                 change.adjust_revocations(&before)?;
+            }
+            if settings.policy_from.is_some() {
+                change.store.bar_first_release()?;
             }
             change.recompute()
         })

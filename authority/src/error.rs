@@ -6,9 +6,10 @@ use std::fmt::Display;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use tenantry_core::policy::Subject;
 use tenantry_core::record::MAX_CAS;
 use tenantry_core::text::{Quoted, timestamp};
-use tenantry_core::{Agent, ErrorKind, Fingerprint, Identity, Region, TenantSet};
+use tenantry_core::{Agent, ErrorKind, Fingerprint, Identity, Region, Tenant, TenantSet};
 
 use crate::Role;
 
@@ -97,6 +98,25 @@ pub(crate) enum Error {
     #[error("region '{region}' has no {target}; {}`tenantry list` shows its nodes",
             similar.iter().map(|name| format!("did you mean {name}? ")).collect::<String>())]
     NoSuchTarget { region: Region, target: String, similar: Option<String> },
+
+    // Tenant policies.
+    #[error("two policies are for tenant '{0}'; give one")]
+    PolicyGivenTwice(Subject),
+    #[error("no node, token or policy here is of tenant '{tenant}'; {}`tenantry tenant list` shows the tenants, and \
+             `tenantry tenant apply` adds one", similar.iter().map(|name| format!("did you mean '{name}'? ")).collect::<String>())]
+    NoSuchTenant { tenant: Tenant, similar: Option<Tenant> },
+    #[error("tenant '{tenant}' was removed by region '{by}'; apply a policy for it to use the name again")]
+    TenantRemoved { tenant: Tenant, by: Region },
+    #[error("a broker has no groups; leave --group out")]
+    BrokerWithGroups,
+    #[error("a region already obeys its own policies; name another region, or give --no-policy-from")]
+    FollowsItself,
+    #[error("{record} is signed by key {key}, whose policies are not taken from this sender")]
+    PolicyForged { record: String, key: Fingerprint },
+    #[error("{record} is out of scope: that region may not speak for the tenant here")]
+    PolicyOutOfScope { record: String },
+    #[error("{record} is older than sequence {seen}, which was already seen")]
+    PolicyOlder { record: String, seen: u64 },
 
     // CAs, records and restores.
     #[error("{MAX_CAS} CAs have live leaves, which is the limit; wait for the oldest to lapse")]
@@ -224,6 +244,10 @@ impl Error {
             | Self::TokenLimitsOutOfRange
             | Self::NoSuchToken { .. }
             | Self::NoSuchTarget { .. }
+            | Self::PolicyGivenTwice(_)
+            | Self::NoSuchTenant { .. }
+            | Self::BrokerWithGroups
+            | Self::FollowsItself
             | Self::OwnInvitation
             | Self::NotJoined(_)
             | Self::NoSuchMember { .. }
@@ -237,14 +261,18 @@ impl Error {
             Self::TooManyCas | Self::RecordTooLarge(_) | Self::RequestTooLarge { .. } => ErrorKind::TooLarge,
             Self::StoreVersion { .. } => ErrorKind::UnsupportedVersion,
             Self::BodyNotSigned => ErrorKind::BadSignature,
+            Self::PolicyOutOfScope { .. } => ErrorKind::OutOfScope,
             Self::KeyUnknown { .. }
+            | Self::PolicyForged { .. }
             | Self::KeyReplaced(_)
             | Self::PinnedToOtherKey { .. }
             | Self::EndorsementMissing
             | Self::GrantMissing
             | Self::GlobalNameInUse(_)
             | Self::AuthorizationMissing => ErrorKind::Untrusted,
-            Self::NodeRevoked(_) | Self::KeyRevoked | Self::NameBarred(_) => ErrorKind::Revoked,
+            Self::NodeRevoked(_) | Self::KeyRevoked | Self::NameBarred(_) | Self::TenantRemoved { .. } => {
+                ErrorKind::Revoked
+            }
             Self::TokenExpired { .. } | Self::NodeLapsed { .. } | Self::NodeSuperseded(_) => ErrorKind::Expired,
             Self::BundleFromFuture | Self::ClockSkew { .. } => ErrorKind::Clock,
             Self::WrongRole { .. } | Self::TokenIsInvitation => ErrorKind::WrongPurpose,
@@ -255,7 +283,7 @@ impl Error {
             | Self::KeyInUse
             | Self::NameInUse(_)
             | Self::InvitationForOther { .. } => ErrorKind::Denied,
-            Self::RecordUnknown { .. } | Self::ReplyReplayed => ErrorKind::Replayed,
+            Self::RecordUnknown { .. } | Self::ReplyReplayed | Self::PolicyOlder { .. } => ErrorKind::Replayed,
             Self::NoService { .. }
             | Self::StoreDamaged { .. }
             | Self::StoreFailed { .. }

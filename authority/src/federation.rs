@@ -15,6 +15,7 @@ use tenantry_node::wire::{self, MAX_REQUEST};
 use zeroize::Zeroizing;
 
 use crate::error::{Error, Result};
+use crate::policy::{PolicyOffer, PolicyPage};
 use crate::store::Tokens;
 use crate::tokens::{self, Grant, StoredToken};
 use crate::view::{Change, Link, View};
@@ -55,6 +56,8 @@ pub(crate) struct Offer {
     pub(crate) certificate: Option<String>,
     /// Asks the global to drop the caller.
     pub(crate) leave: bool,
+    #[serde(default)]
+    pub(crate) policies: Option<PolicyOffer>,
 }
 
 /// The reply to `/v1/sync`.
@@ -65,6 +68,9 @@ pub(crate) enum Answer {
         cursor: u64,
         misses: BTreeSet<Fingerprint>,
         records: Batch,
+        /// A global of the first release leaves this out, and relays no policy.
+        #[serde(default)]
+        policies: Option<PolicyPage>,
     },
     /// A signed [`Dismissal`].
     Dismissed(String),

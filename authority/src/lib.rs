@@ -24,6 +24,7 @@ mod issuer;
 mod keys;
 mod network;
 mod nodes;
+mod policy;
 mod recovery;
 mod revoke;
 mod server;
@@ -35,6 +36,7 @@ mod view;
 
 pub use admin::Authority;
 pub use nodes::NodeInfo;
+pub use policy::{Applied, BrokerState, BrokerStatus, Preview, Removed, TenantInfo};
 pub use revoke::Target;
 pub use server::{Listen, Server, Signals};
 pub use settings::Settings;

@@ -10,8 +10,9 @@ use std::sync::Arc;
 use serde::Serialize;
 use tenantry_core::ca::{BACKDATE, LeafSpec};
 use tenantry_core::text::timestamp;
-use tenantry_core::{Agent, Fingerprint, Identity, Leaf, PublicKey, Uid};
+use tenantry_core::{Agent, Fingerprint, Groups, Identity, Leaf, PublicKey, Uid};
 use tenantry_node::audit::{Event, Kind};
+use tenantry_node::wire::Enforcement;
 
 use crate::error::{Error, Result};
 use crate::store::{Enrolment, Nodes, Store};
@@ -30,6 +31,8 @@ pub struct NodeInfo {
     pub key: Fingerprint,
     /// A broker's host names and addresses.
     pub hosts: Vec<String>,
+    /// An agent's groups.
+    pub groups: Groups,
     /// Whether others may share its name.
     pub replica: bool,
     /// The last second of its latest leaf.
@@ -46,6 +49,9 @@ pub struct NodeInfo {
     /// For a broker, the sequence of the record that it last reported.
     #[serde(skip)]
     pub(crate) fetched: u64,
+    /// For a broker, what it last said that it enforces, and the cursor of its policies then.
+    #[serde(skip)]
+    pub(crate) enforcement: Option<(Enforcement, u64)>,
 }
 
 impl NodeInfo {
@@ -165,7 +171,7 @@ pub(crate) fn approve_renewal(
 
 /// The node that `token` makes. The applicant chooses only its key, and its name if the token fixes none.
 fn new_node(view: &View, token: &StoredToken, asked: Option<&Agent>, key: &PublicKey) -> Result<NodeInfo> {
-    let Grant::Node { tenant, agent: fixed, hosts, replicas } = token.grant.clone() else {
+    let Grant::Node { tenant, agent: fixed, hosts, replicas, groups } = token.grant.clone() else {
         return Err(Error::TokenIsInvitation);
     };
     let agent = match (fixed, asked) {
@@ -181,6 +187,7 @@ fn new_node(view: &View, token: &StoredToken, asked: Option<&Agent>, key: &Publi
         uid: Uid::random()?,
         key: key.fingerprint(),
         hosts,
+        groups,
         replica: replicas,
         not_after: 0,
         revoked: None,
@@ -188,6 +195,7 @@ fn new_node(view: &View, token: &StoredToken, asked: Option<&Agent>, key: &Publi
         previous_key: None,
         token: token.digest.clone(),
         fetched: view.state.last_revocation,
+        enforcement: None,
     })
 }
 
@@ -196,13 +204,17 @@ impl Approval {
         if view.state.recovery.is_some() {
             return Err(Error::Recovering);
         }
-        let NodeInfo { identity, uid, hosts, .. } = &self.node;
+        let NodeInfo { identity, uid, hosts, groups, .. } = &self.node;
         // Leaves are backdated, so one that is issued just after its tenant was revoked would start before the
         // revocation's cut-off and count as revoked.
         let cutoff = view.record()?.revoked.tenants.get(&identity.tenant).map(|it| it.cutoff + BACKDATE + 1);
         let signed_at = cutoff.unwrap_or(0).max(now);
         let (issuer, lifetime) = (view.issuing_ca()?, view.state.settings.leaf_ttl);
-        let leaf = issuer.ca.issue(LeafSpec { identity, uid, key: &self.key, hosts, lifetime }, signed_at)?;
+        let leaf = issuer.ca.issue_in_groups(
+            LeafSpec { identity, uid, key: &self.key, hosts, lifetime },
+            groups,
+            signed_at,
+        )?;
         let end = leaf.validity().not_after;
         let warning = (end < signed_at + lifetime)
             .then(|| format!("the leaf of {identity} is shortened to end with its CA, at {}", timestamp(end)));

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
-use tenantry_core::{Fingerprint, Tenant, TenantSet};
+use tenantry_core::{Fingerprint, Region, Tenant, TenantSet};
 use tenantry_node::client::Url;
 
 use crate::error::{Error, Result};
@@ -38,8 +38,11 @@ pub struct Settings {
     pub ca_overlap: u64,
     /// How long a signed message verifies.
     pub max_message_age: u64,
-    /// The tenants whose agents are told of every region, as brokers are.
+    /// The tenants whose agents are told of every region and every policy, as brokers are.
     pub full_bundle_tenants: TenantSet,
+    /// The region whose tenant policies count where this one has none of its own.
+    #[serde(default)]
+    pub policy_from: Option<Region>,
 }
 
 impl Settings {
@@ -57,6 +60,7 @@ impl Settings {
             ca_overlap: 30 * DAY,
             max_message_age: 14 * DAY,
             full_bundle_tenants: TenantSet::Only(Tenant::ordinary("cresco-system").into_iter().collect()),
+            policy_from: None,
         }
     }
 

@@ -7,9 +7,10 @@ use tenantry_node::now;
 
 use crate::error::Result;
 use crate::issuer::Stage;
+use crate::policy::brokers;
 use crate::store::{NodeCounts, Nodes, Store};
 use crate::view::{Link, View};
-use crate::{Authority, NodeInfo, Role, Settings};
+use crate::{Authority, BrokerStatus, NodeInfo, Role, Settings};
 
 /// The state of a region or a global. Times are Unix seconds.
 #[derive(Clone, Debug, Serialize)]
@@ -33,6 +34,10 @@ pub struct Status {
     pub cas: Vec<CaStatus>,
     /// A region's nodes.
     pub nodes: Option<Census>,
+    /// The cursor of its newest tenant policies. It is 0 until there is one.
+    pub policy_cursor: u64,
+    /// A region's brokers that have a current leaf, and whether they enforce those policies.
+    pub brokers: Vec<BrokerStatus>,
     /// The globals and regions that it is joined to.
     pub peers: Vec<PeerStatus>,
     /// Every region that it knows.
@@ -143,6 +148,8 @@ impl Authority {
                 settings: view.state.settings.clone(),
                 cas: cas(view),
                 nodes: (view.state.role == Role::Region).then(|| census(store, view)).transpose()?,
+                policy_cursor: view.policies.cursor,
+                brokers: brokers(store, view, view.policies.cursor)?,
                 peers: peers(store, view)?,
                 regions: regions.collect(),
             })

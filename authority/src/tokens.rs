@@ -1,7 +1,7 @@
 //! Join tokens and invitations. Only the digest of a secret is stored.
 
 use serde::{Deserialize, Serialize};
-use tenantry_core::{Agent, Fingerprint, Region, Tenant, TenantSet, ca};
+use tenantry_core::{Agent, Fingerprint, Groups, Region, Tenant, TenantSet, ca};
 use tenantry_node::audit::{Event, Kind};
 use tenantry_node::token::{Admits, Token};
 use zeroize::Zeroizing;
@@ -27,6 +27,8 @@ pub struct TokenSpec {
     pub agent: Option<Agent>,
     /// A broker's host names and addresses.
     pub hosts: Vec<String>,
+    /// An agent's groups.
+    pub groups: Groups,
     /// Whether several nodes may share a name.
     pub replicas: bool,
     /// How many nodes it admits. `None` is no limit.
@@ -38,7 +40,15 @@ pub struct TokenSpec {
 impl TokenSpec {
     /// One agent of `tenant`, within ten minutes.
     pub fn tenant(tenant: Tenant) -> Self {
-        Self { tenant, agent: None, hosts: Vec::new(), replicas: false, uses: Some(1), ttl: Some(DEFAULT_TTL) }
+        Self {
+            tenant,
+            agent: None,
+            hosts: Vec::new(),
+            groups: Groups::NONE,
+            replicas: false,
+            uses: Some(1),
+            ttl: Some(DEFAULT_TTL),
+        }
     }
 
     /// One broker that serves at `hosts`, within ten minutes.
@@ -51,8 +61,20 @@ impl TokenSpec {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Grant {
-    Node { tenant: Tenant, agent: Option<Agent>, hosts: Vec<String>, replicas: bool },
-    Service { role: Role, name: Region, tenants: TenantSet },
+    #[serde(alias = "node_in_groups")]
+    Node {
+        tenant: Tenant,
+        agent: Option<Agent>,
+        hosts: Vec<String>,
+        replicas: bool,
+        #[serde(default, skip_serializing_if = "Groups::is_empty")]
+        groups: Groups,
+    },
+    Service {
+        role: Role,
+        name: Region,
+        tenants: TenantSet,
+    },
 }
 
 /// A token that can still be used.
@@ -111,10 +133,11 @@ impl Grant {
     pub(crate) fn describe(&self) -> String {
         match self {
             Self::Service { role, name, tenants } => format!("{} {name} for {tenants}", role.name()),
-            Self::Node { tenant, agent, hosts, replicas } => {
+            Self::Node { tenant, agent, hosts, replicas, groups } => {
                 let agent = agent.as_ref().map_or("*", Agent::as_str);
                 let hosts = if hosts.is_empty() { String::new() } else { format!(" at {}", hosts.join(",")) };
-                format!("{tenant}/{agent}{hosts}{}", if *replicas { " as replicas" } else { "" })
+                let groups = if groups.is_empty() { String::new() } else { format!(" in {groups}") };
+                format!("{tenant}/{agent}{hosts}{groups}{}", if *replicas { " as replicas" } else { "" })
             }
         }
     }
@@ -142,15 +165,17 @@ pub(crate) fn list(store: &dyn Store, now: u64) -> Result<Vec<TokenInfo>> {
 impl Change<'_> {
     pub(crate) fn create_token(&self, spec: &TokenSpec) -> Result<Zeroizing<String>> {
         self.view.require(Role::Region)?;
-        let TokenSpec { tenant, agent, hosts, replicas, uses, ttl } = spec.clone();
+        let TokenSpec { tenant, agent, hosts, groups, replicas, uses, ttl } = spec.clone();
         if !tenant.is_broker() {
-            Tenant::ordinary(tenant.as_str())?;
+            self.check_not_removed(&Tenant::ordinary(tenant.as_str())?)?;
+        } else if !groups.is_empty() {
+            return Err(Error::BrokerWithGroups);
         }
         if tenant.is_broker() == hosts.is_empty() {
             return Err(Error::HostsDoNotFitRole);
         }
         ca::check_hosts(&hosts)?;
-        self.store_token(&Grant::Node { tenant, agent, hosts, replicas }, uses, ttl)
+        self.store_token(&Grant::Node { tenant, agent, hosts, replicas, groups }, uses, ttl)
     }
 
     pub(crate) fn store_token(&self, grant: &Grant, uses: Option<u32>, ttl: Option<u64>) -> Result<Zeroizing<String>> {

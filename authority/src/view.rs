@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::issuer::StoredCa;
 use crate::keys::StoredKey;
 use crate::recovery::Recovery;
-use crate::store::Store;
+use crate::store::{PolicyHead, Store};
 
 /// Which of the two services a directory holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,6 +111,7 @@ pub(crate) struct View {
     pub(crate) state: State,
     pub(crate) key: Arc<dyn KeySigner>,
     pub(crate) mesh: Mesh,
+    pub(crate) policies: PolicyHead,
     record: Option<Arc<Record>>,
     issuing_ca: Option<Arc<IssuingCa>>,
 }
@@ -144,7 +145,7 @@ impl View {
             same.map_or_else(|| Record::verify(&held.signed, &state.name, key.public().fingerprint()).map(Arc::new), Ok)
         });
         let record = record.transpose().map_err(Error::damaged)?;
-        Ok(Self { revision: store.revision()?, state, key, mesh, record, issuing_ca })
+        Ok(Self { revision: store.revision()?, state, key, mesh, policies: store.policy_head()?, record, issuing_ca })
     }
 
     pub(crate) fn fingerprint(&self) -> Fingerprint {
@@ -229,6 +230,7 @@ impl<'a> Change<'a> {
         if state != self.view.state || mesh.cursor() != since {
             self.store.save_revision(self.view.revision + 1, &state, &mesh.entries(since).collect::<Vec<_>>())?;
             self.view = View::load(self.store, Some(&self.view))?;
+            self.follow_author()?;
         }
         Ok(outcome)
     }

@@ -3,11 +3,12 @@
 use clap::ArgGroup;
 use tenantry_authority::{Authority, NodeInfo, Role, Target, TokenSpec};
 use tenantry_core::text::timestamp;
-use tenantry_core::{Agent, Result, Tenant, Uid};
+use tenantry_core::{Agent, Group, Groups, Result, Tenant, Uid};
 use tenantry_node::now;
 
 use crate::args::{self, Limit, TokenSource, note, print, print_json, print_table};
 use crate::service::{Dir, trimmed, warn_of_case};
+use crate::tenant;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -79,6 +80,9 @@ pub(crate) struct Create {
     /// Admit only this name
     #[arg(long, value_parser = trimmed::<Agent>)]
     agent: Option<Agent>,
+    /// Put the agents in this group of the tenant's policy. Repeat it for several
+    #[arg(long, value_delimiter = ',', value_parser = trimmed::<Group>, conflicts_with = "broker")]
+    group: Vec<Group>,
     /// How many nodes it admits, or 'unlimited'
     #[arg(long, value_name = "N", default_value = "1", value_parser = args::uses)]
     uses: Limit<u32>,
@@ -132,9 +136,14 @@ pub(crate) fn run(command: Command) -> Result<()> {
             let mut spec = create.tenant.map_or_else(|| TokenSpec::broker(hosts), TokenSpec::tenant);
             (spec.agent, spec.replicas, spec.uses, spec.ttl) =
                 (create.agent, create.replicas, create.uses.0, create.ttl.0);
+            spec.groups = Groups::new(create.group)?;
             let region = Authority::open(create.dir.dir)?;
             warn_of_case("tenant", spec.tenant.as_str(), region.tenants()?.iter().map(Tenant::as_str));
-            print(region.create_token(&spec)?.as_str())
+            let token = region.create_token(&spec)?;
+            if !spec.groups.is_empty() {
+                tenant::warn_about_groups(&region, &spec.tenant, &spec.groups)?;
+            }
+            print(token.as_str())
         }
         Command::Token(Token::List { dir, json }) => {
             let tokens = Authority::open(dir.dir)?.tokens()?;
@@ -174,9 +183,16 @@ fn print_nodes(nodes: Vec<NodeInfo>) -> Result<()> {
             None if node.not_after < now => "expired",
             None => "valid",
         };
-        [node.identity.to_string(), node.uid.to_string(), state.into(), timestamp(node.not_after), node.hosts.join(",")]
+        [
+            node.identity.to_string(),
+            node.uid.to_string(),
+            state.into(),
+            timestamp(node.not_after),
+            node.hosts.join(","),
+            node.groups.to_string(),
+        ]
     });
-    print_table(["IDENTITY", "UID", "STATE", "EXPIRES", "HOSTS"], rows)
+    print_table(["IDENTITY", "UID", "STATE", "EXPIRES", "HOSTS", "GROUPS"], rows)
 }
 
 impl Revoke {

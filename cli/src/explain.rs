@@ -82,9 +82,15 @@ fn admit(policy: &TenantPolicy, chain: &[Vec<u8>]) -> Result<Principal> {
     } else {
         passed("chain", "left to the broker's own trust store, since security_regional_ca is false")?;
     }
-    let who = policy.admit(chain, now).or_else(|error| refuse("role", &error))?;
+    // The chain has been judged by now, so these kinds of error come from the tenant's policy.
+    let step = |error: &Error| match error.kind() {
+        ErrorKind::Denied | ErrorKind::Revoked | ErrorKind::Unavailable => "tenant",
+        _ => "role",
+    };
+    let who = policy.admit(chain, now).or_else(|error| refuse(step(&error), &error))?;
+    let groups = Some(who.groups()).filter(|groups| !groups.is_empty()).map(|groups| format!(", in group {groups}"));
     let carried = who.carries().map(|tenants| format!(", which carries {}", tenants_in_words(tenants)));
-    passed("role", format!("{who} is a {}{}", who.role(), carried.unwrap_or_default()))?;
+    passed("role", format!("{who} is a {}{}", who.role(), carried.or(groups).unwrap_or_default()))?;
     Ok(who)
 }
 
@@ -114,6 +120,9 @@ fn check_chain(bundle: &Bundle, chain: &[Vec<u8>], now: u64) -> Result<()> {
 
 fn decide(policy: &TenantPolicy, who: &Principal, action: Action, destination: &str) -> Result<()> {
     let decision = policy.decide(who, action, Destination::parse(destination));
+    for (step, detail) in policy.explain(who, action, Destination::parse(destination)) {
+        print(format!("{step:19}{detail}"))?;
+    }
     let mark = if decision.is_allowed() { "ok" } else { "FAILED" };
     print(format!("{:12}{mark:7}{}\n{}", "rule", decision.reason(), decision.line(who, action, destination)))?;
     if decision.is_allowed() {

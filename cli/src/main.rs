@@ -14,6 +14,7 @@ mod root;
 mod service;
 mod signing;
 mod status;
+mod tenant;
 
 use std::process::ExitCode;
 
@@ -33,6 +34,9 @@ enum Command {
     Region(region::Command),
     #[command(flatten)]
     Admin(admin::Command),
+    /// Give tenants limits, groups and shares; suspend and remove them
+    #[command(subcommand)]
+    Tenant(tenant::Command),
     #[command(flatten)]
     Identity(identity::Command),
     /// Show the state of an identity, a region or a global
@@ -79,6 +83,7 @@ fn main() -> ExitCode {
     let outcome = match parse_arguments() {
         Command::Region(command) => region::run(command),
         Command::Admin(command) => admin::run(command),
+        Command::Tenant(command) => tenant::run(command),
         Command::Identity(command) => identity::run(command),
         Command::Status(args) => status::run(args),
         Command::Explain(args) => explain::run(args),

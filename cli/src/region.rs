@@ -88,6 +88,12 @@ pub(crate) enum Command {
         /// What `tenantry root certify` printed for this region
         #[arg(long, value_name = "FILE")]
         endorsement: Option<PathBuf>,
+        /// Obey this region's tenant policies, within its scope, where this one has none of its own
+        #[arg(long, value_name = "REGION", value_parser = trimmed::<Region>)]
+        policy_from: Option<Region>,
+        /// Stop obeying another region's tenant policies
+        #[arg(long, conflicts_with = "policy_from")]
+        no_policy_from: bool,
     },
 }
 
@@ -108,7 +114,7 @@ pub(crate) struct Issuing {
     /// How long a signed message verifies [default: 14d]
     #[arg(long, value_name = "TIME", value_parser = args::seconds)]
     max_message_age: Option<u64>,
-    /// The tenants whose agents are told of every region [default: cresco-system]
+    /// The tenants whose agents are told of every region and every tenant policy [default: cresco-system]
     #[arg(long, value_name = "TENANTS")]
     full_bundle_tenants: Option<TenantSet>,
 }
@@ -149,12 +155,17 @@ pub(crate) fn run(command: Command) -> Result<()> {
         }
         Command::Resume { dir, from, .. } => {
             let records = from.iter().map(|node| own_record(node)).collect::<Result<Vec<_>>>()?;
-            dir.open(Role::Region)?.resume(&records)
+            let region = dir.open(Role::Region)?;
+            region.resume(&records)?;
+            from.iter().try_for_each(|node| {
+                let bundle = identity::open(node)?.snapshot().bundle.clone();
+                region.recover_policies(&bundle.policies().own_records().cloned().collect::<Vec<_>>())
+            })
         }
         Command::Join(join) => join.run(Role::Region),
         Command::Leave { dir, global } => leave(&dir.open(Role::Region)?, global),
         Command::Drop(drop) => drop.run(Role::Region),
-        Command::Set { service, issuing, endorsement } => {
+        Command::Set { service, issuing, endorsement, policy_from, no_policy_from } => {
             let region = service.dir.open(Role::Region)?;
             if let Some(file) = endorsement {
                 print(format!("endorsed by root {}", region.endorse(read_file(&file, Endorsement::from_pem)?)?))?;
@@ -162,9 +173,22 @@ pub(crate) fn run(command: Command) -> Result<()> {
             region.configure(|settings| {
                 service.apply(settings);
                 issuing.apply(settings);
-            })
+                settings.policy_from = policy_from.clone().or(settings.policy_from.take()).filter(|_| !no_policy_from);
+            })?;
+            policy_from.map_or(Ok(()), |author| warn_unless_trusted(&region, &author))
         }
     }
+}
+
+fn warn_unless_trusted(region: &Authority, author: &Region) -> Result<()> {
+    let known = region.status()?.regions;
+    service::warn_of_case("region", author.as_str(), known.iter().map(|it| it.name.as_str()));
+    if !known.iter().any(|it| it.name == *author && it.scope.is_some()) {
+        args::note(format!(
+            "warning: region '{author}' is not trusted here, so its policies count once a global grants it tenants"
+        ));
+    }
+    Ok(())
 }
 
 fn own_record(node: &std::path::Path) -> Result<String> {

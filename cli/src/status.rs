@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::json;
-use tenantry_authority::{Authority, Census, PeerStatus, RegionStatus, Status};
+use tenantry_authority::{Authority, Census, PeerStatus, RegionStatus, Role, Status};
 use tenantry_core::text::timestamp;
-use tenantry_core::{ErrorKind, Fingerprint, Identity, Result, Uid};
+use tenantry_core::{ErrorKind, Fingerprint, Groups, Identity, Result, Uid};
 use tenantry_node::client::Url;
 use tenantry_node::now;
 
 use crate::args::{print, print_json, print_table, tenants_in_words};
-use crate::{identity, root};
+use crate::{identity, root, tenant};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  tenantry status --dir east\n  tenantry status --dir ids/a1 --json")]
@@ -26,6 +26,9 @@ pub(crate) struct Args {
     /// Exit with 1 if the identity is not healthy, the service does not answer or cannot issue, or the root has expired
     #[arg(long)]
     check: bool,
+    /// For a region, exit with 1 if a broker lags behind the tenant policies, or is too old to enforce them
+    #[arg(long)]
+    check_brokers: bool,
 }
 
 #[derive(Serialize)]
@@ -33,6 +36,7 @@ struct NodeStatus {
     kind: &'static str,
     identity: Identity,
     uid: Uid,
+    groups: Groups,
     key: Fingerprint,
     url: Url,
     not_after: u64,
@@ -50,7 +54,8 @@ struct ServiceStatus<'a> {
     problem: Option<&'a str>,
 }
 
-pub(crate) fn run(Args { dir, json, check }: Args) -> Result<()> {
+pub(crate) fn run(Args { dir, json, check, check_brokers }: Args) -> Result<()> {
+    let region = check_brokers.then(|| Authority::open_as(&dir, Role::Region)).transpose()?;
     let health = if Authority::exists(&dir) {
         service(&Authority::open(&dir)?, json)?
     } else if tenantry_node::is_enrolled(&dir) {
@@ -58,7 +63,10 @@ pub(crate) fn run(Args { dir, json, check }: Args) -> Result<()> {
     } else {
         root(&dir, json)?
     };
-    if check { health } else { Ok(()) }
+    if check {
+        health?;
+    }
+    region.map_or(Ok(()), |region| tenant::check_brokers(&region.brokers(region.policy_cursor()?)?))
 }
 
 /// Prints a root's status, and returns its health.
@@ -91,6 +99,7 @@ fn node(dir: &Path, json: bool) -> Result<Result<()>> {
         kind: "node",
         identity: leaf.identity().clone(),
         uid: leaf.uid().clone(),
+        groups: leaf.groups().clone(),
         key: leaf.key().fingerprint(),
         url: node.url(),
         not_after: leaf.validity().not_after,
@@ -104,6 +113,9 @@ fn node(dir: &Path, json: bool) -> Result<Result<()>> {
     }
     field("identity", &status.identity)?;
     field("uid", &status.uid)?;
+    if !status.groups.is_empty() {
+        field("groups", &status.groups)?;
+    }
     field("region", &status.url)?;
     field("expires", when(status.not_after))?;
     field("health", status.problem.as_deref().unwrap_or("ok"))?;
@@ -126,8 +138,11 @@ fn service(authority: &Authority, json: bool) -> Result<Result<()>> {
     status.settings.root.map_or(Ok(()), |root| field("root", root))?;
     if let Some(census) = &status.nodes {
         field("leaves hold", span(status.settings.leaf_ttl))?;
+        status.settings.policy_from.as_ref().map_or(Ok(()), |author| field("policy from", author))?;
         print_census(census)?;
     }
+    let brokers = status.brokers.iter().map(|it| [it.identity.agent.to_string(), it.state.describe().into()]);
+    section(["BROKER", "TENANT POLICY"], brokers)?;
     let cas = status
         .cas
         .iter()

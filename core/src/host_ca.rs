@@ -72,7 +72,10 @@ impl HostCa {
         };
         let pin = key.public().fingerprint();
         let own = RegionUpdate { region: self.region.clone(), key: pin, scope: None, record: Some(record.sign(key)?) };
-        let update = statement::sign_with_key(&Update { since: 0, cursor: record.sequence, regions: vec![own] }, key)?;
+        let update = statement::sign_with_key(
+            &Update { since: 0, cursor: record.sequence, regions: vec![own], policies: None },
+            key,
+        )?;
         let (bundle, _) = Bundle::new(self.region.clone(), pin).apply(&update, now)?;
         Ok(String::from_utf8_lossy(&bundle.to_json()?).into_owned())
     }

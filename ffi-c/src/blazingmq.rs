@@ -56,6 +56,7 @@ pub unsafe extern "C" fn tenantry_bmq_open(
             let settings = GateSettings::new(&pairs(settings, count)?, admits_anonymous)?;
             let options = Options { token_file: settings.token_file.as_ref().map(Into::into), ..Options::default() };
             let node = tenantry_node::Node::open_with(&settings.identity_dir, options)?;
+            node.report_enforcement(tenantry_node::wire::Enforcement::Logins);
             let mut warnings: Vec<_> = settings.warnings().into_iter().map(c_string).collect();
             let (journal, history) = match LoginJournal::directory(&settings, &node) {
                 Some(directory) if settings.single_use() => {

@@ -111,7 +111,7 @@ impl Cast {
             Ok(RegionUpdate { record: Some(record.sign(ca.key())?), region: record.region, key, scope })
         };
         let regions = vec![region("east", &east, "*")?, region("west", &west, "acme,cresco-system")?];
-        let update = statement::sign_with_key(&Update { since: 0, cursor: 1, regions }, east.key())?;
+        let update = statement::sign_with_key(&Update { since: 0, cursor: 1, regions, policies: None }, east.key())?;
         let (bundle, _) = Bundle::new("east".parse()?, east.key().public().fingerprint()).apply(&update, THEN)?;
         Ok((cast, bundle))
     }

@@ -1,12 +1,15 @@
 //! From a join token to a filled identity directory.
 
 use std::path::Path;
+use std::sync::Arc;
 
-use tenantry_core::{Agent, Bundle, ErrorKind, Identity, Result, SigningKey, ca};
+use tenantry_core::{Agent, Bundle, Credential, ErrorKind, Identity, Result, SigningKey, ca, statement};
 use zeroize::Zeroizing;
 
 use crate::client::{Client, one_line};
 use crate::directory::{CERT, Directory, ENROL_KEY, Home, KEY, NEXT_KEY};
+use crate::policies::Journal;
+use crate::shared::poll_from;
 use crate::token::{Admits, Token};
 use crate::wire::{self, Enrol, Issued};
 use crate::{files, log, now};
@@ -64,7 +67,7 @@ pub fn enroll_again(dir: &Path, token: &str, agent: Option<&Agent>) -> Result<Id
         directory.promote_key(previous.leaf())?;
     }
     let (left_over, attempt) =
-        (directory.has(ENROL_KEY), || request(&directory, &token, agent, &*directory.pending_key(ENROL_KEY)?));
+        (directory.has(ENROL_KEY), || request(&directory, &token, agent, &directory.pending_key(ENROL_KEY)?));
     match attempt() {
         // The pending key is from an enrolment whose reply was lost and which was then revoked, so a new one is needed.
         Err(error) if left_over && error.kind() == ErrorKind::Revoked => {
@@ -74,17 +77,28 @@ pub fn enroll_again(dir: &Path, token: &str, agent: Option<&Agent>) -> Result<Id
     }
 }
 
-fn request(directory: &Directory, token: &Token, agent: Option<&Agent>, key: &SigningKey) -> Result<Identity> {
+fn request(directory: &Directory, token: &Token, agent: Option<&Agent>, key: &Arc<SigningKey>) -> Result<Identity> {
     let client = Client::new(&token.endpoint)?;
     client.authenticate()?;
-    let enrol = Enrol { secret: token.secret(), agent: agent.cloned(), csr: ca::request(key)?, iat: Some(now()) };
+    let enrol = Enrol {
+        secret: token.secret(),
+        agent: agent.cloned(),
+        csr: ca::request(key)?,
+        iat: Some(now()),
+        policies: true,
+    };
     let reply = client.post("/v1/enroll", &Zeroizing::new(wire::to_json(&enrol)?), 0)?;
     let issued: Issued = wire::from_json("the region's reply", reply)?;
 
     let home = Home::new(issued.region.clone(), token.endpoint.clone());
-    let bundle = accept(&issued, &home.empty_bundle(), key)?;
+    let mut bundle = accept(&issued, &home.empty_bundle(), key)?;
+    while bundle.policies().is_incomplete() {
+        let poll = statement::sign(&poll_from(&bundle, 0), &Credential::new(issued.leaf.clone(), key.clone())?)?;
+        bundle = apply(&bundle, &client.post("/v1/bundle", &poll, 0)?)?;
+    }
     let previous = directory.credential().ok();
     directory.write_home(&home)?;
+    Journal::replace(directory.path(), &bundle)?;
     directory.write_bundle(&bundle)?;
     if previous.is_none() {
         directory.retire(KEY, &issued, &bundle)?;

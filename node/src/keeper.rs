@@ -12,7 +12,7 @@ use tenantry_core::{ErrorKind, Result, keys};
 
 use crate::client::Client;
 use crate::shared::{Renewal, Shared, lifetime};
-use crate::wire::MAX_WAIT;
+use crate::wire::{Enforcement, MAX_WAIT};
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -57,10 +57,12 @@ pub(crate) fn spawn(node: Arc<Shared>) -> Result<()> {
     spawned.map(drop).map_err(|error| ErrorKind::Internal.because(format!("cannot start the node's thread: {error}")))
 }
 
-/// The state of a long poll that is under way. The poll is given up when a renewal falls due.
+/// The state of a long poll that is under way. The poll is given up when a renewal falls due, or when the broker
+/// has something new to say about what it enforces.
 #[derive(Clone, Copy)]
 struct Waiting {
     renewals: Backoff,
+    enforces: Option<Enforcement>,
     given_up: bool,
 }
 
@@ -117,7 +119,11 @@ impl<'a> Keeper<'a> {
 
     fn poll(&mut self) {
         let (node, wait) = (self.node, if self.reachable { MAX_WAIT } else { 0 });
-        self.set_waiting((wait > 0).then_some(Waiting { renewals: self.renewals, given_up: false }));
+        self.set_waiting((wait > 0).then_some(Waiting {
+            renewals: self.renewals,
+            enforces: node.enforcement(),
+            given_up: false,
+        }));
         let outcome = self.client().and_then(|client| node.poll(client, wait)).map(drop);
         if self.set_waiting(None).is_some_and(|waiting| waiting.given_up) || node.is_stopped() {
             // A poll that was given up proved nothing, so the next one must be answered.
@@ -147,7 +153,9 @@ impl<'a> Keeper<'a> {
             node.reload();
             let mut waiting = waiting.lock().unwrap_or_else(PoisonError::into_inner);
             let give_up = waiting.as_mut().is_some_and(|waiting| {
-                waiting.given_up = waiting.renewals.is_over() && node.is_due() || node.endpoint() != dialled;
+                waiting.given_up = waiting.renewals.is_over() && node.is_due()
+                    || node.endpoint() != dialled
+                    || node.enforcement() != waiting.enforces;
                 waiting.given_up
             });
             give_up || node.is_stopped()

@@ -19,6 +19,7 @@ mod keeper;
 mod log;
 pub mod logins;
 mod node;
+mod policies;
 mod shared;
 pub mod signing;
 pub mod tls;

@@ -9,7 +9,7 @@ use tenantry_core::{Agent, Bundle, Credential, ErrorKind, Identity, Leaf, Result
 use crate::client::{Client, Url};
 use crate::directory::CERT;
 use crate::shared::{Renewal, Shared};
-use crate::wire::{self, Found, Lookup};
+use crate::wire::{self, Enforcement, Found, Lookup};
 use crate::{enroll, files, is_enrolled, now, read_token, signing};
 
 /// How to open a [`Node`].
@@ -96,6 +96,12 @@ impl Node {
     /// region. A read-only directory is judged by its files alone.
     pub fn health(&self) -> Result<()> {
         self.shared.health()
+    }
+
+    /// Has the node tell its region, with each poll, how much of tenant policy the broker in this process enforces, and
+    /// which policies it has. Until a broker calls this, `tenantry status` lists it as too old.
+    pub fn report_enforcement(&self, enforces: Enforcement) {
+        self.shared.enforces.store(Some(enforces.into()));
     }
 
     /// Takes up changed files, fetches the bundle, and renews the leaf if that is due.

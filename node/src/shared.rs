@@ -6,14 +6,15 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use arc_swap::{ArcSwap, Guard};
+use arc_swap::{ArcSwap, ArcSwapOption, Guard};
 use tenantry_core::ca::{self, BACKDATE};
 use tenantry_core::text::timestamp;
 use tenantry_core::{Bundle, Error, ErrorKind, Fingerprint, Leaf, Result, statement};
 
 use crate::client::{Client, Endpoint};
 use crate::directory::{Directory, Home, NEXT_KEY, Stamp, own_record};
-use crate::wire::{self, Issued, Poll, Position, Renew};
+use crate::policies::Journal;
+use crate::wire::{self, Enforcement, Issued, Poll, Position, Renew};
 use crate::{Snapshot, enrol, fork, keeper, log, now, now_millis};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,6 +29,8 @@ pub(crate) struct Shared {
     pub(crate) read_only: bool,
     threaded: bool,
     stopped: AtomicBool,
+    /// What the broker in this process has said that it enforces.
+    pub(crate) enforces: ArcSwapOption<Enforcement>,
     home: ArcSwap<Home>,
     snapshot: ArcSwap<Snapshot>,
     process: ArcSwap<Process>,
@@ -47,6 +50,7 @@ struct State {
     bundle_stamp: Stamp,
     /// Whether the bundle in memory is ahead of the file.
     unsaved: bool,
+    journal: Journal,
     damage: Option<Error>,
     polled: Option<Result<()>>,
     renewal: Option<Error>,
@@ -63,13 +67,16 @@ impl Shared {
         let directory = Directory::new(path)?;
         let (identity_stamps, bundle_stamp) = (directory.identity_stamps(), directory.bundle_stamp());
         let (credential, home) = (directory.credential()?, directory.home()?);
-        let (bundle, retired_keys) = (directory.bundle(&home)?.into(), directory.retired_keys()?);
-        let state = Mutex::new(State { identity_stamps, bundle_stamp, ..State::default() });
+        let (bundle, retired_keys, mut journal) =
+            (directory.bundle(&home)?, directory.retired_keys()?, Journal::default());
+        let bundle = journal.read_into(directory.path(), &bundle)?.unwrap_or(bundle).into();
+        let state = Mutex::new(State { identity_stamps, bundle_stamp, journal, ..State::default() });
         let shared = Arc::new(Self {
             read_only: directory.is_read_only(),
             directory,
             threaded,
             stopped: false.into(),
+            enforces: ArcSwapOption::empty(),
             home: ArcSwap::from_pointee(home),
             snapshot: ArcSwap::from_pointee(Snapshot { credential, bundle, retired_keys, generation: 1 }),
             process: ArcSwap::from_pointee(Process { epoch: fork::epoch(), state }),
@@ -107,6 +114,10 @@ impl Shared {
 
     pub(crate) fn endpoint(&self) -> Endpoint {
         self.home.load().endpoint.clone()
+    }
+
+    pub(crate) fn enforcement(&self) -> Option<Enforcement> {
+        self.enforces.load().as_deref().copied()
     }
 
     pub(crate) fn stop(&self) {
@@ -153,11 +164,20 @@ impl Shared {
         }
         if bundle_stamp != state.bundle_stamp {
             let stored = self.directory.bundle(&self.home.load())?;
-            state.unsaved = stored.key() == snapshot.bundle.key() && stored.cursor() < snapshot.bundle.cursor();
-            if !state.unsaved {
-                snapshot.bundle = stored.into();
+            let is_same_region = stored.key() == snapshot.bundle.key();
+            state.unsaved = is_same_region && stored.cursor() < snapshot.bundle.cursor();
+            if !is_same_region {
+                // The policies are read before the bundle is taken, so that it never serves without them.
+                let mut journal = Journal::default();
+                snapshot.bundle = journal.read_into(self.directory.path(), &stored)?.unwrap_or(stored).into();
+                state.journal = journal;
+            } else if !state.unsaved {
+                snapshot.bundle = stored.latest(Bundle::clone(&snapshot.bundle)).into();
             }
             state.bundle_stamp = bundle_stamp;
+        }
+        if let Some(bundle) = state.journal.read_into(self.directory.path(), &snapshot.bundle)? {
+            snapshot.bundle = bundle.into();
         }
         identity
     }
@@ -170,9 +190,24 @@ impl Shared {
         Ok(())
     }
 
-    /// Writes the bundle if the file is behind. The caller holds the directory's lock.
+    /// Whether the bundle or the policies in memory are ahead of their files.
+    fn is_unsaved(self: &Arc<Self>) -> bool {
+        self.change(|snapshot, state| state.unsaved || state.journal.is_behind(&snapshot.bundle))
+    }
+
+    /// Writes the policies and the bundle, where their files are behind. The caller holds the directory's lock.
+    ///
+    /// The policies go first, because a bundle that says that the node has some admits no tenant without them.
     fn save(self: &Arc<Self>) -> Result<()> {
         self.reload();
+        let (journal, bundle) = self.change(|snapshot, state| (state.journal.clone(), snapshot.bundle.clone()));
+        let policies = journal.is_behind(&bundle).then(|| journal.write(self.directory.path(), &bundle)).transpose();
+        let policies = policies.map(|written| written.map(|journal| self.change(|_, state| state.journal = journal)));
+        // A revocation is stored even if the policies could not be.
+        self.save_bundle().and(policies.map(drop))
+    }
+
+    fn save_bundle(self: &Arc<Self>) -> Result<()> {
         let Some(bundle) = self.change(|snapshot, state| state.unsaved.then(|| snapshot.bundle.clone())) else {
             return Ok(());
         };
@@ -184,12 +219,14 @@ impl Shared {
         Ok(())
     }
 
-    /// Takes `bundle`, unless another thread or process has brought a later one, or one of another region key.
+    /// Takes what is new in `bundle`. Another thread or process may have brought a later one, or another region's.
     fn advance(self: &Arc<Self>, bundle: Bundle) {
         self.change(|snapshot, state| {
-            if bundle.key() == snapshot.bundle.key() && bundle.cursor() > snapshot.bundle.cursor() {
-                snapshot.bundle = bundle.into();
-                state.unsaved = true;
+            let old = &snapshot.bundle;
+            if bundle.key() == old.key() {
+                let has_first_policies = bundle.policies().were_received() && !old.policies().were_received();
+                state.unsaved |= bundle.cursor() > old.cursor() || has_first_policies;
+                snapshot.bundle = old.latest(bundle).into();
             }
         });
     }
@@ -198,7 +235,7 @@ impl Shared {
     fn ask(&self, client: &Client, snapshot: &Snapshot, route: &str, request: &str, wait: u64) -> Result<String> {
         match (client.post(route, request, wait), snapshot.bundle.own_record()) {
             (Err(error), Some(record)) if error.kind() == ErrorKind::Replayed => {
-                let sender = Poll { iat: now(), wait: 0, position: Position::default() };
+                let sender = Poll::new(now(), 0, Position::default());
                 client.upload("/v1/record", &statement::sign(&sender, &snapshot.credential)?, record, 0)?;
                 client.post(route, request, wait)
             }
@@ -209,13 +246,13 @@ impl Shared {
     /// Fetches the bundle's changes, and says whether there were any.
     pub(crate) fn poll(self: &Arc<Self>, client: &Client, wait: u64) -> Result<bool> {
         let snapshot = self.snapshot();
-        let poll = Poll { iat: now(), wait, position: position(&snapshot.bundle) };
+        let poll = Poll { enforces: self.enforcement(), ..poll_from(&snapshot.bundle, wait) };
         let reply = self.ask(client, &snapshot, "/v1/bundle", &statement::sign(&poll, &snapshot.credential)?, wait)?;
         if !reply.is_empty() {
             // The bundle changes in memory first, so that a revocation neither waits for a lock nor fails with the disk.
             self.advance(enrol::apply(&snapshot.bundle, &reply)?);
         }
-        if !self.read_only && !self.is_stopped() && self.process().lock().unsaved {
+        if !self.read_only && !self.is_stopped() && self.is_unsaved() {
             let _lock = self.directory.lock()?;
             self.save()?;
         }
@@ -278,14 +315,24 @@ impl Shared {
         if renewal != Renewal::IfDue || self.needs_renewal() {
             renew(renewal)?;
         }
-        // The second poll tells the region that the first one's changes have arrived.
-        let polled = self.poll(&client, 0).and_then(|changed| Ok(changed && self.poll(&client, 0)?)).map(drop);
+        let polled = self.catch_up(&client);
         self.process().lock().polled = Some(polled.clone());
         polled?;
         if self.needs_renewal() && check_own_leaf(&self.snapshot()).is_err() {
             renew(Renewal::IfDue)?;
         }
         self.process().lock().damage.clone().map_or_else(|| check_own_leaf(&self.snapshot()), Err)
+    }
+
+    /// Polls until the policies are complete, and then once more, which tells the region that the changes have arrived.
+    fn catch_up(self: &Arc<Self>, client: &Client) -> Result<()> {
+        let has_more = |bundle: &Bundle| bundle.policies().cursor() < bundle.policies().head();
+        while self.poll(client, 0)? {
+            if !has_more(&self.snapshot().bundle) {
+                return self.poll(client, 0).map(drop);
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn note_poll(self: &Arc<Self>, outcome: Result<()>) {
@@ -340,6 +387,10 @@ impl fmt::Debug for Shared {
 
 fn check_own_leaf(snapshot: &Snapshot) -> Result<()> {
     snapshot.bundle.verify_leaf(snapshot.credential.leaf().clone(), now()).map(drop)
+}
+
+pub(crate) fn poll_from(bundle: &Bundle, wait: u64) -> Poll {
+    Poll { policies: Some(bundle.policies().into()), ..Poll::new(now(), wait, position(bundle)) }
 }
 
 fn position(bundle: &Bundle) -> Position {

@@ -2,9 +2,10 @@
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tenantry_core::bundle::Policies;
 use tenantry_core::statement::Claims;
 use tenantry_core::text::Quoted;
-use tenantry_core::{Agent, ErrorKind, Leaf, Region, Result};
+use tenantry_core::{Agent, ErrorKind, Leaf, Region, Result, Tenant};
 use zeroize::Zeroizing;
 
 /// The most bytes in a request that carries no record.
@@ -37,6 +38,9 @@ pub struct Enrol {
     pub csr: String,
     /// The node's clock, so that a wrong one is reported before the token is spent.
     pub iat: Option<u64>,
+    /// Whether the reply's update is to hold tenant policies, which a node of the first release does not ask for.
+    #[serde(default)]
+    pub policies: bool,
 }
 
 /// `POST /v1/renew`, signed by the node. The reply is [`Issued`].
@@ -61,6 +65,49 @@ pub struct Poll {
     /// How much the node knows.
     #[serde(flatten)]
     pub position: Position,
+    /// Which tenant policies it has. A node that leaves this out is sent none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub policies: Option<PolicyPosition>,
+    /// What the broker in this process enforces of them. Any other process that shares the directory leaves it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub enforces: Option<Enforcement>,
+}
+
+impl Poll {
+    /// A poll that asks for no policies.
+    pub fn new(iat: u64, wait: u64, position: Position) -> Self {
+        Self { iat, wait, position, policies: None, enforces: None }
+    }
+}
+
+/// Which tenant policies a node has.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct PolicyPosition {
+    /// Their cursor.
+    pub since: u64,
+    /// The one tenant that they are for, unless they are for all.
+    pub only: Option<Tenant>,
+    /// Whether it admits no tenant until it has an answer.
+    pub incomplete: bool,
+}
+
+impl From<&Policies> for PolicyPosition {
+    fn from(policies: &Policies) -> Self {
+        Self { since: policies.cursor(), only: policies.only().cloned(), incomplete: policies.is_incomplete() }
+    }
+}
+
+/// How much of a tenant policy a broker enforces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Enforcement {
+    /// Limits, groups, shares, suspension, removal and purges.
+    Everything,
+    /// Suspension and removal, which is all that a broker that asks only about logins can do.
+    Logins,
+    /// None of it, because the broker's settings switch enforcement off.
+    #[serde(other)]
+    Nothing,
 }
 
 /// How much a node knows.

@@ -17,9 +17,10 @@ use super::http::{Request, check_clock};
 use crate::Role;
 use crate::error::{Error, Result};
 use crate::federation::{Answer, Caller, Dismissal, Offer, edges};
+use crate::policy::{PolicyPage, Sender};
 use crate::view::View;
 
-/// A region sends its own record, and the keys whose records it misses.
+/// A region sends its own record, a page of its policies, and the keys whose records it misses.
 const MAX_REGION_OFFER: usize = 2 * Record::LIMIT;
 
 impl View {
@@ -87,15 +88,20 @@ impl Service {
         let mut last = offer.wait == 0;
         loop {
             let view = changes.borrow_and_update().view.clone();
-            if view.edge(key, &caller)?.is_none() {
-                return dismiss();
-            }
+            let Some(Edge { tenants, .. }) = view.edge(key, &caller)? else { return dismiss() };
+            let policies = offer.policies.as_ref().map(|wanted| {
+                self.read(|store| match caller.role {
+                    Role::Global => PolicyPage::for_peer(store, wanted.since, key, tenants),
+                    Role::Region => PolicyPage::for_region(store, wanted, key, tenants),
+                })
+            });
+            let policies = policies.transpose()?;
             let cursor = view.mesh.cursor();
             let records = view.mesh.gossip(key, if offer.since > cursor { 0 } else { offer.since }, &offer.misses);
-            if last || !records.is_empty() {
+            if last || !records.is_empty() || policies.as_ref().is_some_and(|page| !page.signed.is_empty()) {
                 let mut misses = view.mesh.misses(&view.state.viewpoint(view.fingerprint()));
                 misses.retain(|missed| caller.role == Role::Global || *missed == key);
-                return Ok(wire::to_json(&Answer::Records { cursor, misses, records })?.into());
+                return Ok(wire::to_json(&Answer::Records { cursor, misses, records, policies })?.into());
             }
             drop(view);
             last = !matches!(timeout_at(deadline, changes.changed()).await, Ok(Ok(())));
@@ -113,9 +119,10 @@ impl Service {
                 && Certified::is_about(offered, &name, key)
         });
         let records = std::mem::take(&mut offer.records);
+        let policies = offer.policies.as_mut().map(|it| std::mem::take(&mut it.signed)).unwrap_or_default();
         if leave {
             check_clock(caller.iat)?;
-        } else if certificate.is_none() && records.is_empty() {
+        } else if certificate.is_none() && records.is_empty() && policies.is_empty() {
             return Ok(());
         }
         self.write(move |change| {
@@ -127,7 +134,9 @@ impl Service {
                 }
                 _ => {}
             }
-            change.merge(&records, key)
+            change.merge(&records, key)?;
+            change
+                .merge_policies(&policies, if role == Role::Region { Sender::Region(key) } else { Sender::Global(key) })
         })
         .await
     }

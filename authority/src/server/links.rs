@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use tenantry_core::Fingerprint;
 use tenantry_core::mesh::Batch;
+use tenantry_core::{Fingerprint, TenantSet};
 use tenantry_node::client::Client;
 use tenantry_node::wire::MAX_WAIT;
 use tenantry_node::{Backoff, now};
@@ -17,6 +17,7 @@ use super::{Service, spawn};
 use crate::Role;
 use crate::error::Result;
 use crate::federation::{Answer, Offer};
+use crate::policy::{PolicyOffer, PolicyPage, Sender};
 use crate::status::Contact;
 use crate::view::{Link, View};
 
@@ -85,6 +86,44 @@ struct Session {
     wanted: BTreeSet<Fingerprint>,
     /// The revision that the global has heard about.
     told: u64,
+    policies: PolicyCursors,
+}
+
+/// How far policies have travelled each way in a session.
+#[derive(Default)]
+struct PolicyCursors {
+    /// Whether the global relays policies, once it has answered.
+    relayed: Option<bool>,
+    /// Our cursor, as far as the global has acknowledged.
+    pushed: u64,
+    /// The global's cursor.
+    since: u64,
+    /// What was asked for and accepted up to `since`. When that changes, everything is fetched again.
+    wanted: (Vec<Fingerprint>, Option<TenantSet>),
+}
+
+impl PolicyCursors {
+    /// The next offer, and where it leaves `pushed`.
+    fn offer(&mut self, service: &Service, view: &View, link: &Link) -> Result<(PolicyOffer, u64)> {
+        let wanted = (view.wanted_authors(), view.followed_scope().cloned());
+        if wanted != self.wanted {
+            (self.since, self.wanted) = (0, wanted);
+        }
+        let page = service.read(|store| match view.grants().map(|own| own.peers.get(&link.name)) {
+            _ if self.relayed != Some(true) => Ok(PolicyPage::default()),
+            Ok(Some(edge)) => PolicyPage::for_peer(store, self.pushed, link.endpoint.key, &edge.tenants),
+            Ok(None) => Ok(PolicyPage::default()),
+            Err(_) => PolicyPage::of_region(store, self.pushed, view.fingerprint()),
+        })?;
+        Ok((PolicyOffer { since: self.since, authors: self.wanted.0.clone(), signed: page.signed }, page.cursor))
+    }
+
+    fn note_answer(&mut self, view: &View, link: &Link, page: Option<&PolicyPage>, pushed: u64) {
+        if page.is_none() && self.relayed.is_none() && view.policies.cursor > 0 {
+            tracing::warn!("global '{}' is too old to relay tenant policies; upgrade it", link.name);
+        }
+        (self.relayed, self.since, self.pushed) = (Some(page.is_some()), page.map_or(0, |page| page.cursor), pushed);
+    }
 }
 
 impl Session {
@@ -93,7 +132,15 @@ impl Session {
         let (service, revision) = (service.clone(), waiting_on.clone());
         let interrupt = move || service.is_stopped() || ![0, service.view().revision].contains(&revision.load(SeqCst));
         let client = Client::interruptible(&link.endpoint, Arc::new(interrupt))?;
-        Ok(Self { client, waiting_on, since: 0, pushed: 0, wanted: BTreeSet::new(), told: 0 })
+        Ok(Self {
+            client,
+            waiting_on,
+            since: 0,
+            pushed: 0,
+            wanted: BTreeSet::new(),
+            told: 0,
+            policies: PolicyCursors::default(),
+        })
     }
 
     /// What the global lacks, and where that leaves `pushed`.
@@ -113,18 +160,27 @@ impl Session {
     fn exchange(&mut self, service: &Service, link: &Link) -> Result<()> {
         let view = service.view();
         let (records, pushed) = self.outgoing(&view, link);
+        let (policies, pushed_policies) = self.policies.offer(service, &view, link)?;
         // Only a request that carries no changes is a long poll, because a long poll can be interrupted at any time.
-        let wait = if records.is_empty() && self.told == view.revision { MAX_WAIT } else { 0 };
+        let wait =
+            if records.is_empty() && policies.signed.is_empty() && self.told == view.revision { MAX_WAIT } else { 0 };
         let misses = view.mesh.misses(&view.state.viewpoint(view.fingerprint()));
-        let offer =
-            Offer { since: self.since, wait, misses, records, certificate: view.certificate(), leave: link.leaving };
+        let offer = Offer {
+            since: self.since,
+            wait,
+            misses,
+            records,
+            certificate: view.certificate(),
+            leave: link.leaving,
+            policies: Some(policies),
+        };
         self.waiting_on.store(if wait > 0 { view.revision } else { 0 }, SeqCst);
         let answer = match view.sync(&self.client, &offer) {
             Err(_) if wait > 0 && service.view().revision != view.revision => return Ok(()),
             answer => answer?,
         };
         let link = link.clone();
-        let Answer::Records { cursor, misses, records } = answer else {
+        let Answer::Records { cursor, misses, records, policies } = answer else {
             if !link.leaving {
                 tracing::warn!("global '{}' has withdrawn this service; it takes a new invitation to join", link.name);
             }
@@ -133,9 +189,12 @@ impl Session {
         // If one end keeps asking for a record and then refusing it, the pause below prevents a busy loop.
         let stuck = !misses.is_empty() && misses == self.wanted && !offer.records.is_empty();
         let news = !records.is_empty();
-        if news || view.state.recovery.is_some() {
+        self.policies.note_answer(&view, &link, policies.as_ref(), pushed_policies);
+        let policies = policies.map(|page| page.signed).unwrap_or_default();
+        if news || !policies.is_empty() || view.state.recovery.is_some() {
             service.write_blocking(move |change| {
                 change.merge(&records, link.endpoint.key)?;
+                change.merge_policies(&policies, Sender::Global(link.endpoint.key))?;
                 change.end_recovery(&format!("global {}", link.name))
             })?;
         }

@@ -11,13 +11,16 @@ use tenantry_core::record::Record;
 use tenantry_core::statement::{self, Claims};
 use tenantry_core::{Bundle, ErrorKind, Leaf, Region, Tenant, ca};
 use tenantry_node::now;
-use tenantry_node::wire::{self, Enrol, Found, Issued, Lookup, MAX_WAIT, Poll, Position, Renew};
+use tenantry_node::wire::{
+    self, Enforcement, Enrol, Found, Issued, Lookup, MAX_WAIT, PolicyPosition, Poll, Position, Renew,
+};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::http::{MAX_SKEW, Request, check_clock};
 use super::{Current, Service, lock};
 use crate::error::{Error, Result};
 use crate::nodes::{self, Applicant, Approval, Issue, NodeInfo};
+use crate::policy::update_for_node;
 use crate::store::Store;
 use crate::tokens::{self, StoredToken};
 use crate::view::View;
@@ -42,27 +45,44 @@ pub(super) struct Updates {
 
 #[derive(Default)]
 struct Signed {
-    by_position: HashMap<(u64, Option<Tenant>), Option<Bytes>>,
+    by_position: HashMap<Asker, Option<Bytes>>,
     bytes: usize,
 }
 
+/// What an update depends on: a node's cursor, the one tenant that it hears about if not all, and its policies.
+type Asker = (u64, Option<Tenant>, Option<PolicyPosition>);
+
 impl Current {
-    /// What a node of `tenant` at the cursor `since` lacks, if anything.
-    fn update(&self, since: u64, tenant: &Tenant) -> Result<Option<Bytes>> {
-        let View { state, mesh, key, .. } = &*self.view;
-        if since >= mesh.cursor() {
+    /// What a node of `tenant` at the cursor `since` lacks, if anything. One that has `policies` is sent those too.
+    fn update(
+        &self,
+        service: &Service,
+        since: u64,
+        policies: Option<&PolicyPosition>,
+        tenant: &Tenant,
+    ) -> Result<Option<Bytes>> {
+        let View { state, mesh, key, policies: head, .. } = &*self.view;
+        let only =
+            Some(tenant).filter(|it| !it.is_broker() && !state.settings.full_bundle_tenants.contains(it.as_str()));
+        let may_lack = |it: &&PolicyPosition| {
+            it.incomplete || head.cursor > it.since || head.cursor > 0 && it.only.as_ref() != only
+        };
+        let policies = policies.filter(may_lack);
+        if since >= mesh.cursor() && policies.is_none() {
             return Ok(None);
         }
         let since = if since < state.restore_cursor { 0 } else { since };
-        let everything = tenant.is_broker() || state.settings.full_bundle_tenants.contains(tenant.as_str());
-        let position = (since, (!everything && mesh.regions().len() > 1).then(|| tenant.clone()));
+        let position =
+            (since, only.filter(|_| mesh.regions().len() > 1 || policies.is_some()).cloned(), policies.cloned());
         let mut cache = lock(&self.updates.signed);
         if let Some(signed) = cache.by_position.get(&position) {
             return Ok(signed.clone());
         }
-        let update = mesh.update(since, position.1.as_ref());
+        let policies = policies.map(|it| service.read(|store| update_for_node(store, it, only))).transpose()?.flatten();
+        let update = Update { cursor: mesh.cursor().max(since), policies, ..mesh.update(since, position.1.as_ref()) };
         self.warn_of_left_out(&update, position.1.as_ref());
-        let signed = (!update.regions.is_empty()).then(|| statement::sign_with_key(&update, key).map(Bytes::from));
+        let is_news = !update.regions.is_empty() || update.policies.is_some();
+        let signed = is_news.then(|| statement::sign_with_key(&update, key).map(Bytes::from));
         let signed = signed.transpose()?;
         if cache.bytes > CACHE {
             *cache = Signed::default();
@@ -109,21 +129,23 @@ impl Service {
     pub(super) async fn enrol(&self, request: Request) -> Result<Bytes> {
         let remote = request.remote;
         let applicant = request.text().await.and_then(|body| self.applicant(&body));
-        let applicant = applicant.map_err(|error| self.failures.limit(remote, error))?;
-        let issued =
-            self.issue(remote, 0, |store, view| nodes::approve_enrolment(store, view, &applicant, now())).await;
+        let (applicant, policies) = applicant.map_err(|error| self.failures.limit(remote, error))?;
+        let issued = self
+            .issue(remote, 0, policies.as_ref(), |store, view| nodes::approve_enrolment(store, view, &applicant, now()))
+            .await;
         issued.map_err(|error| match error {
             Error::TokenUnknown | Error::TokenSpent | Error::TokenExpired { .. } => self.failures.limit(remote, error),
             other => other,
         })
     }
 
-    fn applicant(&self, body: &str) -> Result<Applicant> {
-        let Enrol { secret, agent, csr, iat } = wire::from_json("the request", body)?;
+    /// The applicant, and where its policies start if it asks for any.
+    fn applicant(&self, body: &str) -> Result<(Applicant, Option<PolicyPosition>)> {
+        let Enrol { secret, agent, csr, iat, policies } = wire::from_json("the request", body)?;
         iat.map_or(Ok(()), check_clock)?;
         let token = tokens::digest(&secret);
         match ca::requested_key(csr.as_bytes()) {
-            Ok(key) => Ok(Applicant { token, agent, key }),
+            Ok(key) => Ok((Applicant { token, agent, key }, policies.then(PolicyPosition::default))),
             // If the token is bad too, that is the error to report.
             Err(error) => self.read(|store| StoredToken::usable(store, &token, now())).and(Err(error.into())),
         }
@@ -136,7 +158,7 @@ impl Service {
         self.caller(&leaf, position).await?.map_or(Ok(()), |node| node.check_active(&self.view(), now()))?;
         let next = csr.map(|csr| ca::requested_key(csr.as_bytes())).transpose()?;
         let approve = |store: &dyn Store, view: &View| nodes::approve_renewal(store, view, &leaf, next.as_ref(), now());
-        self.issue(remote, position.since, approve).await
+        self.issue(remote, position.since, None, approve).await
     }
 
     /// Signs and stores the leaf that `approve` allows. A request that it refuses never reaches the writer thread.
@@ -144,6 +166,7 @@ impl Service {
         &self,
         remote: IpAddr,
         since: u64,
+        policies: Option<&PolicyPosition>,
         approve: impl Fn(&dyn Store, &View) -> Result<Approval>,
     ) -> Result<Bytes> {
         for _ in 0..ATTEMPTS {
@@ -156,21 +179,27 @@ impl Service {
             let signed = approval.sign(view, now())?;
             match self.write(move |change| change.store_leaf(signed, remote)).await {
                 Err(Error::Conflict) => {}
-                stored => return self.issued(stored?, since),
+                stored => return self.issued(stored?, since, policies),
             }
         }
         Err(Error::Conflict)
     }
 
-    fn issued(&self, Issue { leaf, chain, warning }: Issue, since: u64) -> Result<Bytes> {
+    fn issued(
+        &self,
+        Issue { leaf, chain, warning }: Issue,
+        since: u64,
+        policies: Option<&PolicyPosition>,
+    ) -> Result<Bytes> {
         let current = self.current();
-        let update = current.update(since, &leaf.identity().tenant)?;
+        let update = current.update(self, since, policies, &leaf.identity().tenant)?;
         let update = update.map(|signed| String::from_utf8_lossy(&signed).into_owned());
         Ok(wire::to_json(&Issued { region: current.view.state.name.clone(), leaf, chain, update, warning })?.into())
     }
 
     pub(super) async fn bundle(&self, request: Request) -> Result<Bytes> {
-        let (leaf, Poll { iat, wait, position }) = statement::read_self_signed(request.text().await?.trim())?;
+        let (leaf, Poll { iat, wait, position, policies, enforces }) =
+            statement::read_self_signed(request.text().await?.trim())?;
         let mut changes = self.current.subscribe();
         let node = self.caller(&leaf, position).await?;
         let current = self.current();
@@ -186,12 +215,16 @@ impl Service {
         if position.since > current.view.mesh.cursor().max((now() + MAX_SKEW) * 1000) {
             return Err(Error::BundleFromFuture);
         }
+        if let Some(broker) = node.as_ref().filter(|node| node.identity.tenant.is_broker() && check_clock(iat).is_ok())
+        {
+            self.note_enforcement(broker, wait, policies.as_ref(), enforces);
+        }
         let tenant = &node.as_ref().map_or(leaf.identity(), |node| &node.identity).tenant;
         let deadline = Instant::now() + Duration::from_secs(wait.min(MAX_WAIT));
         let _waiting = self.counters.long_poll();
         loop {
             let current = changes.borrow_and_update().clone();
-            if let Some(update) = current.update(position.since, tenant)? {
+            if let Some(update) = current.update(self, position.since, policies.as_ref(), tenant)? {
                 return Ok(update);
             }
             drop(current);
@@ -200,6 +233,26 @@ impl Service {
             if wait == 0 || !matches!(timeout_at(deadline, changes.changed()).await, Ok(Ok(()))) {
                 return Ok(Bytes::new());
             }
+        }
+    }
+
+    /// Stores what a broker's poll says about policy. Commands such as `tenantry status` poll with the broker's key
+    /// too, so a poll that says nothing changes nothing, unless it is the long poll of a node of the first release.
+    fn note_enforcement(
+        &self,
+        broker: &NodeInfo,
+        wait: u64,
+        policies: Option<&PolicyPosition>,
+        enforces: Option<Enforcement>,
+    ) {
+        let report = match (policies, enforces) {
+            (Some(policies), Some(enforces)) => Some((enforces, policies.since)),
+            (None, _) if wait > 0 => None,
+            _ => return,
+        };
+        if report != broker.enforcement {
+            let uid = broker.uid.clone();
+            self.write_later(move |change| change.store.note_enforcement(&uid, report));
         }
     }
 

@@ -3,6 +3,7 @@
 //! An operation that several requests can race for, such as spending a token or taking a name, checks its own
 //! conditions and relies on nothing that the caller read earlier. Times are Unix seconds unless stated.
 
+mod policies;
 pub(crate) mod sqlite;
 
 use std::path::Path;
@@ -10,6 +11,7 @@ use std::path::Path;
 use tenantry_core::mesh::Entry;
 use tenantry_core::{Agent, Fingerprint, Leaf, Region, Tenant, Uid};
 
+pub(crate) use self::policies::{Policies, PolicyHead, PolicyStore, StoredPolicy};
 use crate::Role;
 use crate::error::Result;
 use crate::nodes::NodeInfo;
@@ -18,12 +20,15 @@ use crate::tokens::{NewToken, StoredToken};
 use crate::view::State;
 
 /// One connection to a service's database.
-pub(crate) trait Store: Transactions + ServiceStore + TokenStore + NodeStore + Send {
+pub(crate) trait Store: Transactions + ServiceStore + TokenStore + NodeStore + PolicyStore + Send {
     /// Reads all of the database, and fails if it is damaged.
     fn check_integrity(&self) -> Result<()>;
 
     /// Fails if what this connection commits would not be there at the next start. It is cheap.
     fn check_attached(&self) -> Result<()>;
+
+    /// Keeps the first release from opening the store, which now holds restrictions that it would ignore.
+    fn bar_first_release(&self) -> Result<()>;
 
     /// Writes a consistent copy to the empty file `to`.
     fn copy_to(&self, to: &Path) -> Result<()>;

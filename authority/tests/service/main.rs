@@ -5,6 +5,7 @@ mod enrolment;
 mod mesh;
 #[path = "../../examples/crowd/peer.rs"]
 mod peer;
+mod policies;
 mod races;
 mod recovery;
 mod renewal;

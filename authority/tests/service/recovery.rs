@@ -172,7 +172,7 @@ fn a_damaged_store_is_reported_and_never_reset() {
         }
     }
     let mut later = whole;
-    later[63] = 2;
+    later[63] = 3;
     fs::write(&file, later).unwrap();
     assert_eq!(kind(east.status()), ErrorKind::UnsupportedVersion);
 }

@@ -87,8 +87,7 @@ fn a_request_must_be_fresh_and_made_for_its_route() {
     for skewed in [now() - 600, now() + 600] {
         assert!(message(client.post("/v1/renew", &renewal(&credential, skewed), 0)).contains("clock"));
     }
-    let poll =
-        statement::sign(&Poll { iat: now() - 600, wait: 0, position: Position::default() }, &credential).unwrap();
+    let poll = statement::sign(&Poll::new(now() - 600, 0, Position::default()), &credential).unwrap();
     assert_eq!(kind(client.post("/v1/renew", &poll, 0)), ErrorKind::WrongPurpose);
     assert!(!client.post("/v1/bundle", &poll, 0).unwrap().is_empty(), "a wrong clock must not hold a revocation up");
 }

@@ -28,32 +28,9 @@ pub struct Update {
     pub cursor: u64,
     /// The regions that changed.
     pub regions: Vec<RegionUpdate>,
-}
-
-/// An [`Update`] with the changes to tenant policies, in one statement of the same type.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct UpdateWithPolicies {
-    /// The cursor that the regions' changes start from.
-    pub since: u64,
-    /// The cursor that they lead to.
-    pub cursor: u64,
-    /// The regions that changed.
-    pub regions: Vec<RegionUpdate>,
-    /// The policies that changed, for a node that asked for them.
+    /// The tenant policies that changed, for a node that asked for them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policies: Option<PolicyUpdate>,
-}
-
-impl Update {
-    /// This update with changes to tenant policies.
-    pub fn with(self, policies: Option<PolicyUpdate>) -> UpdateWithPolicies {
-        UpdateWithPolicies { since: self.since, cursor: self.cursor, regions: self.regions, policies }
-    }
-}
-
-impl Claims for UpdateWithPolicies {
-    const TYP: &'static str = Update::TYP;
-    const LIMIT: usize = Update::LIMIT;
 }
 
 /// One region in an [`Update`].
@@ -134,6 +111,15 @@ impl Bundle {
         Ok(json)
     }
 
+    /// This bundle with these regions' keys and scopes, and none of their records. It can decide by policy as a broker
+    /// would, and verifies no certificate.
+    #[must_use]
+    pub fn with_scopes(mut self, regions: impl Iterator<Item = (Region, Fingerprint, Option<TenantSet>)>) -> Self {
+        self.regions =
+            regions.map(|(name, key, scope)| (name, RegionTrust { key, scope, record: None }.into())).collect();
+        self
+    }
+
     /// The node's own region.
     pub fn region(&self) -> &Region {
         &self.region
@@ -168,7 +154,7 @@ impl Bundle {
     ///
     /// An update from before this bundle's cursor is refused as [`Replayed`](ErrorKind::Replayed).
     pub fn apply(&self, signed: &str, now: u64) -> Result<(Self, Vec<Error>)> {
-        let update: UpdateWithPolicies = statement::verify_pinned(signed, self.key)?;
+        let update: Update = statement::verify_pinned(signed, self.key)?;
         if update.cursor < self.cursor || update.since > self.cursor {
             return Err(ErrorKind::Replayed.because(format!(
                 "the update leads from cursor {} to {}, and this bundle is at {}; it was ignored",

@@ -68,8 +68,8 @@ impl PolicyRecord {
         self.policy.as_ref().filter(|_| !self.removed)
     }
 
-    /// Reads a record with no check of its signature, from a file that is trusted as the key beside it is.
-    pub(crate) fn from_stored(signed: &str) -> Result<Self> {
+    /// Reads a record with no check of its signature, from a store that is trusted as the key beside it is.
+    pub fn from_stored(signed: &str) -> Result<Self> {
         let payload = text::decode("a stored policy", signed.split('.').nth(1).unwrap_or_default())?;
         serde_json::from_slice(&payload).map_err(|_| ErrorKind::Malformed.because("a stored policy is damaged"))
     }
@@ -143,6 +143,8 @@ pub struct Policies {
     head: u64,
     follows: Option<Author>,
     only: Option<Tenant>,
+    /// Whether any update has been taken.
+    received: bool,
     /// Whether some policies that were already in force are still to come.
     incomplete: bool,
     tenants: HashTrieMapSync<Tenant, Layers>,
@@ -153,8 +155,8 @@ pub struct Policies {
 /// A region sends one content for each cursor, so the records themselves need no comparing.
 impl PartialEq for Policies {
     fn eq(&self, other: &Self) -> bool {
-        (self.cursor, self.head, &self.follows, &self.only, self.incomplete)
-            == (other.cursor, other.head, &other.follows, &other.only, other.incomplete)
+        (self.cursor, &self.follows, &self.only, self.received, self.incomplete)
+            == (other.cursor, &other.follows, &other.only, other.received, other.incomplete)
     }
 }
 
@@ -169,6 +171,31 @@ impl Policies {
     /// The region's newest cursor, as of the last update.
     pub fn head(&self) -> u64 {
         self.head
+    }
+
+    /// Whether the region has ever sent an update of policies.
+    pub fn were_received(&self) -> bool {
+        self.received
+    }
+
+    /// Whether these are later than `other`, which came from the same region.
+    pub fn supersede(&self, other: &Self) -> bool {
+        match (self.received, other.received) {
+            (true, true) if self.only == other.only => self.cursor > other.cursor,
+            (true, true) => self.head >= other.head,
+            (received, _) => received,
+        }
+    }
+
+    /// Whether the [changes since](Self::changes_since) the cursor of `earlier` are all that lead from there to here.
+    pub fn continue_from(&self, earlier: &Self) -> bool {
+        (1..=self.cursor).contains(&earlier.cursor) && (&self.only, &self.follows) == (&earlier.only, &earlier.follows)
+    }
+
+    /// The `*` policy: the own region's, or else the followed region's, which counts only within that one's scope.
+    pub fn for_others(&self) -> Option<&PolicyRecord> {
+        let records = [&self.others.own, &self.others.followed].into_iter().flatten().map(|held| &held.record);
+        records.into_iter().find(|record| record.policy.is_some())
     }
 
     /// The one tenant whose policy is held, unless all are.
@@ -193,9 +220,10 @@ impl Policies {
 
     /// The update that leads from the cursor `since` to these policies, for storing them.
     pub fn changes_since(&self, since: u64) -> PolicyUpdate {
+        // A node that only lags must not look incomplete when it reads this back.
+        let head = if self.incomplete { self.head } else { self.cursor };
         let (follows, only) = (self.follows.clone(), self.only.clone());
-        let mut update =
-            PolicyUpdate { since, cursor: self.cursor, head: self.head, follows, only, ..Default::default() };
+        let mut update = PolicyUpdate { since, cursor: self.cursor, head, follows, only, ..Default::default() };
         let held = self.tenants.values().chain([&self.others]).flat_map(|layers| [&layers.own, &layers.followed]);
         for held in held.flatten().filter(|held| held.changed > since) {
             match &held.signed {
@@ -236,7 +264,7 @@ impl Policies {
                 self.tenants.insert_mut(tenant.clone(), Layers { own: layers.own.clone(), followed: None });
             }
         }
-        (self.cursor, self.head, self.follows) = (cursor, head, follows);
+        (self.cursor, self.head, self.follows, self.received) = (cursor, head, follows, true);
 
         let signed = signed.into_iter().map(|it| Ok(Held { record: read(&it)?, signed: Some(it), changed: cursor }));
         let extracts = extracts.into_iter().map(|record| Ok(Held { record, signed: None, changed: cursor }));
@@ -274,7 +302,18 @@ impl Bundle {
     /// This bundle with policies that were stored apart from it.
     #[must_use]
     pub fn with_policies(self, policies: Policies) -> Self {
-        Self { has_policies: self.has_policies || policies.cursor > 0, policies, ..self }
+        Self { has_policies: policies.received || policies.incomplete, policies, ..self }
+    }
+
+    /// The later of each part of two bundles of one region key. Policies have a cursor of their own, so two threads or
+    /// processes may each have the later of one part.
+    #[must_use]
+    pub fn latest(&self, other: Self) -> Self {
+        let is_missing = |bundle: &Self| !bundle.policies.received && bundle.policies.incomplete;
+        let takes_policies =
+            other.policies.supersede(&self.policies) || (is_missing(&other) && !self.policies.received);
+        let policies = if takes_policies { &other.policies } else { &self.policies }.clone();
+        if other.cursor > self.cursor { other } else { self.clone() }.with_policies(policies)
     }
 
     /// `policies` after a stored update, which is trusted as the key beside it is.

@@ -230,7 +230,7 @@ impl Mesh {
                 member.scope.clone().filter(|scope| matters(scope) && member.foreign_size() < too_large),
             )
         });
-        Update { since, cursor: self.cursor, regions: regions.collect() }
+        Update { since, cursor: self.cursor, regions: regions.collect(), policies: None }
     }
 
     /// The size from which other regions' records are left out of an update, so that the update stays within its limit
@@ -250,7 +250,7 @@ impl Mesh {
     /// A complete update that trusts `region` and no other.
     pub fn update_of(&self, region: &Region) -> Update {
         let regions = self.regions.get(region).map(|member| member.update(region, member.scope.clone()));
-        Update { since: 0, cursor: self.cursor, regions: regions.into_iter().collect() }
+        Update { since: 0, cursor: self.cursor, regions: regions.into_iter().collect(), policies: None }
     }
 
     fn advance(&mut self, now_millis: u64) -> u64 {

@@ -1,8 +1,10 @@
 //! What an agent may do: within its tenant by its groups, and within another by that tenant's shares.
 
+use super::advisory::is_advisory;
 use super::copies::DEAD_LETTER_SUFFIX;
 use super::destination::first_segment;
 use super::pattern::Target;
+use super::principal::Standing;
 use super::{Action, Destination, Kind, Pattern, Place, Principal, Reason, Rights, Rules, Share, TenantPolicy};
 use crate::bundle::PolicyRecord;
 use crate::text::Quoted;
@@ -250,6 +252,29 @@ impl TenantPolicy {
             && self.rules(me.tenant).is_some_and(|rules| rules.shares.iter().any(takes_requests))
     }
 
+    /// Why this policy would deny an operation that a broker has logged as allowed, if the change from `before` is
+    /// the cause.
+    ///
+    /// The log does not say which names the broker's settings give to the tenant, so any outside `T.` counts as its own.
+    pub fn would_break(
+        &self,
+        before: &Self,
+        agent: &Identity,
+        groups: &Groups,
+        action: Action,
+        logged: Destination<'_>,
+    ) -> Option<Reason> {
+        if logged.kind == Kind::Temporary || !matches!(self.standing(agent, groups), Ok(Standing::Tenant(_))) {
+            return None;
+        }
+        logged.members().filter(|member| !is_advisory(*member)).find_map(|member| {
+            let name = if member.name.starts_with("T.") { member.name.to_owned() } else { agent.qualify(member.name) };
+            let (me, member) = (Client::new(agent, groups), Destination { name: &name, ..member });
+            let [earlier, later] = [before, self].map(|policy| policy.for_agent(me, action, member, member));
+            (earlier.allows() && !later.allows()).then_some(later)
+        })
+    }
+
     /// For an operator, the steps by which tenant policy bears on a decision, each as a label and a sentence: whose
     /// policy governs, and the share and the group's right that cover each member of the destination.
     ///
@@ -264,6 +289,12 @@ impl TenantPolicy {
         let record = self.bundle.policy_of(me.tenant);
         let rules = record.and_then(PolicyRecord::rules);
         let mut steps = Vec::from_iter(record.map(|record| ("policy", record.to_string())));
+        if self.bundle.policies().hides(me.tenant) {
+            steps.push((
+                "policy",
+                format!("this is another tenant's agent, and is not told the policy of '{}'", me.tenant),
+            ));
+        }
         let groups: Vec<_> = me.binding_groups(rules).collect();
         for group in groups.iter().filter(|group| rules.is_none_or(|rules| !rules.groups.contains_key(**group))) {
             steps.push(("group", format!("no policy defines group '{group}', so it has no rights")));

@@ -73,7 +73,7 @@ impl Mesh {
                 record: Some(record.sign(&self.keys[index]).unwrap()),
             }
         });
-        let update = Update { since: 0, cursor: 1, regions: regions.collect() };
+        let update = Update { since: 0, cursor: 1, regions: regions.collect(), policies: None };
         let empty = Bundle::new("east".parse().unwrap(), self.keys[0].public().fingerprint());
         empty.apply(&statement::sign_with_key(&update, &self.keys[0]).unwrap(), NOW).unwrap().0
     }
@@ -100,7 +100,7 @@ impl Mesh {
     }
 
     fn signed_update(&self, policies: PolicyUpdate) -> String {
-        let update = Update { since: 1, cursor: 1, regions: Vec::new() }.with(Some(policies));
+        let update = Update { since: 1, cursor: 1, regions: Vec::new(), policies: Some(policies) };
         statement::sign_with_key(&update, &self.keys[0]).unwrap()
     }
 

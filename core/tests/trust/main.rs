@@ -68,7 +68,7 @@ impl Issuer {
     }
 
     fn update(&self, since: u64, cursor: u64, regions: Vec<RegionUpdate>) -> String {
-        statement::sign_with_key(&Update { since, cursor, regions }, &self.key).unwrap()
+        statement::sign_with_key(&Update { since, cursor, regions, policies: None }, &self.key).unwrap()
     }
 
     /// The bundle of one of this region's nodes, which trusts `others` too.

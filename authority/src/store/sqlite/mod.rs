@@ -1,6 +1,7 @@
 //! The store as one SQLite file, which holds all of a service, keys included. Every commit is synced to disk.
 
 mod nodes;
+mod policies;
 mod service;
 mod tokens;
 
@@ -22,7 +23,9 @@ use crate::error::{Error, Result};
 pub(crate) const FILE: &str = "authority.db";
 /// "Tnty".
 const APPLICATION: u32 = 0x546e_7479;
-const VERSION: u32 = 1;
+/// The format of a store that has never held a policy or a token with groups, and that every release opens.
+const FIRST_VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(8);
 
 const SCHEMA: &str = "
@@ -57,7 +60,10 @@ pub(crate) fn open(dir: &Path) -> Result<Box<dyn Store>> {
 pub(crate) fn create(dir: &Path, fill: impl FnOnce(&dyn Store) -> Result<()>) -> Result<()> {
     install(dir, |path, _| {
         let store = Sqlite::connect(path)?;
-        store.batch(&format!("PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION}; {SCHEMA}"))?;
+        store.batch(&format!(
+            "PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {FIRST_VERSION}; {SCHEMA}"
+        ))?;
+        store.batch(policies::SCHEMA)?;
         store.batch("PRAGMA journal_mode = WAL")?;
         fill(&store)
     })
@@ -121,6 +127,13 @@ impl Store for Sqlite {
         }
     }
 
+    fn bar_first_release(&self) -> Result<()> {
+        if self.value("PRAGMA user_version", [])? == Some(VERSION) {
+            return Ok(());
+        }
+        self.batch(&format!("PRAGMA user_version = {VERSION}"))
+    }
+
     fn copy_to(&self, to: &Path) -> Result<()> {
         self.run("VACUUM INTO ?", [to.to_str().ok_or(Error::BackupPathNotText)?]).map(drop)
     }
@@ -160,9 +173,15 @@ impl Sqlite {
             return Err(Error::damaged("it is empty, or not Tenantry's"));
         }
         match store.value("PRAGMA user_version", [])?.unwrap_or(0) {
-            VERSION => store.batch("PRAGMA journal_mode = WAL").map(|()| store),
-            found => Err(Error::StoreVersion { found, supported: VERSION }),
+            FIRST_VERSION..=VERSION => store.batch("PRAGMA journal_mode = WAL")?,
+            found => return Err(Error::StoreVersion { found, supported: VERSION }),
         }
+        let is_migrated = || store.exists("SELECT 1 FROM sqlite_schema WHERE name = 'policies'", []);
+        if !is_migrated()? {
+            // Another process may have migrated it while this one waited for the lock.
+            <dyn Store>::write(&store, || if is_migrated()? { Ok(()) } else { store.batch(policies::SCHEMA) })?;
+        }
+        Ok(store)
     }
 
     fn connect(path: &Path) -> Result<Self> {

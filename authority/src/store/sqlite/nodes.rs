@@ -15,6 +15,7 @@ fn read(region: &Region, row: &Row<'_>) -> rusqlite::Result<NodeInfo> {
         uid: parsed(row, "uid")?,
         key: parsed(row, "key")?,
         hosts: decoded(row, "hosts")?,
+        groups: parsed(row, "agent_groups")?,
         replica: row.get("replica")?,
         not_after: row.get("not_after")?,
         revoked: row.get("revoked")?,
@@ -22,6 +23,7 @@ fn read(region: &Region, row: &Row<'_>) -> rusqlite::Result<NodeInfo> {
         previous_key: row.get("previous_key")?,
         token: row.get("token")?,
         fetched: row.get("fetched")?,
+        enforcement: decoded(row, "enforcement")?,
     })
 }
 
@@ -121,10 +123,11 @@ impl NodeStore for Sqlite {
         self.claim_name(enrolment)?;
         let changed = self.run(
             "INSERT INTO nodes
-                 (uid, tenant, agent, key, token, hosts, replica, leaf, not_before, not_after, enrolled, fetched)
-             VALUES (:uid, :tenant, :agent, :key, :token, :hosts, :replica, :leaf, :start, :end, :now, :fetched)
+                 (uid, tenant, agent, key, token, hosts, replica, leaf, not_before, not_after, enrolled, fetched,
+                  agent_groups)
+             VALUES (:uid, :tenant, :agent, :key, :token, :hosts, :replica, :leaf, :start, :end, :now, :fetched, :groups)
              ON CONFLICT (uid) DO UPDATE SET token = :token, hosts = :hosts, replica = :replica, leaf = :leaf,
-                 not_before = max(not_before, :start), not_after = max(not_after, :end)
+                 agent_groups = :groups, not_before = max(not_before, :start), not_after = max(not_after, :end)
              WHERE key = :key AND revoked IS NULL",
             named_params! {
                 ":uid": node.uid.as_str(),
@@ -133,6 +136,7 @@ impl NodeStore for Sqlite {
                 ":key": node.key.to_string(),
                 ":token": token.digest,
                 ":hosts": wire::to_json(&node.hosts)?,
+                ":groups": node.groups.to_string(),
                 ":replica": node.replica,
                 ":leaf": leaf.der(),
                 ":start": leaf.validity().not_before,

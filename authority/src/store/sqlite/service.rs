@@ -14,7 +14,7 @@ use crate::store::ServiceStore;
 use crate::view::State;
 
 impl Sqlite {
-    fn meta<T: FromSql>(&self, name: &str) -> Result<Option<T>> {
+    pub(super) fn meta<T: FromSql>(&self, name: &str) -> Result<Option<T>> {
         self.value("SELECT value FROM meta WHERE name = ?", [name])
     }
 
@@ -22,7 +22,7 @@ impl Sqlite {
         self.meta(name)?.ok_or_else(|| Error::damaged(format!("its {name} is missing")))
     }
 
-    fn set_meta(&self, name: &str, value: impl ToSql) -> Result<()> {
+    pub(super) fn set_meta(&self, name: &str, value: impl ToSql) -> Result<()> {
         self.run("REPLACE INTO meta VALUES (?, ?)", (name, value)).map(drop)
     }
 }

@@ -5,7 +5,7 @@ use tenantry_node::wire;
 
 use super::{Sqlite, decoded};
 use crate::error::{Error, Result};
-use crate::store::{TokenStore, Tokens};
+use crate::store::{Store, TokenStore, Tokens};
 use crate::tokens::{Grant, ID_LENGTH, NewToken, StoredToken};
 
 fn read(row: &Row<'_>) -> rusqlite::Result<StoredToken> {
@@ -25,7 +25,13 @@ impl TokenStore for Sqlite {
             Grant::Service { .. } => None,
         };
         let sql = "INSERT INTO tokens (digest, tenant, admits, uses, expires, created) VALUES (?, ?, ?, ?, ?, ?)";
-        let admits = wire::to_json(token.grant)?;
+        let mut admits = wire::to_json(token.grant)?;
+        if matches!(token.grant, Grant::Node { groups, .. } if !groups.is_empty()) {
+            // A service of the first release that still runs would ignore the groups, and issue a leaf with the whole
+            // subtree. It cannot read a grant under this other name.
+            admits = admits.replacen("\"node\"", "\"node_in_groups\"", 1);
+            self.bar_first_release()?;
+        }
         self.run(sql, (token.digest, tenant, admits, token.uses, token.expires, token.created_millis)).map(drop)
     }
 

@@ -1,0 +1,50 @@
+//! What a region tells a node about policies.
+
+use tenantry_core::Tenant;
+use tenantry_core::bundle::{PolicyRecord, PolicyUpdate};
+use tenantry_node::wire::PolicyPosition;
+
+use super::page;
+use crate::error::Result;
+use crate::store::{Policies, Store};
+
+/// The next changes for a node at `position`, if it lacks any.
+///
+/// An agent of the tenant `only` gets that tenant's policies and the `*` ones, and of others only the shares that they
+/// give it. With no such tenant the node gets every policy.
+pub(crate) fn update_for_node(
+    store: &dyn Store,
+    position: &PolicyPosition,
+    only: Option<&Tenant>,
+) -> Result<Option<PolicyUpdate>> {
+    store.atomically(|| {
+        let head = store.policy_head()?;
+        let starts_over = position.only.as_ref() != only;
+        let since = if starts_over { 0 } else { position.since };
+        let (policies, more) = page(store, only.map_or(Policies::All, Policies::Concerning), since, |_| true)?;
+        let is_news = !policies.is_empty() || since < head.follows_since || (starts_over && head.cursor > 0);
+        // After a restore a node may be ahead of its region, and then keeps what it has.
+        if !(is_news || position.incomplete) || head.cursor < position.since {
+            return Ok(None);
+        }
+
+        let cursor = policies.last().filter(|_| more).map_or(head.cursor, |last| last.changed);
+        let (head, follows, only) = (head.cursor, head.follows, only.cloned());
+        let mut update = PolicyUpdate { since, cursor, head, follows, only, ..PolicyUpdate::default() };
+        for policy in policies {
+            match update.only.as_ref().filter(|guest| policy.tenant.tenant().is_some_and(|owner| owner != *guest)) {
+                None => update.signed.push(policy.signed),
+                Some(guest) => {
+                    let record = policy.record()?;
+                    let (sequence, policy) = (record.sequence, record.rules().map(|rules| rules.extract_for(guest)));
+                    update.extracts.push(PolicyRecord {
+                        sequence,
+                        policy,
+                        ..PolicyRecord::new(record.region, record.tenant)
+                    });
+                }
+            }
+        }
+        Ok(Some(update))
+    })
+}
