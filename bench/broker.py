@@ -1,12 +1,16 @@
 """The standalone broker beside nats-server and ActiveMQ, all under mutual TLS, with one load generator.
 
 Usage: broker.py [topics] [persistent] [idle] [neighbour]
+
+NATS_SERVER names the nats-server to use, which must be 2.15 or later for `persistent`. TENANTRY_BASELINE names another
+tenantry binary, such as an earlier release, to measure in each row of `topics` and `persistent` too.
 """
 
 from __future__ import annotations
 
 import itertools
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -30,17 +34,25 @@ _numbers = itertools.count()
 
 
 class Nats(Server):
-    def __init__(self, directory: Path, identity: Identity) -> None:
+    """With `jetstream`, it syncs every message before it acknowledges it."""
+
+    def __init__(self, directory: Path, identity: Identity, jetstream: bool = False) -> None:
         super().__init__(directory)
-        self.identity = identity
+        self.identity, self.jetstream = identity, jetstream
         self.nats_port = free_port()
 
     def launch(self) -> Server:
-        program = shutil.which("nats-server", path=os.environ["PATH"] + ":/usr/sbin")
-        assert program, "install Debian's nats-server package"
+        program = shutil.which(os.environ.get("NATS_SERVER", "nats-server"), path=os.environ["PATH"] + ":/usr/sbin")
+        assert program, "install nats-server, or name it in NATS_SERVER"
+        version = subprocess.check_output([program, "--version"], text=True)
+        is_recent = tuple(map(int, re.findall(r"\d+", version)[:2])) >= (2, 15)
+        assert is_recent or not self.jetstream, f"name nats-server 2.15 or later in NATS_SERVER, not {version}"
+        config = self.dir / "nats.conf"
+        config.write_text(f'jetstream {{ store_dir: "{self.dir}", sync_interval: always }}')
         files = {"--tlscert": "cert.pem", "--tlskey": "key.pem", "--tlscacert": "ca.pem"}
         tls = [f"{flag}={self.identity.dir / name}" for flag, name in files.items()]
-        self.spawn([program, "--addr=127.0.0.1", f"--port={self.nats_port}", "--tlsverify", *tls], "Server is ready")
+        options = ["--addr=127.0.0.1", f"--port={self.nats_port}", "--tlsverify", *tls]
+        self.spawn([program, *options, *([f"--config={config}"] if self.jetstream else [])], "Server is ready")
         return self
 
 
@@ -97,20 +109,28 @@ def compare(title: str, brokers: dict[str, Broker], client: Identity, kind: str,
 
 def throughput(world: World, region: Region, client: Identity, wanted: set[str]) -> None:
     ours = world.standalone(region).start()
+    tenantries: dict[str, Broker] = {"tenantry": ours}
+    if program := os.environ.get("TENANTRY_BASELINE"):
+        baseline = world.standalone(region, name="baseline")
+        # The wrapper runs the other binary in place of the one that it is given.
+        baseline.wrapper = ["sh", "-c", 'shift; exec "$0" "$@"', program]
+        tenantries["baseline"] = baseline.start()
     activemq = world.own(BareActiveMQ(world.dir / "activemq", ours.identity)).start()
     if "topics" in wanted:
         nats = world.own(Nats(world.dir / "nats", ours.identity)).start()
         load(activemq, client, "topic", "fan", WARM_UP, 2)
-        brokers = {"tenantry": ours, "nats-server": nats, "activemq": activemq}
+        brokers = {**tenantries, "nats-server": nats, "activemq": activemq}
         for subscribers in (1, 10):
             compare(f"Topic, one to {subscribers}: deliveries a second", brokers, client, "topic", "fan", subscribers)
     if "persistent" in wanted:
+        jetstream = world.own(Nats(world.dir / "jetstream", ours.identity, jetstream=True)).start()
         load(activemq, client, "queue", "persistent", WARM_UP, 8, 100)
+        brokers = {**tenantries, "jetstream": jetstream, "activemq": activemq}
         for producers, window in ((1, 1), (16, 1), (1, 100), (16, 100)):
             title = f"Persistent queue, {producers} producers with {window} unreceipted each: messages a second"
-            compare(title, {"tenantry": ours, "activemq": activemq}, client, "queue", "persistent", producers, window)
-    ours.kill()
-    activemq.kill()
+            compare(title, brokers, client, "queue", "persistent", producers, window)
+    for broker in (*tenantries.values(), activemq):
+        broker.kill()
 
 
 def idle(world: World, region: Region, client: Identity) -> None:

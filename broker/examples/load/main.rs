@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! load (stomp|nats) PORT IDENTITY DESTINATION fan SECONDS SUBSCRIBERS       deliveries a second
-//! load stomp PORT IDENTITY DESTINATION persistent SECONDS PRODUCERS WINDOW  messages a second, receipted and consumed
+//! load (stomp|nats) PORT IDENTITY DESTINATION persistent SECONDS PRODUCERS WINDOW
+//!                                                                           messages a second, receipted and consumed
 //! load stomp PORT IDENTITY DESTINATION latency SECONDS                      the 99th percentile, in microseconds
 //! load stomp PORT IDENTITY DESTINATION idle CONNECTIONS                     their number, held until input ends
 //! ```
@@ -87,10 +88,10 @@ fn fan(target: &Target, topic: &str, time: Duration, subscribers: u64) -> Result
 
 /// Each producer keeps `window` sends waiting for their receipts. One consumer acknowledges every message.
 fn persistent(target: &Target, queue: &str, time: Duration, producers: u64, window: u64) -> Result<f64> {
-    let mut consumer = subscriber(target, queue, "client-individual", BUFFER)?;
-    let clients = (0..producers).map(|_| target.connect(BUFFER)).collect::<Result<Vec<_>>>()?;
-    let (message, start) = (&target.message(queue, "persistent:true\nreceipt:r\n"), Instant::now());
-    let produce = |mut client: Client| -> Result<()> {
+    let mut consumer = target.consumer(queue, BUFFER)?;
+    let clients = (0..producers).map(|_| target.producer(queue, BUFFER)).collect::<Result<Vec<_>>>()?;
+    let start = Instant::now();
+    let produce = |(mut client, [message, last]): (Client, [Vec<u8>; 2])| -> Result<()> {
         let mut waiting = 0;
         while start.elapsed() < time {
             client.write(&message.repeat((window - waiting) as usize))?;
@@ -101,7 +102,7 @@ fn persistent(target: &Target, queue: &str, time: Duration, producers: u64, wind
             }
         }
         (0..waiting).try_for_each(|_| client.frame().map(drop))?;
-        client.write(&target.message(queue, "persistent:true\nreceipt:r\nlast:true\n"))?;
+        client.write(&last)?;
         client.frame().map(drop)
     };
     let consumed = thread::scope(|scope| {
@@ -111,9 +112,8 @@ fn persistent(target: &Target, queue: &str, time: Duration, producers: u64, wind
         let (mut consumed, mut finished, mut acks) = (0, 0, String::new());
         while finished < producers {
             let frame = or_exit(consumer.frame());
-            let id = frame.lines().find_map(|line| line.strip_prefix("ack:")).unwrap_or_default();
-            (consumed, finished) = (consumed + 1, finished + u64::from(frame.contains("\nlast:true\n")));
-            acks.extend(["ACK\nid:", id, if finished == producers { "\nreceipt:r" } else { "" }, "\n\n\0"]);
+            (consumed, finished) = (consumed + 1, finished + u64::from(consumer.is_last(&frame)));
+            consumer.acknowledge(&frame, finished == producers, &mut acks);
             if !consumer.has_more() || finished == producers {
                 or_exit(consumer.write(std::mem::take(&mut acks).as_bytes()));
             }

@@ -65,10 +65,42 @@ impl Target {
             false => format!("SEND\ndestination:{destination}\n{headers}content-length:{BODY}\n\n{body}\0").into(),
         }
     }
+
+    /// Connects the one consumer of a new persistent queue. It holds up to 1,000 messages, and acknowledges each.
+    pub(crate) fn consumer(&self, queue: &str, buffer: usize) -> Result<Client> {
+        let mut client = self.connect(buffer)?;
+        if !self.is_nats {
+            return client.subscribe(queue, "client-individual").map(|()| client);
+        }
+        // A work queue is the kind of stream that removes a message once it is acknowledged.
+        let (subject, inbox) = (subject(queue), client.listen()?);
+        let name = subject.replace('.', "_");
+        let stream =
+            format!(r#"{{"name":"{name}","subjects":["{subject}.*"],"retention":"workqueue","storage":"file"}}"#);
+        let config = format!(r#""deliver_subject":"{inbox}","ack_policy":"explicit","max_ack_pending":1000"#);
+        let consumer = format!(r#"{{"stream_name":"{name}","config":{{"durable_name":"c",{config}}}}}"#);
+        for (api, json) in [(format!("STREAM.CREATE.{name}"), stream), (format!("CONSUMER.CREATE.{name}.c"), consumer)]
+        {
+            client.request(&format!("PUB $JS.API.{api} {inbox} {}\r\n{json}\r\n", json.len()), "MSG")?;
+        }
+        Ok(client)
+    }
+
+    /// Connects a producer. It comes with a persistent message that asks for a receipt, and with its last such one.
+    pub(crate) fn producer(&self, queue: &str, buffer: usize) -> Result<(Client, [Vec<u8>; 2])> {
+        let mut client = self.connect(buffer)?;
+        let messages = if self.is_nats {
+            let inbox = client.listen()?;
+            ["next", "last"].map(|kind| self.message(&format!("{queue}.{kind} {inbox}"), ""))
+        } else {
+            ["", "last:true\n"].map(|last| self.message(queue, &format!("persistent:true\nreceipt:r\n{last}")))
+        };
+        Ok((client, messages))
+    }
 }
 
 fn subject(destination: &str) -> &str {
-    destination.trim_start_matches("/topic/")
+    destination.trim_start_matches("/topic/").trim_start_matches("/queue/")
 }
 
 pub(crate) struct Client {
@@ -82,12 +114,21 @@ impl Client {
         Ok(self.stream.flush()?)
     }
 
-    /// The next STOMP frame, or NATS line.
+    /// The next STOMP frame, or NATS line with its payload.
     pub(crate) fn frame(&mut self) -> Result<String> {
         let mut frame = Vec::new();
         self.stream.read_until(if self.is_nats { b'\n' } else { 0 }, &mut frame)?;
+        if self.is_nats && frame.starts_with(b"MSG") {
+            self.stream.read_until(b'\n', &mut frame)?;
+        } else if self.is_nats && frame.starts_with(b"PING") {
+            return self.write(b"PONG\r\n").and_then(|()| self.frame());
+        }
         let frame = String::from_utf8(frame)?;
-        if frame.is_empty() || ["ERROR", "-ERR"].iter().any(|start| frame.trim_start().starts_with(start)) {
+        let is_jetstream_error = self.is_nats && frame.contains(r#""error":"#);
+        if frame.is_empty()
+            || is_jetstream_error
+            || ["ERROR", "-ERR"].iter().any(|start| frame.trim_start().starts_with(start))
+        {
             return Err(format!("the broker refused or closed: {frame}").into());
         }
         Ok(frame)
@@ -109,6 +150,29 @@ impl Client {
             true => self.request(&format!("SUB {} 1\r\nPING\r\n", subject(destination)), "PONG"),
             false => self
                 .request(&format!("SUBSCRIBE\nid:1\ndestination:{destination}\nack:{ack}\nreceipt:r\n\n\0"), "RECEIPT"),
+        }
+    }
+
+    /// Subscribes to a new NATS subject for replies, and gives its name.
+    fn listen(&mut self) -> Result<String> {
+        let inbox = format!("_INBOX.{:x}", fastrand::u64(..));
+        self.subscribe(&inbox, "").map(|()| inbox)
+    }
+
+    /// Whether a delivered message is its producer's last.
+    pub(crate) fn is_last(&self, frame: &str) -> bool {
+        frame.contains(if self.is_nats { ".last " } else { "\nlast:true\n" })
+    }
+
+    /// Adds the acknowledgement of a delivered message to `out`, and asks for an answer if it `is_confirmed`.
+    pub(crate) fn acknowledge(&self, frame: &str, is_confirmed: bool, out: &mut String) {
+        if self.is_nats {
+            let reply_to = frame.split(' ').nth(3).unwrap_or_default();
+            let (subscribe, inbox) = if is_confirmed { ("SUB confirmed 2\r\n", " confirmed") } else { ("", "") };
+            out.extend([subscribe, "PUB ", reply_to, inbox, " 0\r\n\r\n"]);
+        } else {
+            let id = frame.lines().find_map(|line| line.strip_prefix("ack:")).unwrap_or_default();
+            out.extend(["ACK\nid:", id, if is_confirmed { "\nreceipt:r" } else { "" }, "\n\n\0"]);
         }
     }
 
