@@ -1,7 +1,8 @@
 STOMPJS := tests/broker/stompjs
 FUZZ_SECONDS ?= 300
+CRASHES ?= 100000
 
-.PHONY: bench-broker fuzz-broker
+.PHONY: bench-broker fuzz-broker test-crashes
 
 $(STOMPJS)/node_modules/ready: $(STOMPJS)/package-lock.json
 	cd $(STOMPJS) && npm ci --silent --ignore-scripts
@@ -17,7 +18,10 @@ bench:: bench-broker
 bench-broker: $(VENV)/ready
 	cargo build --locked --release --workspace --bins --examples
 	$(MAKE) PROFILE=release java-tools
-	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/broker.py
+	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/broker.py $(PARTS)
+
+test-crashes:
+	STORE_CRASHES=$(CRASHES) cargo test --locked --release --package tenantry-broker --lib survives_every_crash
 
 # Needs `cargo install cargo-fuzz`.
 fuzz-broker:

@@ -1,7 +1,8 @@
 //! Single destinations and wildcard patterns, and an index of the patterns.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
+use std::ops::Bound::{Included, Unbounded};
 use std::sync::Arc;
 
 use tenantry_core::policy::{self, Destination};
@@ -62,11 +63,6 @@ impl Address {
         self.kind == other.kind && matches(&self.name, &other.name)
     }
 
-    /// The work of matching this, in selector steps.
-    pub(crate) fn match_steps(&self) -> usize {
-        8 + self.name.len() / 4
-    }
-
     /// Whether some name matches both patterns.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let (mut ours, mut theirs) = (self.name.split('.'), other.name.split('.'));
@@ -113,52 +109,66 @@ impl fmt::Display for Address {
     }
 }
 
-/// Values by pattern. Patterns are filed under their stem, so a look-up never walks another tenant's.
+/// Values by pattern. The work of a look-up follows the patterns that match a prefix of the name, not their number.
 pub(crate) struct Patterns<T> {
-    exact: ByStem<T>,
-    wild: ByStem<T>,
+    exact: HashMap<Arc<str>, Filed<T>>,
+    /// In sorted order, the patterns that share a prefix stand together, so the map can be walked as a trie.
+    wild: BTreeMap<Arc<str>, Filed<T>>,
 }
 
-type ByStem<T> = HashMap<Box<str>, BTreeSet<(Address, T)>>;
+type Filed<T> = BTreeSet<(Address, T)>;
 
 impl<T> Default for Patterns<T> {
     fn default() -> Self {
-        Self { exact: ByStem::new(), wild: ByStem::new() }
+        Self { exact: HashMap::new(), wild: BTreeMap::new() }
     }
 }
 
 impl<T: Copy + Ord> Patterns<T> {
-    fn index(&mut self, pattern: &Address) -> &mut ByStem<T> {
-        if pattern.is_wildcard() { &mut self.wild } else { &mut self.exact }
-    }
-
     pub(crate) fn insert(&mut self, pattern: &Address, value: T) {
-        self.index(pattern).entry(pattern.stem().into()).or_default().insert((pattern.clone(), value));
+        let name = pattern.name.clone();
+        let filed = if pattern.is_wildcard() {
+            self.wild.entry(name).or_default()
+        } else {
+            self.exact.entry(name).or_default()
+        };
+        filed.insert((pattern.clone(), value));
     }
 
     pub(crate) fn remove(&mut self, pattern: &Address, value: &T) {
-        let index = self.index(pattern);
-        if let Some(filed) = index.get_mut(pattern.stem()) {
-            filed.remove(&(pattern.clone(), *value));
-            if filed.is_empty() {
-                index.remove(pattern.stem());
-            }
+        let empties = |filed: &mut Filed<T>| filed.remove(&(pattern.clone(), *value)) && filed.is_empty();
+        if self.wild.get_mut(&pattern.name).is_some_and(empties) {
+            self.wild.remove(&pattern.name);
+        } else if self.exact.get_mut(&pattern.name).is_some_and(empties) {
+            self.exact.remove(&pattern.name);
         }
     }
 
     /// Each pattern that matches `address`, with its value. The work of trying wildcards is added to `steps`.
-    pub(crate) fn matching<'a>(
-        &'a self,
-        address: &'a Address,
-        steps: &'a mut usize,
-    ) -> impl Iterator<Item = &'a (Address, T)> {
-        let name = &*address.name;
-        let stems = name.match_indices('.').map(|(dot, _)| &name[..dot]).chain(["", name]);
-        let wild = stems.filter_map(|stem| self.wild.get(stem)).flatten().filter(move |(it, _)| {
-            *steps += it.match_steps();
-            it.matches(address)
-        });
-        self.exact.get(name).into_iter().flatten().filter(|(it, _)| it.kind == address.kind).chain(wild)
+    pub(crate) fn matching(
+        &self,
+        address: &Address,
+        steps: &mut usize,
+    ) -> impl Iterator<Item = &(Address, T)> + use<'_, T> {
+        let (mut found, kind) = (Vec::from_iter(self.exact.get(&address.name)), address.kind);
+        // Each is the start of some pattern, with what is left of the name after the segments that it matches.
+        let mut open = Vec::from_iter((!self.wild.is_empty()).then(|| (String::new(), Some(&*address.name))));
+        while let Some((prefix, rest)) = open.pop() {
+            *steps += 64 + prefix.len();
+            found.extend(self.wild.get(&*[&prefix, ">"].concat()));
+            let Some(rest) = rest else { continue };
+            let (segment, rest) = rest.split_once('.').map_or((rest, None), |(segment, rest)| (segment, Some(rest)));
+            for segment in [segment, "*"] {
+                let mut longer = [&prefix, segment].concat();
+                found.extend(rest.is_none().then(|| self.wild.get(&*longer)).flatten());
+                longer.push('.');
+                let mut from_there = self.wild.range::<str, _>((Included(&*longer), Unbounded));
+                if from_there.next().is_some_and(|(name, _)| name.starts_with(&longer)) {
+                    open.push((longer, rest));
+                }
+            }
+        }
+        found.into_iter().flatten().filter(move |(pattern, _)| pattern.kind == kind)
     }
 }
 

@@ -17,7 +17,7 @@ mod metrics;
 mod selector;
 mod server;
 mod stomp;
-mod store;
+pub mod store;
 mod transport;
 mod trust;
 mod uplink;

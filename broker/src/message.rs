@@ -92,7 +92,7 @@ impl Message {
 }
 
 /// Unique to one copy of a message, across restarts. It says nothing of other connections' traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct MessageId {
     pub(crate) producer: u64,
     pub(crate) sequence: u64,

@@ -76,7 +76,7 @@ fn answer(shared: &Shared, path: &str) -> (StatusCode, String) {
 
 /// An uplink that is down is no failure: messages wait for it.
 fn health(shared: &Shared) -> Result<()> {
-    shared.engine.lock().check_space()?;
+    shared.engine.lock().check_store()?;
     shared.guard.trust.health()
 }
 
@@ -111,16 +111,17 @@ impl Page {
 }
 
 fn page(shared: &Shared) -> prometheus::Result<String> {
-    let (usage, is_full) = {
+    let (usage, store) = {
         let engine = shared.engine.lock();
-        (engine.usage(), engine.check_space().is_err())
+        (engine.usage(), engine.store_state())
     };
     let (page, guard) = (Page::default(), &shared.guard);
     page.add_one("healthy", "Whether the health check passes.", health(shared).is_ok())?;
     page.add_one("refusals_total", "Connections that were refused.", guard.refusals.load(Relaxed))?;
     page.add_one("broker_denials_total", "Operations that policy denied, or would deny.", guard.denials.load(Relaxed))?;
     page.add_one("broker_enforcing", "Whether policy is enforced.", guard.enforces())?;
-    page.add_one("broker_disk_full", "Whether sends that need the disk are refused.", is_full)?;
+    page.add_one("broker_disk_full", "Whether the disk is full.", store.is_full)?;
+    page.add_one("broker_store_damaged", "Whether a stored record has failed its check.", store.is_damaged)?;
     if let Ok((_, not_after)) = guard.trust.own() {
         page.add_one("leaf_expiry_timestamp_seconds", "When the broker's certificate ends.", not_after)?;
     }

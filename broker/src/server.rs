@@ -17,7 +17,7 @@ use crate::engine::{Engine, EngineLock};
 use crate::guard::Guard;
 use crate::listener::{SocketBudget, accept, bind};
 use crate::metrics;
-use crate::store::{Store, Writer};
+use crate::store::{DataDirectory, Writer};
 use crate::trust::Trust;
 use crate::uplink::Uplink;
 
@@ -80,7 +80,7 @@ impl Broker {
         sockets.warn_if_short(config.settings.limits().connections);
         let mut engine = Engine::new(trust.policy());
         engine.set_connection_capacity(sockets.clients);
-        let store = Store::open(&data, &mut engine)?;
+        let store = DataDirectory::open(&data, &mut engine)?;
         let audit = Audit::open(config.audit_log.clone().unwrap_or_else(|| data.join("audit.jsonl")))?;
         let guard = Guard::new(trust, audit, config.settings.clone());
         Uplink::collect(uplink.as_ref(), &guard, &mut engine)?;

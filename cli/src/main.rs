@@ -14,6 +14,7 @@ mod root;
 mod service;
 mod signing;
 mod status;
+mod store;
 mod tenant;
 
 use std::process::ExitCode;
@@ -63,6 +64,9 @@ enum Command {
     #[command(flatten)]
     Signing(signing::Command),
     Broker(broker::Args),
+    /// Check, repair or back up the standalone broker's store
+    #[command(subcommand)]
+    Store(store::Command),
     Dev(dev::Args),
 }
 
@@ -98,6 +102,7 @@ fn main() -> ExitCode {
         }
         Command::Signing(command) => signing::run(command),
         Command::Broker(args) => broker::run(args),
+        Command::Store(command) => store::run(command),
         Command::Dev(args) => dev::run(args),
     };
     outcome.inspect_err(|error| args::note(format!("error: {error}"))).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)

@@ -1,8 +1,8 @@
-"""Nothing that was receipted is lost: across kill -9, a full disk, a restart and damage."""
+"""Nothing that was receipted is lost: across kill -9, a failed sync, a full disk and a restart."""
 
 import contextlib
+import itertools
 import random
-import shutil
 import subprocess
 import threading
 import time
@@ -10,19 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from broker.stores import PERSISTENT, QUEUE, drain
 from broker.wire import frame
 
 from harness.clients import Refused
-from harness.processes import PATIENCE, Exited, wait_until
-
-QUEUE = "/queue/T.acme.orders"
-PERSISTENT = {"persistent": "true"}
-
-
-def drain(client, queue):
-    client.subscribe(queue)
-    client.send(queue, "marker")
-    return [message.text for message in client.receive_through("marker")[:-1]]
+from harness.operator import Clock
+from harness.processes import PATIENCE, wait_until
 
 
 class Ledger:
@@ -233,120 +226,6 @@ def test_sends_resume_when_another_file_makes_room(standalone, wire, small_disk)
     assert drain(client, QUEUE) == [*stored, "after"]
 
 
-def test_a_second_broker_on_the_same_data_is_refused(standalone, wire):
-    first, second = standalone("first").start(), standalone("second")
-    wire(first).send(QUEUE, "kept", **PERSISTENT)
-    second.data = first.data
-    with pytest.raises(Exited, match="another broker is using"):
-        second.start()
-    first.kill()
-    assert drain(wire(second.start()), QUEUE) == ["kept"]
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        pytest.param(lambda data: b"", id="emptied"),
-        pytest.param(lambda data: data[: len(data) // 2], id="cut"),
-        pytest.param(lambda data: b"junk" + data[4:], id="header"),
-        pytest.param(lambda data: data.replace(b"precious", b"precioua"), id="body"),
-    ],
-)
-def test_a_damaged_store_is_reported_and_never_reset(standalone, wire, damage):
-    broker = standalone().start()
-    wire(broker).send(QUEUE, "precious", **PERSISTENT)
-    broker.stop()
-    store = broker.data / "broker.redb"
-    whole = store.read_bytes()
-    store.write_bytes(damage(whole))
-    for _ in range(2):
-        with pytest.raises(Exited, match="broker.redb.*it is damaged"):
-            broker.start()
-    store.write_bytes(whole)
-    assert drain(wire(broker.start()), QUEUE) == ["precious"]
-
-
-def test_the_store_of_the_first_release_opens_whole(standalone, wire):
-    broker = standalone()
-    shutil.unpack_archive(Path(__file__).with_name("store-v1.tar.gz"), broker.data)
-    client = wire(broker.start(), hello={"client-id": "reader"})
-    client.subscribe(QUEUE)
-    urgent, plain = client.receive(), client.receive()
-    assert (urgent.text, urgent.headers["priority"], urgent.headers["content-length"]) == ("urgent", "9", "6")
-    expected = {"note": "é", "reply-to": "/queue/T.acme.replies", "timestamp": "1234", "expires": "99999999999999"}
-    assert (plain.text, {name: plain.headers[name] for name in expected}) == ("plain", expected)
-    assert plain.stamps == ("acme|east|a1", "acme")
-    client.subscribe("/topic/T.acme.news.>", {"activemq.subscriptionName": "news", "selector": "n > 1"})
-    assert client.receive().text == "while away"
-    client.send("/topic/T.acme.VirtualTopic.v", "virtual")
-    assert drain(client, "/queue/T.acme.Consumer.A.VirtualTopic.v") == ["virtual"]
-
-
-@pytest.fixture
-def crashed(standalone, wire):
-    """A killed broker, whose last three messages are only in its file of recent changes."""
-    broker = standalone().start()
-    client = wire(broker)
-    for body in ("committed", "one", "precious", "three"):
-        client.send(QUEUE, body, **PERSISTENT)
-    broker.kill()
-    assert b"precious" not in (broker.data / "broker.redb").read_bytes()
-    return broker
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        pytest.param(lambda file: file.unlink(), id="missing"),
-        pytest.param(lambda file: file.write_bytes(file.read_bytes()[:20_000]), id="cut"),
-        pytest.param(lambda file: file.write_bytes(file.read_bytes().replace(b"precious", b"precioua")), id="body"),
-    ],
-)
-def test_damaged_recent_changes_are_reported_and_never_dropped(crashed, wire, damage):
-    recent = crashed.data / "recent"
-    whole = recent.read_bytes()
-    damage(recent)
-    for _ in range(2):
-        with pytest.raises(Exited, match="recent.*it is damaged"):
-            crashed.start()
-    recent.write_bytes(whole)
-    assert drain(wire(crashed.start()), QUEUE) == ["committed", "one", "precious", "three"]
-
-
-def test_a_database_older_than_its_recent_changes_is_reported(crashed, wire):
-    database = crashed.data / "broker.redb"
-    older = database.read_bytes()
-    client = wire(crashed.start())
-    for body in ("committed again", "recent again"):
-        client.send(QUEUE, body, **PERSISTENT)
-    crashed.kill()
-    database.write_bytes(older)
-    with pytest.raises(Exited, match="newer than the database"):
-        crashed.start()
-
-
-def test_a_torn_last_change_is_left_out(crashed, wire):
-    recent = crashed.data / "recent"
-    recent.write_bytes(recent.read_bytes().replace(b"three", b"th\0\0\0"))
-    assert drain(wire(crashed.start()), QUEUE) == ["committed", "one", "precious"]
-
-
-def test_an_operator_can_give_up_the_recent_changes(crashed, wire):
-    (crashed.data / "recent").write_bytes(bytes(1_048_576))
-    assert drain(wire(crashed.start()), QUEUE) == ["committed"]
-
-
-def test_after_a_clean_stop_the_database_alone_is_a_backup(standalone, wire):
-    broker, restored, bodies = standalone().start(), standalone("restored"), [str(it) for it in range(150)]
-    client = wire(broker)
-    for body in bodies:
-        client.send(QUEUE, body, **PERSISTENT)
-    broker.stop()
-    restored.data.mkdir()
-    shutil.copy(broker.data / "broker.redb", restored.data)
-    assert drain(wire(restored.start()), QUEUE) == bodies
-
-
 def test_small_messages_that_fill_the_disk_are_all_kept(standalone, wire, small_disk):
     broker = standalone()
     broker.wrapper, broker.data, outside = small_disk
@@ -361,7 +240,90 @@ def test_small_messages_that_fill_the_disk_are_all_kept(standalone, wire, small_
     assert [client.receive().text for _ in range(len(stored) + 1)] == ["first", *stored]
 
 
-def test_a_store_of_format_2_opens_whole(standalone, wire):
+def test_a_send_that_does_not_fit_fails_no_other_tenants(standalone, wire, small_disk):
+    broker, theirs = standalone(), "/queue/T.globex.orders"
+    broker.wrapper, broker.data, outside = small_disk
+    acme, globex = wire(broker.start()), wire(broker, "globex")
+    (outside / "other").write_bytes(bytes(10 << 20))
+    large = frame("SEND", {"destination": QUEUE, "receipt": "r", "content-length": 10**7, **PERSISTENT}, "x" * 10**7)
+    acme.write(large)
+    bodies = []
+    while not bodies or not broker.metric("broker_errors_total", tenant="acme"):
+        bodies += [str(number) for number in range(len(bodies), len(bodies) + 20)]
+        globex.send_all(theirs, bodies[-20:], **PERSISTENT)
+    globex.send(theirs, "after", **PERSISTENT)
+    with pytest.raises(Refused, match="disk is full"):
+        acme.answer()
+    broker.kill()
+    assert drain(wire(broker.start(), "globex"), theirs) == [*bodies, "after"] and drain(wire(broker), QUEUE) == []
+
+
+def fill_in_bulk(client, destination, size, **headers):
+    """Sends transactions until one is refused, and gives the number of messages in the others."""
+    count = max(1, 200_000 // size)
+    send = frame("SEND", {"destination": destination, "transaction": "t", **headers}, "x" * size)
+    for stored in itertools.count(0, count):
+        client.write(frame("BEGIN", {"transaction": "t"}) + send * count)
+        try:
+            client.request("COMMIT", {"transaction": "t"})
+        except Refused as refusal:
+            assert "disk is full" in str(refusal) and stored
+            return stored
+
+
+@pytest.mark.parametrize("size", [2000, 3_000_000])
+def test_messages_expire_on_a_full_disk(standalone, wire, small_disk, tmp_path, size):
+    broker, clock = standalone(), Clock(tmp_path / "clock")
+    enter, broker.data, _ = small_disk
+    broker.wrapper = [*enter, "env", *(f"{name}={value}" for name, value in clock.env.items())]
+    client, expires = wire(broker.start()), int(time.time() * 1000) + 600_000
+    count = fill_in_bulk(client, QUEUE, size, expires=expires, **PERSISTENT)
+    clock.set(700)
+    wait_until(lambda: broker.metric("broker_dead_letters_total", tenant="acme") == count, what="every dead letter")
+
+
+def test_a_temporary_queue_that_fills_the_disk_is_dropped_and_others_notice_nothing(standalone, wire, small_disk):
+    broker, theirs, bodies = standalone(), "/queue/T.globex.orders", [str(number) for number in range(100)]
+    broker.wrapper, broker.data, _ = small_disk
+    acme, globex = wire(broker.start()), wire(broker, "globex")
+    globex.send_all(theirs, bodies, **PERSISTENT)
+    fill_in_bulk(acme, "/temp-queue/t", 100_000)
+    acme.close()
+    wait_until(lambda: broker.metric("broker_connections", tenant="acme") == 0, what="the end of the connection")
+    assert drain(globex, theirs) == bodies
+    globex.send(theirs, "after", **PERSISTENT)
+    assert globex.receive().text == "after"
+    wait_until(lambda: broker.get("/healthz")[0] == 200, what="room on the disk")
+
+
+def test_a_disk_that_is_full_of_messages_that_are_not_persistent_is_free_after_a_restart(standalone, wire, small_disk):
     broker = standalone()
-    shutil.unpack_archive(Path(__file__).with_name("store-v2.tar.gz"), broker.data)
-    assert drain(wire(broker.start()), QUEUE) == ["committed", "one", "precious", "three"]
+    broker.wrapper, broker.data, outside = small_disk
+    client = wire(broker.start())
+    client.send(QUEUE, "kept", **PERSISTENT)
+    fill_in_bulk(client, QUEUE, 100_000)
+    broker.kill()
+    with pytest.raises(OSError, match="No space"):
+        (outside / "other").write_bytes(bytes(24 << 20))
+    client = wire(broker.start())
+    client.send(QUEUE, "x" * 1_000_000, **PERSISTENT)
+    assert drain(client, QUEUE) == ["kept", "x" * 1_000_000]
+
+
+@pytest.mark.parametrize("mebibytes", [70, 1])
+def test_a_limit_on_file_size_refuses_only_a_message_that_is_larger(standalone, wire, mebibytes):
+    broker, theirs, bodies = standalone(), "/queue/T.globex.orders", [str(number) for number in range(100)]
+    broker.wrapper = ["prlimit", f"--fsize={mebibytes << 20}"]
+    acme, globex = wire(broker.start()), wire(broker, "globex")
+    globex.send_all(theirs, bodies, **PERSISTENT)
+    for destination in ("/temp-queue/t", QUEUE):
+        acme.send_all(destination, ["x" * 250_000] * (4 * mebibytes + 20))
+    if mebibytes == 1:
+        with pytest.raises(Refused, match="disk is full"):
+            acme.send(QUEUE, "x" * 2_000_000, **PERSISTENT)
+    acme.close()
+    assert drain(globex, theirs) == bodies
+    globex.send(theirs + "2", "after", **PERSISTENT)
+    broker.kill()
+    globex = wire(broker.start(), "globex")
+    assert (drain(globex, theirs), drain(globex, theirs + "2")) == ([], ["after"])

@@ -47,6 +47,7 @@ pub(super) struct Account {
     pub(super) is_bridge: bool,
     pub(super) limits: Limits,
     pub(super) usage: Usage,
+    pub(super) dead_letter_queues: u64,
     /// Wildcard subscriptions to queues.
     pub(super) wildcards: usize,
     pub(super) bindings: usize,
@@ -56,7 +57,7 @@ pub(super) struct Account {
     pub(super) cached: usize,
     /// The most bytes that the reads under way can bring.
     pub(super) loading: usize,
-    /// Bytes of expired messages that cannot become dead letters until the disk has room.
+    /// Bytes of expired messages that wait to become dead letters on a full disk.
     pub(super) expired_on_full_disk: usize,
     /// Bytes that consumers hold unacknowledged.
     pub(super) in_flight: usize,
@@ -132,6 +133,7 @@ impl Accounts {
         let limits = if is_bridge { Limits::default() } else { self.limits };
         let account = Account { name: name.into(), is_bridge, limits, ..Account::default() };
         account.throttle.set_rate(limits.rate);
+        account.throttle.set_byte_limit(limits.bytes);
         self.ids.insert(name.into(), self.all.len());
         self.all.push(account);
         self.all.len() - 1
@@ -139,10 +141,6 @@ impl Accounts {
 
     pub(super) fn len(&self) -> usize {
         self.all.len()
-    }
-
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Account> {
-        self.all.iter_mut()
     }
 }
 

@@ -1,13 +1,10 @@
 //! Browsing: a walk over what a queue held at the start, a page at a time, in memory and on disk.
 
-use std::sync::Arc;
-
 use super::account::MAX_CACHED;
-use super::journal::Load;
+use super::journal::{Load, Page, Stored};
 use super::outbox::Item;
 use super::queue::{LANES, key, lane_of};
 use super::{Engine, QueueId, Subscriber};
-use crate::message::Message;
 
 const PAGE: usize = 128 << 10;
 /// The most selector steps for one page.
@@ -46,7 +43,7 @@ impl Engine {
                 bytes += entry.message.size();
                 more
             });
-            let page: Vec<_> = page.map(|(key, entry)| (*key, entry.message.clone())).collect();
+            let page: Vec<_> = page.map(|(key, entry)| (*key, Stored::Whole(entry.message.clone()))).collect();
             if !page.is_empty() {
                 return self.show(browser, page);
             }
@@ -69,14 +66,15 @@ impl Engine {
     }
 
     /// Gives a browser a page. An empty page means that the lane has no more.
-    pub(super) fn show(&mut self, browser: Subscriber, page: Vec<(u64, Arc<Message>)>) {
+    pub(super) fn show(&mut self, browser: Subscriber, page: Page) {
         let Some(client) = self.clients.get_mut(&browser.client) else { return };
         let Some(subscription) = client.subscriptions.get_mut(&browser.id) else { return };
         let Some(browse) = &mut subscription.browse else { return };
         browse.cursor = key(lane_of(browse.cursor) + 1, 0);
         let mut steps = 0;
-        for (key, message) in page {
+        for (key, stored) in page {
             browse.cursor = key + 1;
+            let Stored::Whole(message) = stored else { continue };
             if subscription.selector.as_ref().is_none_or(|selector| selector.matches(&message, 0, &mut steps))
                 && !message.has_expired(self.now)
             {

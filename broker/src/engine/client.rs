@@ -1,6 +1,6 @@
 //! Clients: joining and leaving, taking turns, and back-pressure on publishers.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -15,6 +15,7 @@ use super::queue::Purpose;
 use super::subscribe::Subscription;
 use super::{AccountId, ClientId, Engine, SubscriptionId, Throttle};
 use crate::address::Address;
+use crate::message::MessageId;
 
 /// A tenant may have at most this many connections for each one that the broker can still take. One tenant thus stops
 /// at four fifths of the broker's capacity, and there is always room for a tenant that has few.
@@ -30,10 +31,16 @@ pub(super) struct Client {
     pub(super) name: Option<Box<str>>,
     pub(super) subscriptions: FxHashMap<SubscriptionId, Subscription>,
     pub(super) last_subscription: SubscriptionId,
+    /// Each message that it must still acknowledge, with its subscription and its number there.
+    pub(super) unacknowledged: BTreeSet<(MessageId, SubscriptionId, u64)>,
     pub(super) temporaries: Vec<Address>,
     pub(super) outbox: Outbox,
     /// The latest batch that holds a change of this client's.
     pub(super) batch: u64,
+    /// The latest batch with a change of its that the store may refuse, unless a reply is already waiting to say so.
+    pub(super) unanswered: u64,
+    /// When the store last refused a change of its.
+    pub(super) refused_at: Option<u64>,
     /// Whether it has sent since it was last found to need no back-pressure.
     pub(super) publishing: bool,
     /// A congested subscriber that it has sent to.
@@ -136,9 +143,12 @@ impl Engine {
             name: name.map(Into::into),
             subscriptions: FxHashMap::default(),
             last_subscription: 0,
+            unacknowledged: BTreeSet::new(),
             temporaries: Vec::new(),
             outbox: Outbox::new(wake),
             batch: 0,
+            unanswered: 0,
+            refused_at: None,
             publishing: false,
             behind: None,
             unsent: 0,
@@ -161,7 +171,7 @@ impl Engine {
         self.reply(id, None, why.clone().map_or(Ok(()), Err));
         let Ok(client) = self.open_client(id) else { return };
         (client.closed, client.why_closed) = (true, why);
-        client.outbox.items.retain(|item| matches!(item, Item::Reply(..)));
+        client.outbox.items.retain(|item| matches!(item, Item::Reply { .. }));
         let (account, name, backlog) = (client.account, client.name.take(), std::mem::take(&mut client.outbox.backlog));
         let temporaries = std::mem::take(&mut client.temporaries);
         for subscription in client.subscriptions.keys().copied().collect::<Vec<_>>() {

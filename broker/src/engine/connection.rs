@@ -58,11 +58,12 @@ impl<'a> Connection<'a> {
         let joined = broker.engine.lock().connect(account, caller.principal.clone(), client_id, wake.clone());
         let (id, throttle) = joined.map_err(|why| broker.guard.refuse(&caller, why))?;
         broker.guard.connected(&caller);
+        let transactions = Transactions::new(throttle.clone(), Quota::Bytes.binds(caller.role()));
         Ok(Self {
             broker,
             caller,
             id,
-            transactions: Transactions::new(throttle.clone()),
+            transactions,
             throttle,
             wake,
             ids: MessageId { producer: id, sequence: 0 },

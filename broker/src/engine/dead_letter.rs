@@ -3,12 +3,16 @@
 use std::sync::Arc;
 
 use tenantry_core::policy::properties::{FAILURE_CAUSE, ORIGINAL_DESTINATION, ORIGINAL_EXPIRATION};
-use tenantry_core::policy::{COMMON_DEAD_LETTER_QUEUE, Role};
+use tenantry_core::policy::{COMMON_DEAD_LETTER_QUEUE, Quota, Role};
 
-use super::queue::Purpose;
+use super::journal::Owner;
+use super::queue::{Entry, Purpose};
 use super::{Engine, QueueId};
 use crate::address::Address;
 use crate::message::Message;
+
+/// The bytes of dead letters that one batch makes on a full disk, where they must fit in the store's reserve.
+const STEP_ON_FULL_DISK: usize = 128 << 10;
 
 /// Why a message becomes a dead letter.
 #[derive(Clone, Copy)]
@@ -22,10 +26,11 @@ pub(super) enum Cause<'a> {
 impl Engine {
     /// Copies a message to its dead-letter queue, and says whether that has to wait for a commit.
     ///
-    /// The tenant's limits do not apply, because the copy replaces a message that already counted. As on ActiveMQ, a
+    /// The tenant's limit on bytes does not apply, where the copy replaces a message that already counted. As on ActiveMQ, a
     /// message that is not persistent is dropped instead, and so is one for a topic subscription that is not durable.
     /// What a link hands back is always kept, since no consumer has seen it.
-    pub(super) fn dead_letter(&mut self, from: QueueId, message: &Message, cause: Cause<'_>) -> bool {
+    pub(super) fn dead_letter(&mut self, from: QueueId, key: u64, entry: &Entry, cause: Cause<'_>) -> bool {
+        let message = &*entry.message;
         let Some(queue) = self.queues.get(&from) else { return false };
         let (account, source) = (queue.account, &message.envelope.destination);
         let is_handed_back = matches!(cause, Cause::HandedBack(_));
@@ -37,7 +42,7 @@ impl Engine {
             false if is_handed_back => self.policy.hand_back_queue(&source.name),
             false => self.policy.dead_letter_queue(&source.name),
         };
-        let address = Address::queue(name.as_deref().unwrap_or(COMMON_DEAD_LETTER_QUEUE));
+        let address = self.within_limit(Address::queue(name.as_deref().unwrap_or(COMMON_DEAD_LETTER_QUEUE)), source);
         let expiration = message.expires.to_string();
         let mut notes = vec![(
             FAILURE_CAUSE,
@@ -52,22 +57,75 @@ impl Engine {
         let first = message.properties.get(ORIGINAL_DESTINATION).filter(|_| address == *source);
         notes.extend(first.map(|first| (ORIGINAL_DESTINATION, first)));
         let letter = Message { expires: 0, ..message.redirected(address.clone(), self.ids.advance(), &notes) };
-        self.accounts[account].usage.dead_letters += 1;
-        self.named_queue(&address, Role::Local).is_ok_and(|queue| self.enqueue(queue, Arc::new(letter), account))
+        // A letter that moves to another account frees its sender's quota, and so must be bounded by the other's.
+        let owner = self.owner_account(&address, "");
+        let wanted = self.accounts[owner].usage.bytes + letter.size() as u64;
+        if owner != account
+            && !is_handed_back
+            && self.accounts[owner].check(Quota::Bytes, Role::Tenant, wanted).is_err()
+        {
+            return false;
+        }
+        let Ok(queue) = self.named_queue(&address, Role::Local) else { return false };
+        let is_waiting = self.enqueue(queue, Arc::new(letter), account, Some((from, key)));
+        self.accounts[account].usage.dead_letters += u64::from(!is_waiting);
+        is_waiting
     }
 
-    /// Ends the messages that have expired. While the disk is full, those that would become dead letters wait.
+    /// The dead-letter queue `own`, or its owner's overflow queue if that has as many as half its limit on
+    /// destinations. A wildcard subscription could otherwise make one for each of any number of topics.
+    fn within_limit(&mut self, own: Address, source: &Address) -> Address {
+        if self.queues.named.contains_key(&own.name) {
+            return own;
+        }
+        let account = self.owner_account(&own, "");
+        let account = &self.accounts[account];
+        if account.check(Quota::Destinations, Role::Tenant, 2 * account.dead_letter_queues + 1).is_ok() {
+            return own;
+        }
+        let overflow = self.policy.dead_letter_queue(&format!("T.{}.overflow", account.name));
+        let overflow = overflow.filter(|name| self.policy.owner(name) == Some(&*account.name));
+        // A link must not be given the message that it has just handed back.
+        Some(Address::queue(overflow.as_deref().unwrap_or(COMMON_DEAD_LETTER_QUEUE)))
+            .filter(|it| it != source)
+            .unwrap_or(own)
+    }
+
+    /// Ends the messages that have expired.
     pub(super) fn dead_letter_expired(&mut self) {
         for (queue, key, entry) in std::mem::take(&mut self.agenda.expired) {
-            if entry.message.persistent && self.journal.check_space().is_err() {
-                if let Some(queue) = self.queues.get(&queue) {
-                    self.accounts[queue.account].expired_on_full_disk += entry.message.size();
-                }
-                self.journal.expired_on_full_disk.push((queue, key, entry));
+            if entry.message.persistent && self.journal.store.is_full {
+                self.postpone_dead_letter(queue, key, entry);
             } else {
-                self.dead_letter(queue, &entry.message, Cause::Expired);
-                self.discard(queue, key, entry);
+                self.end_expired(queue, key, entry);
             }
+        }
+    }
+
+    fn end_expired(&mut self, queue: QueueId, key: u64, entry: Entry) {
+        let owner = if entry.message.persistent { Owner::Broker } else { Owner::Nobody };
+        self.owned_by(owner, |engine| {
+            engine.dead_letter(queue, key, &entry, Cause::Expired);
+            engine.discard(queue, key, entry);
+        });
+    }
+
+    pub(super) fn postpone_dead_letter(&mut self, id: QueueId, key: u64, entry: Entry) {
+        if let Some(queue) = self.queues.get(&id) {
+            self.accounts[queue.account].expired_on_full_disk += entry.message.size();
+            self.journal.expired_on_full_disk.push_back((queue.account, id, key, entry));
+        }
+    }
+
+    /// Ends the next few of the messages that expired on a full disk.
+    pub(super) fn dead_letter_some_on_full_disk(&mut self) {
+        let mut bytes = 0;
+        while bytes < STEP_ON_FULL_DISK
+            && let Some((account, queue, key, entry)) = self.journal.expired_on_full_disk.pop_front()
+        {
+            bytes += entry.message.size();
+            self.accounts[account].expired_on_full_disk -= entry.message.size();
+            self.end_expired(queue, key, entry);
         }
     }
 }

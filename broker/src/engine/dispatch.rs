@@ -8,7 +8,7 @@ use super::account::{MAX_CACHED, MAX_IN_FLIGHT, MAX_RESIDENT};
 use super::outbox::{Event, Item};
 use super::queue::{Entry, Purpose, Queue};
 use super::subscribe::{AckMode, Subscription};
-use super::{ConsumerId, Disposition, Engine, QueueId, Subscriber};
+use super::{ConsumerId, Engine, QueueId, Subscriber};
 use crate::message::GROUP;
 
 /// Bytes that one subscription may hold unacknowledged, whatever its prefetch.
@@ -26,14 +26,28 @@ pub(super) struct Delivery {
     pub(super) counts: bool,
 }
 
+impl Subscription {
+    fn has_room(&self) -> bool {
+        self.held < self.prefetch && self.held_bytes < MAX_HELD
+    }
+
+    /// Puts it on the agenda if queues are waiting for the room that it has just made.
+    pub(super) fn note_room(&mut self, subscriber: Subscriber, unblocked: &mut Vec<Subscriber>) {
+        if !self.blocked.is_empty() && !std::mem::replace(&mut self.is_unblocking, true) {
+            unblocked.push(subscriber);
+        }
+    }
+}
+
 impl Queue {
     /// The consumer whose turn it is.
     fn take_turn(&mut self) -> Option<(ConsumerId, Subscriber)> {
-        let from = self.exclusive.first().unwrap_or(&self.turn);
-        let (consumer_id, consumer) =
-            self.consumers.range(from..).next().or_else(|| self.consumers.first_key_value())?;
-        self.turn = consumer_id + 1;
-        Some((*consumer_id, consumer.subscriber))
+        let id = *match self.exclusive.first() {
+            Some(exclusive) => self.available.get(exclusive)?,
+            None => self.available.range(self.turn..).next().or_else(|| self.available.first())?,
+        };
+        self.turn = id + 1;
+        Some((id, self.consumers.get(&id)?.subscriber))
     }
 
     /// The first ready message that a consumer takes, or that has expired.
@@ -58,6 +72,7 @@ impl Queue {
                 }
             }
             consumer.cursor = key + 1;
+            self.furthest_cursor = self.furthest_cursor.max(consumer.cursor);
             *steps += 8;
             if *steps > MAX_STEPS {
                 break;
@@ -68,14 +83,28 @@ impl Queue {
 }
 
 impl Engine {
+    /// Dispatches a subscription's blocked queues, longest waiting first, until it is full again. An acknowledgement
+    /// thus costs the same however many queues a wildcard matches.
+    pub(super) fn unblock(&mut self, subscriber: Subscriber) {
+        while let Some(subscription) = self.subscription(subscriber) {
+            subscription.is_unblocking = false;
+            let Some(id) = subscription.has_room().then(|| subscription.blocked.pop_front()).flatten() else { break };
+            if let Some((consumer, queue)) = subscription.queues.get(&id).copied().zip(self.queues.get_mut(&id)) {
+                queue.available.insert(consumer);
+                self.dispatch(id);
+            }
+        }
+    }
+
     pub(super) fn dispatch(&mut self, id: QueueId) {
         let Some(queue) = self.queues.get_mut(&id) else { return };
         queue.dirty = false;
-        if let Some(key) = queue.rewind.take() {
+        if let Some(key) = queue.rewind.take().filter(|key| *key < queue.furthest_cursor) {
+            queue.furthest_cursor = key;
             queue.consumers.values_mut().for_each(|consumer| consumer.cursor = consumer.cursor.min(key));
         }
         let (mut passes, mut steps, mut is_wanted) = (0, 0, false);
-        while passes < queue.consumers.len() && !(queue.ready.is_empty() && queue.first_on_disk() == u64::MAX) {
+        while passes < queue.available.len() && !(queue.ready.is_empty() && queue.first_on_disk() == u64::MAX) {
             if steps > MAX_STEPS {
                 self.agenda.stalled.insert(id);
                 break;
@@ -84,12 +113,10 @@ impl Engine {
             (passes, steps) = (passes + 1, steps + 8);
             let Some(client) = self.clients.get_mut(&subscriber.client) else { continue };
             let Some(subscription) = client.subscriptions.get_mut(&subscriber.id) else { continue };
-            if subscription.held >= subscription.prefetch || subscription.held_bytes >= MAX_HELD {
-                if let Some(consumer) = queue.consumers.get_mut(&consumer_id)
-                    && std::mem::replace(&mut consumer.blocked_in, subscription.round) != subscription.round
-                {
-                    subscription.blocked.push(id);
-                }
+            if !subscription.has_room() {
+                queue.available.remove(&consumer_id);
+                subscription.blocked.push_back(id);
+                passes -= 1;
                 continue;
             }
             if self.accounts[client.account].in_flight >= MAX_IN_FLIGHT && !self.accounts[client.account].is_bridge {
@@ -101,6 +128,9 @@ impl Engine {
                 next.and_then(|key| Some((key, queue.remove(key, &mut self.accounts[queue.account])?)))
             else {
                 is_wanted = true;
+                if queue.ready.is_empty() || !queue.exclusive.is_empty() && steps <= MAX_STEPS {
+                    break;
+                }
                 passes -= usize::from(steps > MAX_STEPS);
                 continue;
             };
@@ -113,7 +143,7 @@ impl Engine {
             subscription.held += 1;
             subscription.held_bytes += size;
             self.accounts[client.account].in_flight += size;
-            subscription.deliveries.push_back(Delivery { queue: id, key, entry, counts: true });
+            subscription.unsent.push_back(Delivery { queue: id, key, entry, counts: true });
             client.outbox.push(Item::Tracked(subscriber.id), &mut self.agenda.wakes);
         }
         if !queue.consumers.is_empty() {
@@ -129,12 +159,16 @@ impl Engine {
     pub(super) fn send_next(&mut self, subscriber: Subscriber, events: &mut Vec<Event>) -> usize {
         let Some(client) = self.clients.get_mut(&subscriber.client) else { return 0 };
         let Some(subscription) = client.subscriptions.get_mut(&subscriber.id) else { return 0 };
-        let Some(Delivery { entry, .. }) = subscription.deliveries.get(subscription.sent) else { return 0 };
+        let Some(delivery) = subscription.unsent.pop_front() else { return 0 };
+        let entry = &delivery.entry;
         let (message, redelivered, size) = (entry.message.clone(), entry.redeliveries > 0, entry.message.size());
-        subscription.sent += 1;
         self.accounts[client.account].usage.delivered += 1;
         if subscription.ack == AckMode::Auto {
-            self.apply_disposition(subscriber, 0, Disposition::Ack, None);
+            self.end_delivery(subscriber, delivery, None);
+        } else {
+            subscription.last_sent += 1;
+            subscription.sent.insert(subscription.last_sent, delivery);
+            client.unacknowledged.insert((message.id(), subscriber.id, subscription.last_sent));
         }
         events.push(Event::Message { subscription: subscriber.id, message, redelivered });
         size

@@ -55,16 +55,16 @@ impl Engine {
         let is_same = |old: &TopicFilter| old.topics == filter.topics && text(old) == text(&filter);
         if let Some(id) = existing.filter(|id| self.queues.get(id).is_some_and(|queue| is_same(&queue.filter))) {
             self.set_filter(id, filter);
+            self.define_for(client, id);
             return Ok(id);
         }
-        self.journal.check_space()?;
+        self.check_space(client)?;
         match existing {
             Some(id) => self.remove_queue(id),
             None => self.check_new_subscription(client)?,
         }
         let id = self.add_durable(name, filter);
-        self.define(id);
-        self.await_commit(client);
+        self.define_for(client, id);
         Ok(id)
     }
 

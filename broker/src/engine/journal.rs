@@ -1,11 +1,14 @@
 //! Group commit. Changes collect in the open batch while the store writes the one before.
 //!
-//! A batch is stored whole or not at all. Its messages reach consumers only after the commit, and if that fails, the
-//! messages that it would have removed go back to their queues.
+//! A batch's messages reach consumers only after its commit. On a full disk the store refuses changes by their
+//! [`Owner`], so that a write which does not fit fails nobody else. What those would have removed goes back.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+use tenantry_core::policy::Role;
 use tenantry_core::{Error, ErrorKind, Result};
 
 use super::queue::{Definition, Entry, lane_of};
@@ -13,6 +16,20 @@ use super::{AccountId, ClientId, Engine, QueueId, Subscriber};
 use crate::message::Message;
 
 const FEW: usize = 64;
+/// For this many milliseconds after a refusal, and while the disk stays full, a client's sends are refused too, so
+/// that those which it had already pipelined do not overtake the refused one.
+const REFUSAL_LASTS: u64 = 1000;
+
+/// Whose change this is. The changes that one owner has in a batch are stored together or not at all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Owner {
+    /// A removal that stands alone. It is never refused.
+    #[default]
+    Nobody,
+    /// The broker's own work, such as making dead letters of expired messages.
+    Broker,
+    Client(ClientId),
+}
 
 #[derive(Debug)]
 pub(crate) enum Op {
@@ -24,6 +41,8 @@ pub(crate) enum Op {
         key: u64,
         message: Arc<Message>,
         payer: AccountId,
+        /// The queue and key of the message that this one replaces as its dead letter.
+        source: Option<(QueueId, u64)>,
     },
     Delete {
         queue: QueueId,
@@ -44,27 +63,57 @@ pub(crate) struct Load {
     pub(super) bytes: usize,
 }
 
-pub(crate) type Page = Vec<(u64, Arc<Message>)>;
+impl Load {
+    pub(crate) fn is_for_browser(&self) -> bool {
+        self.browser.is_some()
+    }
+}
+
+/// A message as the store has read it.
+#[derive(Debug)]
+pub(crate) enum Stored {
+    Whole(Arc<Message>),
+    /// It failed its check, so only the size that it counted as is known.
+    Damaged {
+        size: usize,
+    },
+}
+
+pub(crate) type Page = Vec<(u64, Stored)>;
 
 #[derive(Debug, Default)]
 pub(crate) struct Batch {
-    pub(crate) ops: Vec<Op>,
+    pub(crate) ops: Vec<(Owner, Op)>,
     pub(crate) loads: Vec<Load>,
+    /// Whether the messages removed so far, by this batch or earlier, must be erased from the files.
+    pub(crate) erases: bool,
     clients: Vec<ClientId>,
+}
+
+/// What the store last said of itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct StoreState {
+    pub(crate) is_full: bool,
+    pub(crate) is_damaged: bool,
+    pub(crate) is_erasing: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Journal {
     pub(super) open: Batch,
+    /// The owner of the changes that are being made.
+    owner: Owner,
     /// The number of the latest batch that the store has taken.
     taken: u64,
     /// The number of the latest batch whose outcome is known.
     pub(super) finished: u64,
-    full: bool,
     /// The latest batch that a reply waits for.
     awaited: u64,
-    /// Expired messages that cannot become dead letters until the disk has room.
-    pub(super) expired_on_full_disk: Vec<(QueueId, u64, Entry)>,
+    /// The latest batch that erases.
+    erasing: u64,
+    pub(super) store: StoreState,
+    /// Expired messages that become dead letters a few at a time, because the disk is full.
+    pub(super) expired_on_full_disk: VecDeque<(AccountId, QueueId, u64, Entry)>,
 }
 
 fn disk_full() -> Error {
@@ -78,30 +127,64 @@ impl Journal {
         self.awaited = self.awaited.max(batch);
     }
 
-    pub(super) fn check_space(&self) -> Result<()> {
-        if self.full { Err(disk_full()) } else { Ok(()) }
+    pub(super) fn record(&mut self, op: Op) {
+        let owner = match (&op, self.owner) {
+            (Op::Drop(_), _) => Owner::Nobody,
+            (Op::Define(..) | Op::Put { .. }, Owner::Nobody) => Owner::Broker,
+            (_, owner) => owner,
+        };
+        self.open.ops.push((owner, op));
+    }
+
+    /// Has the store erase from its files every message that has been removed by the end of the open batch.
+    pub(super) fn erase(&mut self) {
+        (self.open.erases, self.erasing) = (true, self.taken + 1);
+    }
+
+    pub(super) fn is_erasing(&self) -> bool {
+        self.erasing > self.finished || self.store.is_erasing
     }
 }
 
 impl Engine {
+    /// Runs `work`, whose changes are then stored together or not at all.
+    pub(super) fn owned_by<T>(&mut self, owner: Owner, work: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = std::mem::replace(&mut self.journal.owner, owner);
+        let result = work(self);
+        self.journal.owner = outer;
+        result
+    }
+
     /// Holds back the client's next replies until the open batch is committed.
     pub(super) fn await_commit(&mut self, id: ClientId) {
-        let open = self.journal.taken + 1;
-        if let Some(client) = self.clients.get_mut(&id).filter(|client| client.batch != open) {
-            client.batch = open;
+        let (Some(client), open) = (self.clients.get_mut(&id), self.journal.taken + 1) else { return };
+        if self.journal.owner == Owner::Client(id) {
+            client.unanswered = open;
+        }
+        if std::mem::replace(&mut client.batch, open) != open {
             self.journal.open.clients.push(id);
         }
     }
 
+    /// Fails for a client that the store has just refused.
+    pub(super) fn check_space(&self, id: ClientId) -> Result<()> {
+        let is_recent = |at: u64| self.journal.store.is_full && self.now.abs_diff(at) < REFUSAL_LASTS;
+        if self.clients.get(&id).and_then(|it| it.refused_at).is_some_and(is_recent) {
+            Err(disk_full())
+        } else {
+            Ok(())
+        }
+    }
+
     pub(super) fn has_batch(&self) -> bool {
-        let Batch { ops, loads, clients } = &self.journal.open;
-        !(ops.is_empty() && loads.is_empty() && clients.is_empty())
+        let Batch { ops, loads, erases, clients } = &self.journal.open;
+        *erases || !(ops.is_empty() && loads.is_empty() && clients.is_empty())
     }
 
     /// Whether anything waits for the open batch. A few removals that nobody waits for can share a later commit.
     pub(crate) fn is_batch_urgent(&self) -> bool {
         let Batch { ops, loads, .. } = &self.journal.open;
-        let has_more_than_removals = || ops.iter().rev().any(|op| !matches!(op, Op::Delete { .. }));
+        let has_more_than_removals = || ops.iter().rev().any(|(_, op)| !matches!(op, Op::Delete { .. }));
         self.journal.awaited > self.journal.taken || !loads.is_empty() || ops.len() > FEW || has_more_than_removals()
     }
 
@@ -113,36 +196,36 @@ impl Engine {
         })
     }
 
-    /// Fails while sends that need the disk are refused.
-    pub(crate) fn check_space(&self) -> Result<()> {
-        self.journal.check_space()
+    pub(crate) fn store_state(&self) -> StoreState {
+        self.journal.store
     }
 
-    pub(crate) fn space_found(&mut self) {
-        self.journal.full = false;
-        self.accounts.iter_mut().for_each(|account| account.expired_on_full_disk = 0);
-        self.agenda.expired.append(&mut self.journal.expired_on_full_disk);
-        self.dead_letter_expired();
+    pub(crate) fn set_store_state(&mut self, state: StoreState) {
+        self.journal.store = state;
     }
 
-    /// The batch is on disk, and `pages` answer its loads.
-    pub(crate) fn batch_committed(&mut self, batch: &Batch, pages: Vec<Page>) {
-        for op in &batch.ops {
-            match op {
-                Op::Put { queue: id, key, message, payer } => {
-                    self.written(*id, message, *payer);
-                    let Some(queue) = self.queues.get_mut(id) else { continue };
-                    let account = &mut self.accounts[queue.account];
-                    if queue.has_room(lane_of(*key), account) {
-                        queue.insert(*key, Entry { message: message.clone(), stored: true, redeliveries: 0 }, account);
-                    } else {
-                        queue.backlog.spill(*key, message);
-                    }
-                    queue.mark(*id, &mut self.agenda.dirty);
-                }
-                Op::Delete { queue, entry, .. } => self.release(*queue, &entry.message),
-                Op::Define(..) | Op::Drop(_) => {}
+    /// Fails if the store needs the operator.
+    pub(crate) fn check_store(&self) -> Result<()> {
+        match self.journal.store {
+            StoreState { is_damaged: true, .. } => {
+                Err(ErrorKind::Io
+                    .because("the broker's store is damaged; see its log, and run `tenantry store repair`"))
             }
+            StoreState { is_full: true, .. } => {
+                Err(ErrorKind::Io.because("the broker's disk is full; make room on it"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The batch is on disk, but for the changes of the `refused` owners, and `pages` answer its loads.
+    pub(crate) fn batch_written(&mut self, batch: &Batch, refused: &[Owner], pages: Vec<Page>) {
+        let refused: FxHashSet<_> = refused.iter().copied().collect();
+        for (_, op) in batch.ops.iter().filter(|(owner, _)| !refused.contains(owner)) {
+            self.committed(op);
+        }
+        if !refused.is_empty() {
+            self.refuse(batch, &refused);
         }
         for (load, page) in batch.loads.iter().zip(pages) {
             self.accounts[load.payer].loading -= load.bytes;
@@ -153,6 +236,28 @@ impl Engine {
         }
         self.journal.finished = self.journal.taken;
         batch.clients.iter().for_each(|client| self.wake(*client));
+        if !refused.contains(&Owner::Broker) {
+            self.dead_letter_some_on_full_disk();
+        }
+    }
+
+    fn committed(&mut self, op: &Op) {
+        match op {
+            Op::Put { queue: id, key, message, payer, source } => {
+                self.accounts[*payer].usage.dead_letters += u64::from(source.is_some());
+                self.written(*id, message, *payer);
+                let Some(queue) = self.queues.get_mut(id) else { return };
+                let account = &mut self.accounts[queue.account];
+                if queue.has_room(lane_of(*key), account) {
+                    queue.insert(*key, Entry { message: message.clone(), stored: true, redeliveries: 0 }, account);
+                } else {
+                    queue.backlog.spill(*key, message.size(), message.expires != 0);
+                }
+                queue.mark(*id, &mut self.agenda.dirty);
+            }
+            Op::Delete { queue, entry, .. } => self.release(*queue, entry.message.size()),
+            Op::Define(..) | Op::Drop(_) => {}
+        }
     }
 
     fn written(&mut self, queue: QueueId, message: &Message, payer: AccountId) {
@@ -165,44 +270,70 @@ impl Engine {
 
     fn refilled(&mut self, id: QueueId, page: Page) {
         let Some(queue) = self.queues.get_mut(&id) else { return };
+        let (account, mut lost, mut any_expired) = (&mut self.accounts[queue.account], Vec::new(), false);
         queue.loading = false;
         queue.mark(id, &mut self.agenda.dirty);
-        for (key, message) in page {
+        for (key, stored) in page {
             let lane = &mut queue.backlog.lanes[lane_of(key)];
             lane.spilled -= 1;
             lane.spilled_from = key + 1;
-            let entry = Entry { message, stored: true, redeliveries: (key < lane.redelivered_below).into() };
-            queue.insert(key, entry, &mut self.accounts[queue.account]);
+            match stored {
+                Stored::Whole(message) => {
+                    any_expired |= message.has_expired(self.now);
+                    let redeliveries = (key < lane.redelivered_below).into();
+                    queue.insert(key, Entry { message, stored: true, redeliveries }, account);
+                }
+                Stored::Damaged { size } => lost.push(size),
+            }
+        }
+        lost.into_iter().for_each(|size| self.release(id, size));
+        // An expired backlog is worked off as fast as the disk goes, rather than by one page in each sweep.
+        if any_expired {
+            self.expire(id);
         }
     }
 
-    /// The batch did not fit on the disk. The open one fails with it, so that no later send overtakes a refused one.
-    pub(crate) fn batch_failed(&mut self, failed: Batch) {
-        let (open, finished) = (std::mem::take(&mut self.journal.open), self.journal.finished);
-        self.journal.full = true;
-        self.journal.taken += 1;
-        self.journal.finished = self.journal.taken;
-        for op in failed.ops.into_iter().chain(open.ops) {
+    /// Undoes the changes of the refused owners. A client's changes in the open batch go with them, so that no later
+    /// send overtakes a refused one.
+    fn refuse(&mut self, batch: &Batch, refused: &FxHashSet<Owner>) {
+        let is_refused = |(owner, _): &(Owner, Op)| refused.contains(owner);
+        let later: Vec<_> = self.journal.open.ops.extract_if(.., |it| is_refused(it)).collect();
+        let mut to_close = FxHashSet::default();
+        for (owner, op) in batch.ops.iter().filter(|it| is_refused(it)).chain(&later) {
             match op {
                 Op::Put { queue, message, payer, .. } => {
-                    self.written(queue, &message, payer);
-                    self.release(queue, &message);
+                    self.written(*queue, message, *payer);
+                    self.release(*queue, message.size());
+                }
+                Op::Delete { queue, key, entry } if *owner == Owner::Broker => {
+                    self.postpone_dead_letter(*queue, *key, entry.clone());
                 }
                 Op::Delete { queue, key, entry } => {
-                    self.put_back(queue, key, Entry { redeliveries: entry.redeliveries.saturating_add(1), ..entry })
+                    let redeliveries = entry.redeliveries.saturating_add(1);
+                    self.put_back(*queue, *key, Entry { redeliveries, ..entry.clone() });
                 }
-                Op::Define(..) | Op::Drop(_) => self.journal.open.ops.push(op),
+                Op::Define(id, _) => {
+                    let Some(queue) = self.queues.get_mut(id) else { continue };
+                    queue.is_defined = false;
+                    // Its subscriber must not go on as if the subscription would outlive a restart.
+                    to_close.extend(queue.collects_from_topics().then_some(*owner));
+                }
+                Op::Drop(_) => {}
             }
         }
-        self.journal.open.loads.extend(failed.loads.into_iter().chain(open.loads));
-        let mut clients = [failed.clients, open.clients].concat();
-        clients.sort_unstable();
-        clients.dedup();
-        for id in clients {
-            if self.clients.get_mut(&id).is_some_and(|client| !client.outbox.fail_replies(finished, &disk_full())) {
+        for owner in refused {
+            let Owner::Client(id) = *owner else { continue };
+            let Some(client) = self.clients.get_mut(&id) else { continue };
+            client.refused_at = Some(self.now);
+            self.accounts[client.account].usage.errors +=
+                client.outbox.fail_replies(self.journal.finished, &disk_full());
+            let is_untold = std::mem::take(&mut client.unanswered) > self.journal.finished;
+            // A bridge will send the refused message again, so no later one may get in before it.
+            if client.role() == Role::Bridge || to_close.contains(owner) {
+                self.close(id, Some(disk_full()));
+            } else if is_untold {
                 self.reply(id, None, Err(disk_full()));
             }
-            self.wake(id);
         }
     }
 }

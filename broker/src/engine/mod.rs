@@ -34,7 +34,7 @@ use tokio::sync::Notify;
 
 pub(crate) use account::Usage;
 pub(crate) use connection::{Connection, Receipt};
-pub(crate) use journal::{Batch, Load, Op, Page};
+pub(crate) use journal::{Batch, Load, Op, Owner, Page, StoreState, Stored};
 pub(crate) use lock::EngineLock;
 pub(crate) use outbox::{Event, Reply, Status};
 pub(crate) use queue::{Backlog, Definition, DurableName};
@@ -89,6 +89,8 @@ pub(crate) struct Engine {
 struct Agenda {
     /// Queues to dispatch before the lock is released.
     dirty: Vec<QueueId>,
+    /// Subscriptions that have room again, whose blocked queues are dispatched before the lock is released.
+    unblocked: Vec<Subscriber>,
     /// Clients to close before the lock is released.
     to_close: Vec<(ClientId, Error)>,
     /// Expired messages to dead-letter before the lock is released.
@@ -127,9 +129,12 @@ impl Engine {
 
     /// Does the work that must be done before the lock is released.
     fn flush(&mut self) {
-        while !(self.agenda.dirty.is_empty() && self.agenda.to_close.is_empty()) {
+        while !(self.agenda.dirty.is_empty() && self.agenda.unblocked.is_empty() && self.agenda.to_close.is_empty()) {
             for (client, why) in std::mem::take(&mut self.agenda.to_close) {
                 self.close(client, Some(why));
+            }
+            for subscriber in std::mem::take(&mut self.agenda.unblocked) {
+                self.unblock(subscriber);
             }
             for queue in std::mem::take(&mut self.agenda.dirty) {
                 self.dispatch(queue);

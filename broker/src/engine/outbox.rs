@@ -34,8 +34,13 @@ pub(super) enum Item {
     Untracked(SubscriptionId, Arc<Message>, usize),
     /// The subscription's next message in flight.
     Tracked(SubscriptionId),
-    /// A reply, which holds back all that follows it until its batch is on disk.
-    Reply(u64, Box<Reply>),
+    /// A reply, which holds back all that follows it until the batch `after` is on disk. It becomes an error if the
+    /// store refuses its client in the batch `depends_on`.
+    Reply {
+        after: u64,
+        depends_on: u64,
+        reply: Box<Reply>,
+    },
     /// The point at which a browser is shown its next page.
     NextPage(SubscriptionId),
     EndOfBrowse(SubscriptionId),
@@ -84,7 +89,7 @@ impl Outbox {
 
     /// Whether the first item can be taken, given the latest batch whose outcome is known.
     fn is_ready(&self, finished: u64) -> bool {
-        self.items.front().is_some_and(|item| !matches!(item, Item::Reply(batch, _) if *batch > finished))
+        self.items.front().is_some_and(|item| !matches!(item, Item::Reply { after, .. } if *after > finished))
     }
 
     pub(super) fn push(&mut self, item: Item, wakes: &mut Vec<Arc<Notify>>) {
@@ -110,20 +115,20 @@ impl Outbox {
         }
     }
 
-    /// Turns the replies that wait for a batch after `finished` into errors, and says whether there was one.
-    pub(super) fn fail_replies(&mut self, finished: u64, error: &Error) -> bool {
-        let mut any = false;
+    /// Turns the replies that depend on a batch after `finished` into errors, and counts them.
+    pub(super) fn fail_replies(&mut self, finished: u64, error: &Error) -> u64 {
+        let mut count = 0;
         for item in &mut self.items {
-            if let Item::Reply(batch, reply) = item
-                && *batch > finished
-                && reply.error.is_none()
+            if let Item::Reply { depends_on, reply, .. } = item
+                && *depends_on > finished
             {
                 self.replies -= reply.size();
-                (reply.error, any) = (Some(error.clone()), true);
+                reply.error = Some(error.clone());
                 self.replies += reply.size();
+                count += 1;
             }
         }
-        any
+        count
     }
 }
 
@@ -136,9 +141,12 @@ impl Engine {
         let Some(client) = self.clients.get_mut(&id).filter(|client| !client.closed) else { return };
         self.accounts[client.account].usage.errors += u64::from(outcome.is_err());
         self.journal.hurry(client.batch);
+        let depends_on = if outcome.is_ok() { std::mem::take(&mut client.unanswered) } else { 0 };
         let reply = Reply { receipt, error: outcome.err() };
         client.outbox.replies += reply.size();
-        client.outbox.push(Item::Reply(client.batch, reply.into()), &mut self.agenda.wakes);
+        client
+            .outbox
+            .push(Item::Reply { after: client.batch, depends_on, reply: reply.into() }, &mut self.agenda.wakes);
     }
 
     /// Ends a client's turn, and moves its next events to `events` if it has room for them.
@@ -192,10 +200,9 @@ impl Engine {
         }
         let next = match client.outbox.items.front() {
             Some(Item::Untracked(.., size)) => Some(*size),
-            Some(Item::Tracked(subscription)) => client
-                .subscriptions
-                .get(subscription)
-                .and_then(|it| Some(it.deliveries.get(it.sent)?.entry.message.size())),
+            Some(Item::Tracked(subscription)) => {
+                client.subscriptions.get(subscription).and_then(|it| Some(it.unsent.front()?.entry.message.size()))
+            }
             _ => None,
         };
         if next.is_none_or(|size| size <= DRAIN) {
@@ -222,7 +229,7 @@ impl Engine {
                         events.push(Event::Message { subscription, message, redelivered: false });
                     }
                 }
-                Item::Reply(_, reply) => {
+                Item::Reply { reply, .. } => {
                     outbox.replies -= reply.size();
                     *budget = budget.saturating_sub(reply.size());
                     events.push(Event::Reply(reply));

@@ -6,7 +6,7 @@ use tenantry_core::policy::{Action, CopyKind, QUARANTINE, Quarantined, Quota, Ro
 use tenantry_core::{Error, ErrorKind, Result};
 
 use super::client::Client;
-use super::journal::Op;
+use super::journal::{Op, Owner};
 use super::outbox::{CONGESTED, OVERFLOWING};
 use super::queue::{self, Entry, Purpose, Queue};
 use super::{AccountId, ClientId, Engine, QueueId, Settle, Subscriber, Target};
@@ -74,15 +74,17 @@ impl Engine {
         let (account, role) = (client.account, client.role());
         let (mut plan, mut steps) = (std::mem::take(&mut self.router.plan), 0);
         let outcome = messages.iter().try_for_each(|message| self.plan_for(message, role, &mut plan, &mut steps));
-        let outcome = outcome.and_then(|()| self.check_plan(&plan, role));
-        let outcome = outcome.and_then(|()| settles.iter().try_for_each(|settle| self.check_settle(settle)));
+        let outcome = outcome.and_then(|()| self.check_plan(id, &plan, role));
         if outcome.is_ok() {
             self.accounts[account].usage.received += messages.len() as u64;
-            plan.drain(..).for_each(|(target, message)| match target {
-                Target::Direct(subscriber) => self.deliver(id, account, subscriber, message),
-                Target::Queue(queue) => self.enqueue_for(id, account, queue, message),
+            self.owned_by(Owner::Client(id), |engine| {
+                plan.drain(..).for_each(|(target, message)| match target {
+                    Target::Direct(subscriber) => engine.deliver(id, account, subscriber, message),
+                    Target::Queue(queue) => engine.enqueue_for(id, account, queue, message),
+                });
+                // A message may be gone already, as when a cumulative acknowledgement has covered it.
+                settles.iter().for_each(|settle| _ = engine.settle(id, settle, None));
             });
-            self.settle_all(id, settles);
         }
         self.steps += steps;
         plan.clear();
@@ -162,14 +164,16 @@ impl Engine {
         }
         route.hops.sort_unstable_by_key(|(target, _)| *target);
         route.hops.dedup_by_key(|(target, _)| *target);
-        route.copies = self.virtual_copies(envelope, steps);
+        route.copies = self.virtual_copies(envelope);
         Ok(route)
     }
 
     /// The queues that a virtual topic feeds. Policy decides each, since their names may belong to other tenants.
-    fn virtual_copies(&self, envelope: &Envelope, steps: &mut usize) -> Vec<VirtualCopy> {
+    fn virtual_copies(&self, envelope: &Envelope) -> Vec<VirtualCopy> {
         let topic = &envelope.destination;
-        let Some(pattern) = topic.for_policy().virtual_topic_queues() else { return Vec::new() };
+        if topic.for_policy().virtual_topic_queues().is_none() {
+            return Vec::new();
+        }
         let is_allowed = |queue: &Address| {
             !self.enforces() || self.policy.decide_copy(&topic.name, &queue.name, CopyKind::VirtualTopic).is_allowed()
         };
@@ -178,8 +182,7 @@ impl Engine {
             let stamp = owner.filter(|owner| envelope.stamp.as_deref().is_some_and(|stamp| stamp != *owner));
             VirtualCopy { queue, stamp: stamp.map(Into::into), address }
         };
-        let queues = self.queues.matching(&Address::queue(&pattern), steps);
-        queues.into_iter().filter(|(_, address)| is_allowed(address)).map(copy).collect()
+        self.queues.fed_by(&topic.name).filter(|(_, address)| is_allowed(address)).map(copy).collect()
     }
 
     /// Whether a client's pattern takes a destination that it matches: one that it may read, and does not skip.
@@ -192,7 +195,7 @@ impl Engine {
     }
 
     /// Checks the disk, and the limit of each queue's owner, for a sender in `role`.
-    fn check_plan(&self, plan: &Plan, role: Role) -> Result<()> {
+    fn check_plan(&self, sender: ClientId, plan: &Plan, role: Role) -> Result<()> {
         let (mut wanted, mut total, mut quarantined) = (Vec::<(AccountId, u64)>::new(), 0, 0);
         for (target, message) in plan {
             let Target::Queue(id) = target else { continue };
@@ -207,7 +210,7 @@ impl Engine {
             }
             let account = &self.accounts[queue.account];
             if queue.needs_disk(message, account) {
-                self.journal.check_space()?;
+                self.check_space(sender)?;
             }
             if role == Role::Bridge && &*message.envelope.destination.name == QUARANTINE {
                 let limit = self.policy.settings().limits().quarantine_bytes();
@@ -255,18 +258,26 @@ impl Engine {
             let account = &self.accounts[queue.account];
             let role = self.clients.get(&subscriber.client).map_or(Role::Tenant, Client::role);
             let over = account.check(Quota::Bytes, role, account.usage.bytes + message.size() as u64).is_err();
-            let no_space = queue.needs_disk(&message, account) && self.journal.check_space().is_err();
+            let no_space = self.journal.store.is_full && !queue.has_room(Queue::lane_for(&message), account);
             if over || no_space || queue.backlog.bytes > MAX_PRIVATE {
                 return self.close_slow(subscriber.client);
             }
         }
-        if self.enqueue(id, message, payer) {
+        if self.enqueue(id, message, payer, None) {
             self.await_commit(sender);
         }
     }
 
     /// Adds a message to a queue, and says whether it has to wait for a commit before anyone sees it.
-    pub(super) fn enqueue(&mut self, id: QueueId, message: Arc<Message>, payer: AccountId) -> bool {
+    ///
+    /// `source` is the queue and key of the message that it replaces, if it is a dead letter.
+    pub(super) fn enqueue(
+        &mut self,
+        id: QueueId,
+        message: Arc<Message>,
+        payer: AccountId,
+        source: Option<(QueueId, u64)>,
+    ) -> bool {
         let Some(queue) = self.queues.get_mut(&id) else { return false };
         let (account, size) = (&mut self.accounts[queue.account], message.size());
         let key = queue::key(Queue::lane_for(&message), queue.backlog.next_position);
@@ -283,7 +294,7 @@ impl Engine {
         queue.writing += 1;
         self.accounts[payer].writing += size;
         self.define(id);
-        self.journal.open.ops.push(Op::Put { queue: id, key, message, payer });
+        self.journal.record(Op::Put { queue: id, key, message, payer, source });
         true
     }
 }

@@ -96,21 +96,21 @@ pub(crate) struct Backlog {
 
 impl Backlog {
     /// Counts a message that was found in the store. They come in the order of their keys.
-    pub(crate) fn found(&mut self, key: u64, message: &Message) {
+    pub(crate) fn found(&mut self, key: u64, size: usize, expires: bool) {
         self.next_position = self.next_position.max(key % (1 << LANE_SHIFT) + 1);
         self.messages += 1;
-        self.bytes += message.size() as u64;
-        self.spill(key, message);
+        self.bytes += size as u64;
+        self.spill(key, size, expires);
     }
 
-    pub(super) fn spill(&mut self, key: u64, message: &Message) {
+    pub(super) fn spill(&mut self, key: u64, size: usize, expires: bool) {
         let lane = &mut self.lanes[lane_of(key)];
         if lane.spilled == 0 {
             lane.spilled_from = key;
         }
         lane.spilled += 1;
-        self.spilled_expiring |= message.expires != 0;
-        self.largest = self.largest.max(message.size());
+        self.spilled_expiring |= expires;
+        self.largest = self.largest.max(size);
     }
 
     /// The most bytes that a read within `budget` can bring.
@@ -126,8 +126,6 @@ pub(super) struct Consumer {
     /// Whether it named this queue, rather than matched it.
     pub(super) by_name: bool,
     pub(super) holds_groups: bool,
-    /// The `round` of its subscription in which this queue was last added to that subscription's `blocked` list.
-    pub(super) blocked_in: u64,
 }
 
 pub(super) struct Queue {
@@ -137,16 +135,22 @@ pub(super) struct Queue {
     pub(super) backlog: Backlog,
     pub(super) ready: BTreeMap<u64, Entry>,
     pub(super) consumers: BTreeMap<ConsumerId, Consumer>,
+    /// The consumers that take turns. The others have no room, and have this queue on their `blocked` list.
+    pub(super) available: BTreeSet<ConsumerId>,
     /// The exclusive consumers. The first of them gets every message.
     pub(super) exclusive: BTreeSet<ConsumerId>,
     /// The next turn goes to the first consumer with this id or a higher one.
     pub(super) turn: ConsumerId,
     /// The key that every cursor goes back to at the next dispatch.
     pub(super) rewind: Option<u64>,
+    /// No consumer's cursor is past this key.
+    pub(super) furthest_cursor: u64,
     /// The consumer of each message group, by a hash of its name.
     pub(super) groups: FxHashMap<u64, Subscriber>,
     /// Whether the store has been told of this queue.
     pub(super) on_disk: bool,
+    /// Whether its definition is stored or on its way. The store may have been told of it, and have had no room.
+    pub(super) is_defined: bool,
     /// Messages that wait for a commit.
     pub(super) writing: usize,
     pub(super) loading: bool,
@@ -164,11 +168,14 @@ impl Queue {
             backlog: Backlog::default(),
             ready: BTreeMap::new(),
             consumers: BTreeMap::new(),
+            available: BTreeSet::new(),
             exclusive: BTreeSet::new(),
             turn: 0,
             rewind: None,
+            furthest_cursor: 0,
             groups: FxHashMap::default(),
             on_disk: false,
+            is_defined: false,
             writing: 0,
             loading: false,
             dirty: false,
@@ -180,6 +187,15 @@ impl Queue {
     pub(super) fn survives_restart(&self) -> bool {
         match &self.purpose {
             Purpose::Named(address) => address.kind == Kind::Queue,
+            Purpose::Durable(_) => true,
+            Purpose::Private(_) => false,
+        }
+    }
+
+    /// Whether it collects a topic's messages even while nobody reads it.
+    pub(super) fn collects_from_topics(&self) -> bool {
+        match &self.purpose {
+            Purpose::Named(address) => address.is_virtual_topic_queue(),
             Purpose::Durable(_) => true,
             Purpose::Private(_) => false,
         }
@@ -269,7 +285,7 @@ impl Queue {
                 self.ready.range(key(lane, 0)..key(lane + 1, 0)).next_back()
                 && let Some(entry) = self.remove(last, account)
             {
-                self.backlog.spill(last, &entry.message);
+                self.backlog.spill(last, entry.message.size(), entry.message.expires != 0);
                 let lane = &mut self.backlog.lanes[lane];
                 lane.spilled_from = last;
                 if entry.redeliveries > 0 {

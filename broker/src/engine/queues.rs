@@ -1,6 +1,6 @@
 //! The set of queues: finding them by name, and making and removing them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound::{Included, Unbounded};
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use tenantry_core::policy::Role;
 use tenantry_core::{ErrorKind, Result};
 
-use super::journal::Op;
+use super::journal::{Op, Owner};
 use super::queue::{Backlog, Consumer, Definition, DurableName, Purpose, Queue, TopicFilter};
 use super::subscribe::{Subscription, selector_bytes};
 use super::{AccountId, ClientId, ConsumerId, Engine, QueueId, Target};
@@ -23,6 +23,8 @@ pub(super) struct Queues {
     last_consumer: ConsumerId,
     /// The queues that clients address by name, apart from temporary ones.
     pub(super) named: BTreeMap<Arc<str>, QueueId>,
+    /// The queues that each virtual topic feeds, by the topic's name.
+    virtual_topics: HashMap<String, BTreeSet<Arc<str>>>,
     pub(super) durables: HashMap<DurableName, QueueId>,
     /// The creator of each temporary destination, and its queue unless it is a topic.
     pub(super) temporaries: HashMap<Address, (ClientId, Option<QueueId>)>,
@@ -46,12 +48,18 @@ impl Queues {
         self.last_consumer
     }
 
-    /// The named queues that a pattern matches. The work is added to `steps`.
-    pub(super) fn matching(&self, pattern: &Address, steps: &mut usize) -> Vec<(QueueId, Address)> {
+    /// The queues that a virtual topic feeds.
+    pub(super) fn fed_by(&self, topic: &str) -> impl Iterator<Item = (QueueId, Address)> {
+        let names = self.virtual_topics.get(topic).into_iter().flatten();
+        names.filter_map(|name| Some((*self.named.get(name)?, Address { kind: Kind::Queue, name: name.clone() })))
+    }
+
+    /// The named queues that a pattern matches.
+    pub(super) fn matching(&self, pattern: &Address) -> Vec<(QueueId, Address)> {
         let from_stem = self.named.range::<str, _>((Included(pattern.stem()), Unbounded));
         let near = from_stem.take_while(|(name, _)| name.starts_with(pattern.stem()));
         let near = near.map(|(name, id)| (*id, Address { kind: Kind::Queue, name: name.clone() }));
-        near.inspect(|(_, it)| *steps += it.match_steps()).filter(|(_, it)| pattern.matches(it)).collect()
+        near.filter(|(_, it)| pattern.matches(it)).collect()
     }
 
     /// The queue of a temporary destination, which a temporary topic lacks.
@@ -88,10 +96,14 @@ impl Engine {
         self.queues.last_queue += 1;
         let id = self.queues.last_queue;
         self.router.forget_route();
-        let usage = &mut self.accounts[account].usage;
+        let owner = &mut self.accounts[account];
         match &purpose {
             Purpose::Named(address) => {
-                usage.destinations += 1;
+                owner.usage.destinations += 1;
+                owner.dead_letter_queues += u64::from(address.for_policy().is_dead_letter_queue());
+                if let Some(topic) = address.for_policy().feeding_virtual_topic() {
+                    self.queues.virtual_topics.entry(topic).or_default().insert(address.name.clone());
+                }
                 if address.kind == Kind::Queue {
                     self.queues.named.insert(address.name.clone(), id);
                 }
@@ -119,10 +131,15 @@ impl Engine {
 
     /// Tells the store of a queue unless it knows already, and says whether it was told now.
     pub(super) fn define(&mut self, id: QueueId) -> bool {
-        let Some(queue) = self.queues.get_mut(&id).filter(|queue| !queue.on_disk) else { return false };
-        queue.on_disk = true;
-        self.journal.open.ops.extend(queue.definition().map(|definition| Op::Define(id, definition)));
+        let Some(queue) = self.queues.get_mut(&id).filter(|queue| !queue.is_defined) else { return false };
+        (queue.on_disk, queue.is_defined) = (true, true);
+        queue.definition().into_iter().for_each(|definition| self.journal.record(Op::Define(id, definition)));
         true
+    }
+
+    /// Holds back a subscriber's replies until the queue that collects its messages is sure to outlive a restart.
+    pub(super) fn define_for(&mut self, client: ClientId, id: QueueId) {
+        self.owned_by(Owner::Client(client), |engine| engine.define(id).then(|| engine.await_commit(client)));
     }
 
     /// Removes a queue with its messages.
@@ -136,6 +153,14 @@ impl Engine {
         match &queue.purpose {
             Purpose::Named(address) => {
                 account.usage.destinations -= 1;
+                account.dead_letter_queues -= u64::from(address.for_policy().is_dead_letter_queue());
+                if let Some(topic) = address.for_policy().feeding_virtual_topic()
+                    && let Some(names) = self.queues.virtual_topics.get_mut(&topic)
+                    && names.remove(&address.name)
+                    && names.is_empty()
+                {
+                    self.queues.virtual_topics.remove(&topic);
+                }
                 if address.kind == Kind::Queue {
                     self.queues.named.remove(&address.name);
                 }
@@ -163,22 +188,26 @@ impl Engine {
             }
         }
         if queue.on_disk {
-            self.journal.open.ops.push(Op::Drop(id));
+            self.journal.record(Op::Drop(id));
         }
     }
 
     /// Takes up a queue that the store held. They come in the order of their ids, before anything else happens.
+    ///
+    /// An earlier queue of the same name had been deleted, and is there only because damage took the record of that.
     pub(crate) fn restore(&mut self, id: QueueId, definition: Definition, backlog: Backlog) -> Result<()> {
         self.queues.last_queue = id.saturating_sub(1);
         match definition {
             Definition::Queue { name } => {
                 let address = Address::queue(&name);
                 let account = self.owner_account(&address, "");
+                self.queues.named.get(&address.name).copied().into_iter().for_each(|it| self.remove_queue(it));
                 self.add_queue(Purpose::Named(address), account);
             }
             Definition::Durable { name, topics, selector } => {
                 let topics = topics.iter().map(|topic| Address::new(Kind::Topic, topic)).collect();
                 let selector = Selector::parse(selector.as_deref().unwrap_or_default())?.map(Arc::new);
+                self.queues.durables.get(&name).copied().into_iter().for_each(|it| self.remove_queue(it));
                 self.add_durable(name, TopicFilter { topics, selector, except: None });
             }
         }
@@ -186,9 +215,33 @@ impl Engine {
             let usage = &mut self.accounts[queue.account].usage;
             usage.messages += backlog.messages;
             usage.bytes += backlog.bytes;
-            (queue.backlog, queue.on_disk) = (backlog, true);
+            (queue.backlog, queue.on_disk, queue.is_defined) = (backlog, true, true);
         }
         Ok(())
+    }
+
+    /// Ends start-up. The store may still hold records of removed queues with ids up to `last_queue`.
+    pub(crate) fn restored(&mut self, last_queue: QueueId) {
+        self.queues.last_queue = last_queue;
+    }
+
+    /// Removes the queues and durable subscriptions that count against a tenant, or that it made, and has the store
+    /// erase their messages from its files. Close the tenant's connections first.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no command removes a tenant yet"))]
+    pub(crate) fn purge_tenant(&mut self, tenant: &str) {
+        let account = self.accounts.named(tenant);
+        let is_its = |queue: &Queue| {
+            queue.account == account || matches!(&queue.purpose, Purpose::Durable(name) if name.account == tenant)
+        };
+        let queues: Vec<_> = self.queues.all.iter().filter(|(_, queue)| is_its(queue)).map(|(id, _)| *id).collect();
+        queues.into_iter().for_each(|id| self.remove_queue(id));
+        self.journal.erase();
+    }
+
+    /// Whether the store's files may still hold a body of a tenant that was purged.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no command removes a tenant yet"))]
+    pub(crate) fn is_purging(&self) -> bool {
+        self.journal.is_erasing()
     }
 
     /// Deletes a queue with its messages, if it exists.

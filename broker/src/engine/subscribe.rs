@@ -1,6 +1,6 @@
 //! Starting and ending subscriptions.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -65,14 +65,16 @@ pub(super) struct Subscription {
     own_queue: Option<QueueId>,
     pub(super) queues: FxHashMap<QueueId, ConsumerId>,
     /// The queues that had a message when its prefetch was full. They are dispatched again once it has room.
-    pub(super) blocked: Vec<QueueId>,
-    /// Counts the times that `blocked` was emptied, from 1, so that a queue can tell whether it is listed there.
-    pub(super) round: u64,
-    /// Messages handed to it, in order. The first `sent` have left its outbox.
-    pub(super) deliveries: VecDeque<Delivery>,
-    pub(super) sent: usize,
-    /// An open transaction has settled this many of the first deliveries, at least.
-    pub(super) pending: usize,
+    pub(super) blocked: VecDeque<QueueId>,
+    /// Whether it is on the agenda for having room again.
+    pub(super) is_unblocking: bool,
+    /// The messages handed to it that are still in its outbox, in order.
+    pub(super) unsent: VecDeque<Delivery>,
+    /// The messages that it has been sent and must acknowledge, numbered in that order.
+    pub(super) sent: BTreeMap<u64, Delivery>,
+    pub(super) last_sent: u64,
+    /// An open transaction has acknowledged every message with a lower number.
+    pub(super) pending_below: u64,
     /// How many deliveries count against `prefetch`.
     pub(super) held: usize,
     pub(super) held_bytes: usize,
@@ -131,7 +133,6 @@ impl Engine {
             no_local: request.no_local,
             is_counted: durable.is_none(),
             own_queue: durable,
-            round: 1,
             ..Subscription::default()
         };
         if request.browse {
@@ -177,19 +178,19 @@ impl Engine {
         for address in &request.addresses {
             match address.kind {
                 Kind::Queue if address.is_wildcard() || request.browse => {
-                    let matching = self.queues.matching(address, &mut 0).into_iter();
+                    let matching = self.queues.matching(address).into_iter();
                     queues.extend(
                         matching.filter(|(_, it)| self.reaches(client, address, it)).map(|(id, _)| (id, false)),
                     );
                 }
                 Kind::Queue => {
                     if address.is_virtual_topic_queue() && !self.queues.named.contains_key(&address.name) {
-                        self.journal.check_space()?;
+                        self.check_space(client)?;
                     }
                     let queue = self.named_queue(address, role)?;
                     // A virtual topic feeds it from now on, with or without a consumer, so it must outlive a restart.
-                    if address.is_virtual_topic_queue() && self.define(queue) {
-                        self.await_commit(client);
+                    if address.is_virtual_topic_queue() {
+                        self.define_for(client, queue);
                     }
                     queues.push((queue, true));
                 }
@@ -210,9 +211,8 @@ impl Engine {
         let Some(queue) = self.queues.get_mut(&id).filter(|_| !subscription.queues.contains_key(&id)) else { return };
         self.accounts[client.account].bindings += 1;
         subscription.queues.insert(id, consumer_id);
-        queue
-            .consumers
-            .insert(consumer_id, Consumer { subscriber, cursor: 0, by_name, holds_groups: false, blocked_in: 0 });
+        queue.consumers.insert(consumer_id, Consumer { subscriber, cursor: 0, by_name, holds_groups: false });
+        queue.available.insert(consumer_id);
         queue.exclusive.extend(subscription.exclusive.then_some(consumer_id));
         queue.mark(id, &mut self.agenda.dirty);
     }
@@ -223,10 +223,13 @@ impl Engine {
         let Some(owner) = self.clients.get_mut(&client) else { return };
         let Some(subscription) = owner.subscriptions.remove(&id) else { return };
         // A client that does not read would otherwise gather these without end.
-        if !owner.closed && (subscription.deliveries.len() > subscription.sent || subscription.browse.is_some()) {
+        if !owner.closed && (!subscription.unsent.is_empty() || subscription.browse.is_some()) {
             owner.outbox.items.retain(
                 |item| !matches!(item, Item::Tracked(it) | Item::NextPage(it) | Item::EndOfBrowse(it) if *it == id),
             );
+        }
+        for (number, delivery) in &subscription.sent {
+            owner.unacknowledged.remove(&(delivery.entry.message.id(), id, *number));
         }
         let account = &mut self.accounts[owner.account];
         account.usage.subscriptions -= u64::from(subscription.is_counted);
@@ -244,6 +247,7 @@ impl Engine {
         }
         for (id, consumer_id) in subscription.queues {
             let Some(queue) = self.queues.get_mut(&id) else { continue };
+            queue.available.remove(&consumer_id);
             queue.exclusive.remove(&consumer_id);
             if queue.consumers.remove(&consumer_id).is_some_and(|consumer| consumer.holds_groups) {
                 queue.groups.retain(|_, holder| *holder != subscriber);
@@ -251,8 +255,9 @@ impl Engine {
             }
             queue.mark(id, &mut self.agenda.dirty);
         }
-        for (index, Delivery { queue, key, mut entry, .. }) in subscription.deliveries.into_iter().enumerate() {
-            entry.redeliveries = entry.redeliveries.saturating_add((index < subscription.sent).into());
+        let (sent, unsent) = (subscription.sent.into_values(), subscription.unsent.into_iter());
+        for (Delivery { queue, key, mut entry, .. }, times) in sent.map(|it| (it, 1)).chain(unsent.map(|it| (it, 0))) {
+            entry.redeliveries = entry.redeliveries.saturating_add(times);
             self.put_back(queue, key, entry);
         }
         if let Some(queue) = subscription.own_queue.filter(|_| subscription.is_counted) {
@@ -266,15 +271,15 @@ impl Engine {
     /// [`unsubscribe`](Self::unsubscribe) it again when the transaction has ended.
     pub(super) fn unsubscribe_in_transaction(&mut self, client: ClientId, id: SubscriptionId) -> bool {
         let Some(subscription) = self.subscription(Subscriber { client, id }) else { return false };
-        let (acknowledged, others): (VecDeque<_>, _) = subscription.deliveries.drain(..).partition(|it| !it.counts);
-        let (sent, held_bytes) = (acknowledged.len(), acknowledged.iter().map(|it| it.entry.message.size()).sum());
-        subscription.deliveries = others;
-        subscription.sent -= sent;
+        let (sent, others): (BTreeMap<_, _>, _) =
+            std::mem::take(&mut subscription.sent).into_iter().partition(|(_, it)| !it.counts);
+        let held_bytes = sent.values().map(|it| it.entry.message.size()).sum();
+        subscription.sent = others;
         subscription.held_bytes -= held_bytes;
         let ack = subscription.ack;
         self.unsubscribe(client, id);
-        let Some(owner) = self.clients.get_mut(&client).filter(|_| sent > 0) else { return false };
-        let ended = Subscription { ack, deliveries: acknowledged, sent, held_bytes, ..Subscription::default() };
+        let Some(owner) = self.clients.get_mut(&client).filter(|_| !sent.is_empty()) else { return false };
+        let ended = Subscription { ack, sent, held_bytes, ..Subscription::default() };
         owner.subscriptions.insert(id, ended);
         true
     }

@@ -1,6 +1,8 @@
 //! The engine alone, with a map in place of the store, so that paging and failed commits can come at any moment.
 
+mod cost;
 mod limits;
+mod refusals;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -46,26 +48,25 @@ impl Rig {
         Message { priority, persistent, body: self.body.clone(), ..Message::sample(&self.queue, sequence, &[]) }.into()
     }
 
-    /// Ends the batch that is being written, and takes the next.
-    fn step(&mut self, commits: bool) {
-        match self.writing.take() {
-            Some(batch) if commits => {
-                for op in &batch.ops {
-                    match op {
-                        Op::Put { queue, key, message, .. } => _ = self.disk.insert((*queue, *key), message.clone()),
-                        Op::Delete { queue, key, .. } => assert!(self.disk.remove(&(*queue, *key)).is_some()),
-                        Op::Drop(dropped) => self.disk.retain(|(queue, _), _| queue != dropped),
-                        Op::Define(..) => {}
-                    }
+    /// Ends the batch that is being written, and takes the next. Unless it `fits`, all that may be refused is.
+    fn step(&mut self, fits: bool) {
+        if let Some(batch) = self.writing.take() {
+            let (stored, refused): (Vec<_>, _) = batch.ops.iter().partition(|it| fits || it.0 == Owner::Nobody);
+            for (_, op) in stored {
+                match op {
+                    Op::Put { queue, key, message, .. } => _ = self.disk.insert((*queue, *key), message.clone()),
+                    Op::Delete { queue, key, .. } => assert!(self.disk.remove(&(*queue, *key)).is_some()),
+                    Op::Drop(dropped) => self.disk.retain(|(queue, _), _| queue != dropped),
+                    Op::Define(..) => {}
                 }
-                let page = |load: &Load| {
-                    let found = self.disk.range((load.queue, load.keys.start)..(load.queue, load.keys.end));
-                    found.take(load.budget / self.body.len() + 1).map(|((_, key), it)| (*key, it.clone())).collect()
-                };
-                self.engine.batch_committed(&batch, batch.loads.iter().map(page).collect());
             }
-            Some(batch) => self.engine.batch_failed(batch),
-            None => self.engine.space_found(),
+            let page = |load: &Load| {
+                let found = self.disk.range((load.queue, load.keys.start)..(load.queue, load.keys.end));
+                let found = found.take(load.budget / self.body.len() + 1);
+                found.map(|((_, key), it)| (*key, Stored::Whole(it.clone()))).collect()
+            };
+            let refused: Vec<_> = refused.iter().map(|(owner, _)| *owner).collect();
+            self.engine.batch_written(&batch, &refused, batch.loads.iter().map(page).collect());
         }
         self.engine.flush();
         self.writing = self.engine.take_batch();
@@ -140,6 +141,7 @@ fn what_is_confirmed_comes_out_once_and_in_order_whatever_fails_in_between() {
                     (consumer, held) = (rig.subscribe(acknowledging()), Vec::new());
                 }
                 77 => rig.engine.sweep(),
+                78..84 => rig.engine.set_clock(rig.engine.now + 1000),
                 step => rig.step(step != 99),
             }
             let events = rig.events(consumer);

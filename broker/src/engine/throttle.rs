@@ -25,12 +25,25 @@ pub(crate) struct Throttle {
     backoff_until: AtomicU64,
     large_frames: AtomicUsize,
     transaction_bytes: AtomicUsize,
+    /// The bytes of the messages in open transactions, and the most that the tenant's limit allows.
+    uncommitted: AtomicUsize,
+    max_uncommitted: AtomicUsize,
 }
 
 impl Default for Throttle {
     fn default() -> Self {
         let (interval, next_slot, backoff_until, large_frames, transaction_bytes) = Default::default();
-        Self { start: Instant::now(), interval, next_slot, backoff_until, large_frames, transaction_bytes }
+        let (start, uncommitted, max_uncommitted) = (Instant::now(), 0.into(), usize::MAX.into());
+        Self {
+            start,
+            interval,
+            next_slot,
+            backoff_until,
+            large_frames,
+            transaction_bytes,
+            uncommitted,
+            max_uncommitted,
+        }
     }
 }
 
@@ -41,6 +54,12 @@ impl Throttle {
 
     fn nanos(&self, at: Instant) -> u64 {
         at.saturating_duration_since(self.start).as_nanos() as u64
+    }
+
+    /// Bounds the messages in open transactions by the tenant's limit on bytes. Under a tiny limit they may still
+    /// reach a mebibyte, since messages for topics need not be stored at all.
+    pub(super) fn set_byte_limit(&self, limit: Option<u64>) {
+        self.max_uncommitted.store(limit.map_or(usize::MAX, |limit| limit.max(1 << 20) as usize), Relaxed);
     }
 
     pub(super) fn has_rate(&self) -> bool {
@@ -79,11 +98,26 @@ impl Throttle {
 pub(super) struct TransactionBytes {
     throttle: Arc<Throttle>,
     bytes: usize,
+    /// The part of `bytes` that also counts against the tenant's limit on bytes.
+    limited: usize,
 }
 
 impl TransactionBytes {
     pub(super) fn new(throttle: Arc<Throttle>) -> Self {
-        Self { throttle, bytes: 0 }
+        Self { throttle, bytes: 0, limited: 0 }
+    }
+
+    /// Counts messages against the tenant's limit on bytes.
+    pub(super) fn add_limited(&mut self, bytes: usize) -> Result<()> {
+        let limit = self.throttle.max_uncommitted.load(Relaxed);
+        let add = |held| Some(held + bytes).filter(|total| *total <= limit);
+        self.throttle.uncommitted.fetch_update(Relaxed, Relaxed, add).map_err(|_| {
+            ErrorKind::Denied.because(format!(
+                "the tenant is at its limit: tenant_max_bytes allows its open transactions {limit} bytes; commit sooner"
+            ))
+        })?;
+        self.limited += bytes;
+        Ok(())
     }
 
     pub(super) fn add(&mut self, bytes: usize) -> Result<()> {
@@ -101,5 +135,6 @@ impl TransactionBytes {
 impl Drop for TransactionBytes {
     fn drop(&mut self) {
         self.throttle.transaction_bytes.fetch_sub(self.bytes, Relaxed);
+        self.throttle.uncommitted.fetch_sub(self.limited, Relaxed);
     }
 }

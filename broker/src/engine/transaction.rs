@@ -23,6 +23,8 @@ pub(super) type Failure = Arc<OnceLock<Error>>;
 pub(super) struct Transactions {
     open: HashMap<Box<str>, Transaction>,
     throttle: Arc<Throttle>,
+    /// Whether the tenant's limit on bytes binds this client.
+    is_limited: bool,
     /// How many of the open transactions hold an acknowledgement.
     acknowledging: usize,
 }
@@ -47,8 +49,8 @@ fn unknown(name: &str) -> Error {
 }
 
 impl Transactions {
-    pub(super) fn new(throttle: Arc<Throttle>) -> Self {
-        Self { open: HashMap::new(), throttle, acknowledging: 0 }
+    pub(super) fn new(throttle: Arc<Throttle>, is_limited: bool) -> Self {
+        Self { open: HashMap::new(), throttle, is_limited, acknowledging: 0 }
     }
 
     pub(super) fn begin(&mut self, name: &str) -> Result<()> {
@@ -79,7 +81,9 @@ impl Transactions {
 
     pub(super) fn send(&mut self, name: &str, messages: Vec<Outgoing>) -> Result<()> {
         let bytes = messages.iter().map(|message| message.size()).sum();
-        self.make_room(name, messages.len(), bytes).map(|transaction| transaction.messages.extend(messages))
+        let limited = if self.is_limited { bytes } else { 0 };
+        let transaction = self.make_room(name, messages.len(), bytes)?;
+        transaction.bytes.add_limited(limited).map(|()| transaction.messages.extend(messages))
     }
 
     /// Adds an acknowledgement, and gives the place in which to record it if the engine refuses it.
@@ -113,7 +117,7 @@ mod tests {
     fn a_commit_that_waits_for_its_turn_still_counts() {
         let body = vec![0; 10 << 20].into();
         let message = Outgoing::from(Message { body, ..Message::sample(&Address::queue("q"), 1, &[]) });
-        let (messages, mut transactions) = (vec![message; 25], Transactions::new(Arc::default()));
+        let (messages, mut transactions) = (vec![message; 25], Transactions::new(Arc::default(), false));
         let mut commit = || {
             transactions.begin("t")?;
             let sent = transactions.send("t", messages.clone());

@@ -3,12 +3,29 @@
 use tenantry_core::Error;
 use tenantry_core::policy::TenantPolicy;
 
-use super::Engine;
-use super::account::MAX_RESIDENT;
-use super::queue::{Purpose, Queue};
+use super::account::{Account, MAX_RESIDENT};
+use super::journal::Load;
+use super::queue::{Entry, Purpose, Queue};
+use super::{Engine, QueueId};
 use crate::address::Kind;
 
 impl Queue {
+    /// Moves the ready messages that have expired to `expired`.
+    fn take_expired(&mut self, id: QueueId, now: u64, account: &mut Account, expired: &mut Vec<(QueueId, u64, Entry)>) {
+        if self.next_expiry <= now {
+            let expiring = self.ready.iter().map(|(key, it)| (*key, it.message.expires)).filter(|it| it.1 != 0);
+            let (due, later): (Vec<_>, Vec<_>) = expiring.partition(|(_, expires)| *expires <= now);
+            self.next_expiry = later.iter().map(|(_, expires)| *expires).min().unwrap_or(u64::MAX);
+            expired.extend(due.iter().filter_map(|(key, _)| Some((id, *key, self.remove(*key, account)?))));
+        }
+    }
+
+    /// The read that would bring more messages for its consumers, or more that may have expired.
+    fn read_ahead(&mut self, id: QueueId, account: &mut Account) -> Option<Load> {
+        let is_wanted = self.backlog.spilled_expiring && account.resident() < MAX_RESIDENT / 2;
+        (self.backlog.spilled_expiring || !self.consumers.is_empty()).then(|| self.refill(id, account, is_wanted))?
+    }
+
     fn is_unused(&self) -> bool {
         self.backlog.messages == 0
             && !self.consumers.values().any(|consumer| consumer.by_name)
@@ -61,28 +78,28 @@ impl Engine {
         let mut unused = Vec::new();
         for (id, queue) in self.queues.iter_mut() {
             let account = &mut self.accounts[queue.account];
-            if queue.next_expiry <= self.now {
-                let expiring = queue.ready.iter().map(|(key, it)| (*key, it.message.expires)).filter(|it| it.1 != 0);
-                let (due, later): (Vec<_>, Vec<_>) = expiring.partition(|(_, expires)| *expires <= self.now);
-                queue.next_expiry = later.iter().map(|(_, expires)| *expires).min().unwrap_or(u64::MAX);
-                self.agenda
-                    .expired
-                    .extend(due.iter().filter_map(|(key, _)| Some((*id, *key, queue.remove(*key, account)?))));
-            }
+            queue.take_expired(*id, self.now, account, &mut self.agenda.expired);
             // This threshold lies above the one for reading below, so that a page that was read to find its expired
             // messages is not evicted at once.
             if account.cached > MAX_RESIDENT / 4 * 3 {
                 queue.evict(account);
             }
-            if queue.backlog.spilled_expiring || !queue.consumers.is_empty() {
-                let is_wanted = queue.backlog.spilled_expiring && account.resident() < MAX_RESIDENT / 2;
-                self.journal.open.loads.extend(queue.refill(*id, account, is_wanted));
-            }
+            self.journal.open.loads.extend(queue.read_ahead(*id, account));
             if queue.is_unused() {
                 unused.push(*id);
             }
         }
         unused.into_iter().for_each(|id| self.remove_queue(id));
+        self.dead_letter_expired();
+        self.dead_letter_some_on_full_disk();
+    }
+
+    /// Expires the messages of one queue that are due, and reads on.
+    pub(super) fn expire(&mut self, id: QueueId) {
+        let Some(queue) = self.queues.get_mut(&id) else { return };
+        let account = &mut self.accounts[queue.account];
+        queue.take_expired(id, self.now, account, &mut self.agenda.expired);
+        self.journal.open.loads.extend(queue.read_ahead(id, account));
         self.dead_letter_expired();
     }
 }

@@ -8,11 +8,17 @@ use crate::message::{Envelope, Message, Properties};
 const PERSISTENT: u8 = 1;
 const TEXT: u8 = 2;
 
+/// Appends a message to `out`.
 pub(super) fn encode(message: &Message, out: &mut Vec<u8>) {
+    encode_headers(message, out);
+    out.extend_from_slice(&message.body);
+}
+
+/// Appends a message as if its body were empty.
+pub(super) fn encode_headers(message: &Message, out: &mut Vec<u8>) {
     let Envelope { destination, producer, sender, stamp } = &*message.envelope;
     let flags = if message.persistent { PERSISTENT } else { 0 } | if message.text { TEXT } else { 0 };
     let reply_kind = message.reply_to.as_ref().map_or(0, |address| address.kind as u8);
-    out.clear();
     out.extend([flags, message.priority, destination.kind as u8, reply_kind]);
     for number in [*producer, message.sequence, message.timestamp, message.expires] {
         out.extend(number.to_le_bytes());
@@ -25,7 +31,6 @@ pub(super) fn encode(message: &Message, out: &mut Vec<u8>) {
         out.extend((text.len() as u32).to_le_bytes());
         out.extend(text.as_bytes());
     }
-    out.extend(&*message.body);
 }
 
 /// Shares the envelope of the message before, where that is the same.
@@ -78,6 +83,7 @@ mod tests {
         let other = Message { envelope, reply_to, persistent: true, text: false, expires: 5, ..plain.clone() };
         let (mut bytes, mut previous) = (Vec::new(), None);
         for message in [plain, other] {
+            bytes.clear();
             encode(&message, &mut bytes);
             assert!((0..bytes.len() - message.body.len()).all(|cut| decode(&bytes[..cut], &mut None).is_none()));
             assert_eq!(decode(&bytes, &mut previous), Some(message));

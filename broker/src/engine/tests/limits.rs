@@ -1,27 +1,26 @@
 //! The limits that are too large to reach quickly over a connection. Messages share one body, so they cost no memory.
 
 use super::super::account::{MAX_BINDINGS, MAX_CACHED, MAX_RESIDENT};
-use super::super::client::TURN_STEPS;
 use super::*;
 
 const MIB: usize = 1 << 20;
 const LARGE: usize = 10 * MIB;
 
-fn acknowledging() -> Subscribe {
+pub(super) fn acknowledging() -> Subscribe {
     Subscribe { ack: AckMode::Individual, prefetch: 32_767, ..Subscribe::default() }
 }
 
-fn disposition(sequence: u64, disposition: Disposition) -> Settle {
+pub(super) fn disposition(sequence: u64, disposition: Disposition) -> Settle {
     Settle { subscription: None, message: MessageId { producer: 7, sequence }, disposition }
 }
 
 impl Rig {
-    fn with_bodies(size: usize) -> Self {
+    pub(super) fn with_bodies(size: usize) -> Self {
         Self { body: vec![0; size].into(), ..Self::new() }
     }
 
     /// Makes `T.acme.q.<name>` the current queue, and stores messages in it.
-    fn fill(&mut self, name: impl std::fmt::Display, sequences: std::ops::Range<u64>) {
+    pub(super) fn fill(&mut self, name: impl std::fmt::Display, sequences: std::ops::Range<u64>) {
         self.queue = Address::queue(&format!("T.acme.q.{name}"));
         let (client, messages) = (self.connect(), sequences.map(|it| self.message(it, 4, true)).collect::<Vec<_>>());
         self.engine.publish(client, &messages, &[]).unwrap();
@@ -98,11 +97,14 @@ fn one_commit_makes_about_a_million_deliveries() {
 fn wildcards_that_match_nothing_count_as_work() {
     let mut rig = Rig::with_bodies(1);
     let client = rig.connect();
-    let addresses = (0..1000).map(|it| Address::new(Kind::Topic, &format!("T.acme.*.{it:0900}")).into()).collect();
+    // Each pattern matches the first ten segments of every name in another way.
+    let segments = |bits: u32| (0..10).map(|at| if bits >> at & 1 == 0 { "a." } else { "*." }).collect::<String>();
+    let addresses =
+        (1..1024).map(|it| Address::new(Kind::Topic, &format!("T.acme.{}x", segments(it))).into()).collect();
     rig.engine.subscribe(client, Subscribe { addresses, ..Subscribe::default() }).unwrap();
-    let topic = |number| Address::new(Kind::Topic, &format!("T.acme.t{number}"));
+    let topic = |number| Address::new(Kind::Topic, &format!("T.acme.{}t{number}", segments(0)));
     let messages: Vec<_> = (0..1000).map(|it| Outgoing::from(Message::sample(&topic(it), it, &[]))).collect();
-    rig.engine.publish(client, &messages[..50], &[]).unwrap();
+    rig.engine.publish(client, &messages[..5], &[]).unwrap();
     assert!(rig.engine.publish(client, &messages, &[]).unwrap_err().to_string().contains("too much work"));
 }
 
@@ -256,13 +258,13 @@ fn an_expired_backlog_stays_on_a_full_disk() {
     rig.engine.publish(client, &messages, &[]).unwrap();
     rig.run_out(client);
     rig.engine.set_clock(5);
-    rig.engine.batch_failed(Batch::default());
+    rig.engine.set_store_state(StoreState { is_full: true, ..StoreState::default() });
     for _ in 0..100 {
         rig.engine.sweep();
-        rig.writing = Some(rig.engine.take_batch().unwrap_or_default());
-        rig.step(true);
+        rig.step(false);
     }
-    assert!((1..10).contains(&rig.engine.journal.expired_on_full_disk.len()));
+    assert!((1..12).contains(&rig.engine.journal.expired_on_full_disk.len()));
+    assert_eq!(rig.engine.accounts[0].usage.dead_letters, 0);
     for _ in 0..100 {
         rig.run_out(client);
         rig.engine.sweep();
@@ -286,53 +288,4 @@ fn subscriptions_that_end_unread_leave_nothing_behind() {
         rig.engine.unsubscribe(client, id);
     }
     assert_eq!(rig.engine.clients.get(&client).unwrap().outbox.items.len(), 0);
-}
-
-#[test]
-fn acknowledgements_in_any_order_take_bounded_work() {
-    let count = 20_000;
-    for ack in [AckMode::Individual, AckMode::Cumulative] {
-        let mut rig = Rig::with_bodies(1);
-        rig.fill("acknowledged", 0..count);
-        let client = rig.subscribe(Subscribe { ack, ..acknowledging() });
-        assert_eq!(sequences(&rig.run_out(client)).len() as u64, count);
-
-        rig.engine.begin_turn(client);
-        (0..count).for_each(|sequence| {
-            rig.engine.settle(client, &disposition(sequence, Disposition::Pending), None).unwrap()
-        });
-        assert!(rig.engine.has_time());
-        (0..10).for_each(|_| assert!(rig.engine.settle(client, &disposition(count, Disposition::Ack), None).is_err()));
-        assert!(!rig.engine.has_time());
-
-        rig.engine.begin_turn(client);
-        let backwards: Vec<_> = (0..count * 2).rev().map(|sequence| disposition(sequence, Disposition::Ack)).collect();
-        rig.engine.publish(client, &[], &backwards).unwrap();
-        assert!(rig.engine.steps < 2 * TURN_STEPS);
-        rig.run_out(client);
-        assert!(rig.disk.is_empty());
-    }
-}
-
-#[test]
-fn settling_in_one_pass_agrees_with_settling_in_turn() {
-    for seed in 0..200 {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let ack = [AckMode::Individual, AckMode::Cumulative][rng.usize(..2)];
-        let random = |_| {
-            disposition(rng.u64(..14), [Disposition::Ack, Disposition::Reject, Disposition::Reject][rng.usize(..3)])
-        };
-        let settles: Vec<_> = (0..6).map(random).collect();
-        let [in_turn, in_one_pass] = [Engine::settle_all, Engine::settle_in_one_pass].map(|settle| {
-            let mut rig = Rig::with_bodies(1);
-            rig.fill("settled", 0..12);
-            let client = rig.subscribe(Subscribe { ack, ..acknowledging() });
-            rig.run_out(client);
-            settle(&mut rig.engine, client, &settles);
-            let deliveries = &rig.engine.clients.get(&client).unwrap().subscriptions[&1].deliveries;
-            let left: Vec<_> = deliveries.iter().map(|delivery| delivery.entry.message.sequence).collect();
-            (left, rig.engine.accounts[0].usage.dead_letters)
-        });
-        assert_eq!(in_turn, in_one_pass, "seed {seed}");
-    }
 }

@@ -1,0 +1,67 @@
+//! What the store refuses fails its own client alone, and a purge reaches the store.
+
+use super::limits::{acknowledging, disposition};
+use super::*;
+
+impl Rig {
+    fn send(&mut self, client: ClientId, sequence: u64) {
+        let outcome = self.engine.publish(client, &[self.message(sequence, 4, true)], &[]);
+        self.engine.reply(client, Some(sequence.to_string().into()), outcome);
+    }
+}
+
+#[test]
+fn a_refused_send_takes_its_clients_later_sends_along_and_nothing_else() {
+    let mut rig = Rig::with_bodies(1);
+    rig.fill("q", 0..1);
+    let (refused, other) = (rig.subscribe(Subscribe { prefetch: 1, ..acknowledging() }), rig.connect());
+    assert_eq!(sequences(&rig.events(refused)), [0]);
+    rig.send(refused, 1);
+    rig.engine.settle(refused, &disposition(0, Disposition::Ack), None).unwrap();
+    rig.engine.reply(refused, Some("0".into()), Ok(()));
+    rig.send(other, 2);
+    let batch = rig.engine.take_batch().unwrap();
+    rig.send(refused, 3);
+    rig.send(other, 4);
+    rig.engine.set_store_state(StoreState { is_full: true, ..StoreState::default() });
+    rig.engine.batch_written(&batch, &[Owner::Client(refused)], Vec::new());
+    rig.send(refused, 5);
+    rig.engine.set_clock(1000);
+    rig.send(refused, 6);
+    let mut answers = |client| outcomes(&rig.run_out(client)).collect::<Vec<_>>();
+    assert_eq!(answers(refused), [(1, false), (0, true), (3, false), (5, false), (6, true)]);
+    assert_eq!(answers(other), [(2, true), (4, true)]);
+    assert_eq!(rig.engine.accounts[0].usage.messages, 3);
+}
+
+#[test]
+fn a_durable_subscription_that_does_not_fit_closes_its_client_and_is_stored_at_the_next_try() {
+    let mut rig = Rig::new();
+    for fits in [false, true] {
+        let client = rig.engine.connect("acme", None, Some("c"), Arc::default()).unwrap().0;
+        let addresses = vec![Address::new(Kind::Topic, "T.acme.t").into()];
+        rig.engine.subscribe(client, Subscribe { addresses, durable: Some("d".into()), ..acknowledging() }).unwrap();
+        rig.step(true);
+        assert!(matches!(rig.writing.as_ref().unwrap().ops[..], [(_, Op::Define(..))]));
+        rig.step(fits);
+        assert_eq!(rig.engine.why_closed(client).is_none(), fits);
+    }
+}
+
+#[test]
+fn a_purge_removes_one_tenants_queues_and_lasts_until_the_store_has_erased_them() {
+    let mut rig = Rig::with_bodies(1);
+    rig.fill("q", 0..3);
+    rig.queue = Address::queue("T.globex.q");
+    let client = rig.connect();
+    rig.send(client, 9);
+    rig.run_out(client);
+    rig.engine.purge_tenant("acme");
+    rig.step(true);
+    assert!(rig.engine.is_purging() && rig.writing.as_ref().unwrap().erases);
+    rig.engine.set_store_state(StoreState { is_erasing: true, ..StoreState::default() });
+    rig.step(true);
+    assert!(rig.engine.is_purging() && rig.disk.values().map(|message| message.sequence).eq([9]));
+    rig.engine.set_store_state(StoreState::default());
+    assert!(!rig.engine.is_purging() && rig.engine.accounts[0].usage.bytes == 0);
+}

@@ -1,0 +1,254 @@
+//! The real store under a random load on the simulated disk, checked against a model after every crash.
+//!
+//! `STORE_SEED=N` replays one seed, and `STORE_CRASHES=N` sets how many crash points the run has.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use super::disk::{Failure, SimulatedDisk, Sync};
+use super::{Contents, SEGMENT, contents, definition, message};
+use crate::engine::{Definition, Owner, QueueId};
+use crate::message::Message;
+use crate::store::Store;
+use crate::store::write::Change;
+
+const CRASHES_PER_SEED: u64 = 50;
+
+enum Step {
+    Define(QueueId, Definition),
+    Drop(QueueId),
+    Put(QueueId, u64, Arc<Message>, Option<(QueueId, u64)>),
+    Remove(QueueId, u64),
+}
+
+/// Changes that must be stored together or not at all.
+struct Transaction(Owner, Vec<Step>);
+
+impl Transaction {
+    fn changes(&self) -> impl Iterator<Item = (Owner, Change<'_>)> {
+        self.1.iter().map(|step| match step {
+            Step::Define(queue, definition) => (self.0, Change::Define(*queue, definition)),
+            Step::Drop(queue) => (self.0, Change::Drop(*queue)),
+            Step::Put(queue, key, message, source) => {
+                (self.0, Change::Put { queue: *queue, key: *key, message, source: *source })
+            }
+            Step::Remove(queue, key) => (self.0, Change::Remove(*queue, *key)),
+        })
+    }
+
+    fn apply(&self, model: &mut Contents) {
+        for step in &self.1 {
+            match step {
+                Step::Define(queue, _) => _ = model.entry(*queue).or_default(),
+                Step::Drop(queue) => _ = model.remove(queue),
+                Step::Put(queue, key, message, _) => {
+                    _ = model.get_mut(queue).map(|it| it.insert(*key, message.clone()))
+                }
+                Step::Remove(queue, key) => _ = model.get_mut(queue).map(|it| it.remove(key)),
+            }
+        }
+    }
+
+    /// Whether any of it shows in what a crash has left.
+    fn shows_in(&self, found: &Contents, before: &Contents) -> bool {
+        self.1.iter().any(|step| match step {
+            Step::Define(queue, _) => found.contains_key(queue),
+            Step::Drop(queue) => !found.contains_key(queue),
+            Step::Put(queue, key, ..) => found.get(queue).is_some_and(|it| it.contains_key(key)),
+            Step::Remove(queue, key) => {
+                before[queue][key].persistent && !found.get(queue).is_some_and(|it| it.contains_key(key))
+            }
+        })
+    }
+}
+
+struct Simulation {
+    disk: SimulatedDisk,
+    rng: fastrand::Rng,
+    /// What has been acknowledged.
+    model: Contents,
+    /// The batch whose outcome is not known.
+    in_doubt: Vec<Transaction>,
+    next_queue: QueueId,
+    sequence: u64,
+    is_filling: bool,
+}
+
+impl Simulation {
+    fn new(seed: u64, skipped: Option<Sync>) -> Self {
+        let (disk, mut rng) = (SimulatedDisk::new(seed), fastrand::Rng::with_seed(seed));
+        drop(Store::open_on(disk.shared(), SEGMENT).unwrap());
+        let mut state = disk.state();
+        state.skipped = skipped;
+        state.capacity = seed.is_multiple_of(2).then(|| rng.usize(3..8) * SEGMENT as usize);
+        state.file_limit = seed.is_multiple_of(5).then_some(SEGMENT * 2);
+        drop(state);
+        Self { disk, rng, model: Contents::new(), in_doubt: Vec::new(), next_queue: 1, sequence: 0, is_filling: true }
+    }
+
+    fn any_queue(&mut self) -> Option<QueueId> {
+        self.rng.choice(self.model.keys()).copied()
+    }
+
+    fn send(&mut self, steps: &mut Vec<Step>) {
+        self.sequence += 1;
+        let size = if self.rng.u8(..40) == 0 { self.rng.usize(..3 * SEGMENT as usize) } else { self.rng.usize(..64) };
+        let sent = Message { persistent: self.rng.u8(..10) > 0, ..message(self.sequence, size) };
+        let (mut sent, key) = (Arc::new(sent), self.rng.u64(..2) << 56 | self.sequence);
+        let mut queues: Vec<_> = (0..self.rng.usize(1..4)).filter_map(|_| self.any_queue()).collect();
+        queues.sort_unstable();
+        queues.dedup();
+        for queue in queues {
+            steps.push(Step::Put(queue, key, sent.clone(), None));
+            if self.rng.bool() {
+                sent = Arc::new(Message { timestamp: queue, ..Message::clone(&sent) });
+            }
+        }
+    }
+
+    /// A stored message that no other change of this batch removes. It is mostly the oldest of its queue.
+    fn take(&mut self, taken: &mut Vec<(QueueId, u64)>) -> Option<(QueueId, u64)> {
+        let queue = self.any_queue()?;
+        let skip = if self.rng.bool() { 0 } else { self.rng.usize(..=self.model[&queue].len()) };
+        let key = *self.model[&queue].keys().filter(|key| !taken.contains(&(queue, **key))).nth(skip)?;
+        taken.push((queue, key));
+        Some((queue, key))
+    }
+
+    fn batch(&mut self) -> Vec<Transaction> {
+        self.is_filling ^= self.rng.u8(..60) == 0;
+        let (mut batch, mut taken) = (Vec::new(), Vec::new());
+        for client in 0..self.rng.u64(1..5) {
+            let (mut owner, mut steps) = (Owner::Client(client), Vec::new());
+            match self.rng.u8(..100) {
+                0..20 if self.model.len() < 4 => {
+                    self.next_queue += 1;
+                    steps.push(Step::Define(self.next_queue, definition(self.next_queue)));
+                }
+                20 => (owner, steps) = (Owner::Nobody, self.any_queue().map(Step::Drop).into_iter().collect()),
+                21..30 => {
+                    if let (Some((from, key)), Some(to)) = (self.take(&mut taken), self.any_queue()) {
+                        self.sequence += 1;
+                        let letter = Message { sequence: self.sequence, ..Message::clone(&self.model[&from][&key]) };
+                        steps.push(Step::Put(to, self.sequence, letter.into(), Some((from, key))));
+                        steps.push(Step::Remove(from, key));
+                    }
+                }
+                chance if (chance < 85) == self.is_filling => {
+                    (0..self.rng.usize(1..4)).for_each(|_| self.send(&mut steps));
+                    let acknowledged = self.rng.bool().then(|| self.take(&mut taken)).flatten();
+                    steps.extend(acknowledged.map(|(queue, key)| Step::Remove(queue, key)));
+                }
+                _ => {
+                    for _ in 0..self.rng.usize(..10) {
+                        let removal = self.take(&mut taken).map(|(queue, key)| Step::Remove(queue, key));
+                        batch.push(Transaction(Owner::Nobody, removal.into_iter().collect()));
+                    }
+                }
+            }
+            batch.push(Transaction(owner, steps));
+        }
+        if let Some(queue) = self.any_queue().filter(|_| self.rng.u8(..10) == 0) {
+            batch.push(Transaction(Owner::Broker, vec![Step::Define(queue, definition(self.sequence))]));
+        }
+        // A dropped queue would hide whether a transaction that touches it was stored.
+        match batch.iter().position(|it| matches!(it.1[..], [Step::Drop(_)])) {
+            Some(at) => vec![batch.swap_remove(at)],
+            None => batch,
+        }
+    }
+
+    /// Runs the store until the disk makes it stop.
+    fn serve(&mut self, store: &mut Store) -> io::Result<Result<(), String>> {
+        for round in 0..400 {
+            self.in_doubt = self.batch();
+            let refused = store.write(&self.in_doubt.iter().flat_map(Transaction::changes).collect::<Vec<_>>())?;
+            let stored = self.in_doubt.drain(..).filter(|it| !refused.contains(&it.0));
+            stored.for_each(|transaction| transaction.apply(&mut self.model));
+            match self.rng.u8(..40) {
+                0..20 => _ = store.keep_up()?,
+                20..24 => store.look_for_room()?,
+                24..26 => store.log.sync_mark()?,
+                26 => store.erase()?,
+                _ => {}
+            }
+            // The store carries on after a full disk, so the simulation ends that life itself, a little later.
+            let is_last = self.disk.state().happened.is_some() && self.rng.u8(..8) == 0;
+            if is_last || round % 50 == 49 {
+                // A queue whose definition was refused is known to the store, and has no messages.
+                let mut found = contents(store)?;
+                found.retain(|queue, messages| self.model.contains_key(queue) || !messages.is_empty());
+                if found != self.model {
+                    return Ok(Err("the running store differs from what it acknowledged".into()));
+                }
+            }
+            if is_last {
+                break;
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    fn verify(&mut self, found: Contents) -> Result<(), String> {
+        let stored: Vec<_> = self.in_doubt.drain(..).filter(|it| it.shows_in(&found, &self.model)).collect();
+        stored.iter().for_each(|transaction| transaction.apply(&mut self.model));
+        self.model.values_mut().for_each(|messages| messages.retain(|_, message| message.persistent));
+        let keys = |contents: &Contents| -> BTreeMap<_, Vec<_>> {
+            contents.iter().map(|(queue, messages)| (*queue, messages.keys().copied().collect())).collect()
+        };
+        if found == self.model { Ok(()) } else { Err(format!("found {:?}, not {:?}", keys(&found), keys(&self.model))) }
+    }
+
+    /// One life of the process, from start-up to a failure.
+    fn live(&mut self, failure: Option<Failure>) -> Result<(), String> {
+        let most = [12, 60, 300][self.rng.usize(..3)];
+        self.disk.state().planned = failure.map(|failure| (self.rng.u64(..most), failure));
+        let outcome = Store::open_on(self.disk.shared(), SEGMENT).and_then(|mut store| {
+            let verdict = self.verify(contents(&mut store)?);
+            self.next_queue = store.index.last_queue;
+            Ok(if verdict.is_ok() && failure.is_some() { self.serve(&mut store)? } else { verdict })
+        });
+        match outcome {
+            Ok(verdict) => verdict,
+            Err(crate::store::error::Fault::Io(_)) if self.disk.state().happened.is_some() => Ok(()),
+            Err(fault) => Err(format!("the store stopped with no failure of the disk: {fault:?}")),
+        }
+    }
+
+    fn run(mut self) -> Result<(), String> {
+        let mut crashes = 0;
+        while crashes < CRASHES_PER_SEED {
+            let failure = [Failure::Crash, Failure::Crash, Failure::Io, Failure::Full][self.rng.usize(..4)];
+            self.live(Some(failure))?;
+            crashes += u64::from(self.disk.state().happened.is_some());
+            self.disk.restart(self.rng.u8(..4) > 0);
+        }
+        self.live(None)
+    }
+}
+
+#[test]
+fn what_is_acknowledged_survives_every_crash() {
+    let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
+    let all = 0..setting("STORE_CRASHES").unwrap_or(500).div_ceil(CRASHES_PER_SEED);
+    for seed in setting("STORE_SEED").map_or(all, |seed| seed..seed + 1) {
+        if let Err(why) = Simulation::new(seed, None).run() {
+            panic!("with STORE_SEED={seed}, {why}");
+        }
+    }
+}
+
+#[test]
+fn the_simulation_fails_when_any_one_kind_of_sync_is_left_out() {
+    for skipped in [Sync::Append, Sync::NewSegment, Sync::Draft, Sync::BeforeRename, Sync::AfterRename] {
+        let failing = (0..200).find(|seed| Simulation::new(*seed, Some(skipped)).run().is_err());
+        assert_eq!(failing.map(|seed| Simulation::new(seed, None).run()), Some(Ok(())), "{skipped:?}");
+    }
+}
+
+#[test]
+fn a_seed_replays() {
+    let outcome = || (0..200).find_map(|seed| Some((seed, Simulation::new(seed, Some(Sync::Append)).run().err()?)));
+    assert_eq!(outcome().unwrap(), outcome().unwrap());
+}
