@@ -125,5 +125,8 @@ class Stomp(Client, stomp.ConnectionListener):
         with contextlib.suppress(Refused):
             if not self._closed.is_set():
                 self.request("DISCONNECT", {})
-        self.connection.transport.running = False
-        self.connection.transport.disconnect_socket()
+        # Only stomp.py's own thread may touch the TLS session. It cleans up when the TCP stream ends.
+        if (stream := self.connection.transport.socket) is not None:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(stream, socket.SHUT_RDWR)
+        self.connection.transport.io_thread.join(PATIENCE)
