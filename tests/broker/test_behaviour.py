@@ -53,13 +53,6 @@ def fill(client, destination, texts, **headers):
         client.send(destination, text, **headers)
 
 
-def rest_of(client, queue):
-    """What is left in a queue, for a new subscription."""
-    client.send(queue, "marker")
-    client.subscribe(queue)
-    return client.receive_through("marker")[:-1]
-
-
 def millis(seconds_from_now):
     return str(int((time.time() + seconds_from_now) * 1000))
 
@@ -137,7 +130,7 @@ def test_what_is_not_acknowledged_is_redelivered_in_order(connect, queue, mode, 
     if mode != "auto":
         client.ack(messages[1])
     client.close()
-    again = rest_of(connect(), queue)
+    again = connect().rest_of(queue)
     assert [(message.text, message.headers["redelivered"]) for message in again] == [(text, "true") for text in left]
 
 
@@ -149,7 +142,7 @@ def test_earlier_versions_acknowledge_by_message_id(world, broker, agent, queue,
     first, _ = client.receive(), client.receive()
     client.ack(first)
     client.request("UNSUBSCRIBE", {"id": name})
-    assert [message.text for message in rest_of(client, queue)] == ["b"]
+    assert [message.text for message in client.rest_of(queue)] == ["b"]
 
 
 def test_prefetch_holds_back_messages_until_an_acknowledgement(connect, queue):
@@ -158,7 +151,7 @@ def test_prefetch_holds_back_messages_until_an_acknowledgement(connect, queue):
     client.subscribe(queue, {**INDIVIDUAL, "activemq.prefetchSize": "1"})
     client.ack(client.receive())
     assert client.receive().text == "b"
-    assert [message.text for message in rest_of(other, queue)] == ["c", "d"]
+    assert [message.text for message in other.rest_of(queue)] == ["c", "d"]
 
 
 def test_nack_makes_a_dead_letter_of_a_persistent_message_only(connect, queue):
@@ -172,7 +165,7 @@ def test_nack_makes_a_dead_letter_of_a_persistent_message_only(connect, queue):
     client.subscribe(f"{queue}.DLQ")
     letter = client.receive()
     assert (letter.text, letter.headers["note"], letter.headers["original-destination"]) == ("lasting", "kept", queue)
-    assert rest_of(client, queue) == []
+    assert client.rest_of(queue) == []
 
 
 def test_an_expired_message_is_not_delivered_and_a_persistent_one_is_a_dead_letter(connect, queue):
@@ -183,7 +176,7 @@ def test_an_expired_message_is_not_delivered_and_a_persistent_one_is_a_dead_lett
     client.subscribe(f"{queue}.DLQ")
     letter = client.receive()
     assert (letter.text, letter.headers["expires"]) == ("lasting", "0")
-    assert [message.text for message in rest_of(client, queue)] == ["fresh"]
+    assert [message.text for message in client.rest_of(queue)] == ["fresh"]
 
 
 def test_higher_priorities_come_first(connect, queue):
@@ -220,7 +213,7 @@ def test_acknowledgements_in_a_transaction_count_only_at_commit(connect, queue):
         if end:
             client.transaction(end, message.text)
     client.close()
-    assert [message.text for message in rest_of(connect(), queue)] == ["b", "c"]
+    assert [message.text for message in connect().rest_of(queue)] == ["b", "c"]
 
 
 SELECTORS = {
@@ -255,7 +248,7 @@ def test_a_selector_on_a_queue_leaves_the_rest_for_others(connect, queue):
         client.send(queue, str(number), n=str(number))
     client.subscribe(queue, selector="n >= 2")
     assert client.texts(2) == ["2", "3"]
-    assert [message.text for message in rest_of(other, queue)] == ["0", "1"]
+    assert [message.text for message in other.rest_of(queue)] == ["0", "1"]
 
 
 def test_browsing_shows_a_queue_and_takes_nothing(connect, queue):
@@ -264,7 +257,7 @@ def test_browsing_shows_a_queue_and_takes_nothing(connect, queue):
     client.subscribe(queue, browser="true")
     assert client.texts(3) == list("abc")
     assert client.receive().headers["browser"] == "end"
-    assert [message.text for message in rest_of(client, queue)] == list("abc")
+    assert [message.text for message in client.rest_of(queue)] == list("abc")
 
 
 def test_a_durable_subscription_collects_until_it_is_removed(connect, topic, name):
@@ -331,3 +324,194 @@ def test_heart_beats_go_both_ways(wire, broker):
     assert [listener.socket.recv(1) for _ in range(3)] == [b"\n"] * 3
     silent.last_words()
     listener.request("BEGIN", {"transaction": "still open"})
+
+
+def texts(messages):
+    return [message.text for message in messages]
+
+
+@pytest.fixture
+def old(wire, broker):
+    """Connects a client of STOMP 1.0, as Net::Stomp and Ruby's stomp are by default."""
+    return lambda **hello: wire(broker, hello={"accept-version": "1.0", **hello})
+
+
+def test_stomp_1_0_allows_spaces_around_values(old, queue):
+    client = old()
+    client.write(frame("BEGIN", {"transaction": " t"}))
+    client.send(f" {queue}", "body", persistent=" true", note=" padded ", transaction="t ")
+    client.write(frame("COMMIT", {"transaction": "t", "receipt": " committed"}))
+    assert client.answer()["receipt-id"] == "committed"
+    [message] = client.rest_of(queue)
+    assert (message.headers["note"], message.headers["persistent"]) == ("padded", "true")
+
+
+def test_stomp_1_0_needs_no_subscription_ids(old, queue, topic):
+    client = old()
+    for destination in (topic, topic, queue):
+        client.request("SUBSCRIBE", {"destination": destination})
+    client.send(topic, "twice")
+    assert client.texts(2) == ["twice", "twice"]
+    client.request("UNSUBSCRIBE", {"destination": queue.removeprefix("/queue/")})
+    client.send(queue, "left", persistent=True)
+    assert texts(old().rest_of(queue)) == ["left"]
+
+
+def test_only_a_send_has_its_body_counted(wire, broker, queue):
+    """Ruby's stomp puts `content-length` on every frame, and applications pass a message's headers back."""
+    counted = {"content-length": 40}
+    client = wire(broker, hello=counted)
+    name = client.subscribe(queue, {**INDIVIDUAL, **counted})
+    client.request("BEGIN", {"transaction": "t", **counted})
+    client.request("ABORT", {"transaction": "t", **counted})
+    client.send(queue, "body", persistent=True)
+    client.request("NACK", {"id": client.receive().headers["ack"], **counted})
+    client.request("UNSUBSCRIBE", {"id": name, **counted})
+    assert texts(client.rest_of(f"{queue}.DLQ")) == ["body"]
+
+
+def test_headers_may_have_their_jms_names(wire, broker, queue):
+    client, expires = wire(broker), millis(600)
+    given = {"JMSCorrelationID": "c", "JMSType": "t", "JMSPriority": 7, "JMSExpiration": expires, "JMSTimestamp": 5}
+    expected = {"correlation-id": "c", "type": "t", "priority": "7", "expires": expires, "timestamp": "5"}
+    client.subscribe(queue)
+    for mode, persistent in [("PERSISTENT", "true"), ("2", "true"), ("NON_PERSISTENT", None), ("1", None)]:
+        client.send(queue, "body", **given, JMSDeliveryMode=mode, priority=1)
+        headers = client.receive().headers
+        assert {key: headers.get(key) for key in [*expected, "persistent"]} == {**expected, "persistent": persistent}
+        assert not given.keys() & headers.keys()
+
+
+def test_loosely_written_frames(wire, broker, queue):
+    client = wire(broker, hello={"heart-beat": "-1,-1", "request-id": "hello"})
+    assert client.connected["response-id"] == client.connected["receipt-id"] == "hello"
+    client.request("SUB", {"destination": queue, "id": "1", "ack": ""})
+    client.write(f"SEND\ndestination:{queue}\nflag\nreply-to:\n\nbody\0".encode())
+    message = client.receive()
+    assert (message.text, message.headers["flag"], "ack" in message.headers) == ("body", "", False)
+    client.request("UNSUB", {"id": "1"})
+    assert client.rest_of(queue) == []
+
+
+def test_a_queue_that_a_composite_names_twice_gets_one_copy(wire, broker, queue):
+    client = wire(broker)
+    client.send(f"{queue},{queue}", "once", persistent=True)
+    assert texts(client.rest_of(queue)) == ["once"]
+
+
+def test_consumer_options_may_have_the_activemq_prefix(wire, broker, queue):
+    client, other = wire(broker), wire(broker)
+    for text in "ab":
+        other.send(queue, text, persistent=True, letter=text)
+    client.subscribe(queue, {"activemq.browser": "true"})
+    assert (client.texts(2), client.receive().headers["browser"]) == (["a", "b"], "end")
+    harmless = {"activemq.retroactive": "true", "activemq.dispatchAsync": "true", "activemq.priority": "0"}
+    client.subscribe(queue, {"activemq.selector": "letter = 'b'", **harmless})
+    assert client.receive().text == "b"
+    assert texts(other.rest_of(queue)) == ["a"]
+
+
+def test_no_local_leaves_a_connections_own_messages_in_a_queue(wire, broker, queue):
+    client, other = wire(broker), wire(broker)
+    name = client.subscribe(queue, {"activemq.noLocal": "true"})
+    client.send(queue, "own", persistent=True)
+    other.send(queue, "other's", persistent=True)
+    assert client.receive().text == "other's"
+    client.request("UNSUBSCRIBE", {"id": name})
+    assert texts(other.rest_of(queue)) == ["own"]
+
+
+def test_a_commit_that_is_accepted_after_unsubscribing_consumes_the_message(wire, broker, queue):
+    client = wire(broker)
+    client.send(queue, "job", persistent=True)
+    name = client.subscribe(queue, INDIVIDUAL)
+    client.request("BEGIN", {"transaction": "t"})
+    client.request("ACK", {"id": client.receive().headers["ack"], "transaction": "t"})
+    client.request("UNSUBSCRIBE", {"id": name})
+    try:
+        client.request("COMMIT", {"transaction": "t"})
+    except Refused:
+        assert texts(client.rest_of(queue)) == ["job"]
+    else:
+        assert client.rest_of(queue) == []
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [
+        "JMSDestination = 'topic://{0}.wanted'",
+        "JMSReplyTo = 'queue://{0}.wanted'",
+        "JMSXGroupSeq = 0",
+        "JMSType + '!' = 'wanted!'",
+    ],
+)
+def test_selectors_on_jms_fields(wire, broker, topic, selector):
+    client, name = wire(broker), topic.removeprefix("/topic/")
+    client.subscribe(f"{topic}.*", selector=selector.format(name).replace(":", "\\c"))
+    client.send(f"{topic}.other", "other", JMSXGroupID="g", JMSXGroupSeq=2, **{"reply-to": f"/queue/{name}.other"})
+    client.send(f"{topic}.wanted", "wanted", type="wanted", **{"reply-to": f"/queue/{name}.wanted"})
+    assert client.receive().text == "wanted"
+
+
+def stomp_php(wire, broker, **hello):
+    """Connects as the stomp-php library does, which uses ActiveMQ's headers only if `server` holds that word."""
+    client = wire(broker, hello={"accept-version": "1.0,1.1,1.2", "host": "127.0.0.1", "heart-beat": "0,0", **hello})
+    server = client.connected["server"]
+    assert "activemq" in server.lower() and not server.startswith("ActiveMQ-Artemis")
+    assert not any(other in server.lower() for other in ("rabbitmq", "apache-apollo"))
+    return client
+
+
+def test_the_frames_of_two_stomp_php_workers(wire, broker, queue):
+    workers = [stomp_php(wire, broker) for _ in range(2)]
+    fill(workers[0], queue, "0123456789")
+    for worker in workers:
+        worker.subscribe(queue, {**INDIVIDUAL, "activemq.prefetchSize": 1})
+    done = []
+    for worker in workers * 5:
+        done.append(job := worker.receive())
+        worker.ack(job)
+    assert sorted(texts(done)) == list("0123456789")
+
+
+def test_the_frames_of_a_stomp_php_durable_subscription(wire, broker, topic, name):
+    plain = {"destination": topic, "id": name}
+    durable = {**plain, "activemq.subscriptionName": name, "durable-subscriber-name": name}
+    client = stomp_php(wire, broker, **{"client-id": name})
+    client.request("SUBSCRIBE", {**durable, "ack": "auto", "activemq.prefetchSize": 1})
+    client.request("DISCONNECT", {"client-id": name})
+    client.last_words()
+    fill(wire(broker), topic, "ab", **PERSISTENT)
+    client = stomp_php(wire, broker, **{"client-id": name})
+    client.request("SUBSCRIBE", {**durable, "ack": "auto", "activemq.prefetchSize": 1})
+    assert client.texts(2) == ["a", "b"]
+    client.request("UNSUBSCRIBE", plain)
+    client.request("UNSUBSCRIBE", durable)
+    with pytest.raises(Refused):
+        client.request("UNSUBSCRIBE", durable)
+
+
+@pytest.mark.xdist_group("behaviour-standalone")
+@pytest.mark.parametrize(
+    ("command", "headers"),
+    [
+        ("SEND", {"AMQ_SCHEDULED_DELAY": 60_000}),
+        ("SEND", {"AMQ_SCHEDULED_PERIOD": 60_000}),
+        ("SEND", {"AMQ_SCHEDULED_CRON": "* * * * *"}),
+        ("SEND", {"ActiveMQ.Retain": "true"}),
+        ("SEND", {"transformation": "jms-map-xml"}),
+        ("SUBSCRIBE", {"transformation": "jms-object-xml"}),
+        ("SUBSCRIBE", {"activemq.priority": 5}),
+        ("SUBSCRIBE", {"destination": "/topic/ActiveMQ.Advisory.Connection"}),
+        ("SUBSCRIBE", {"selector": "JMSActiveMQBrokerInTime > 0"}),
+        ("SUBSCRIBE", {"selector": "XPATH '//a'"}),
+        ("SUBSCRIBE", {"ack": "individual"}),
+    ],
+    ids=str,
+)
+def test_the_standalone_broker_refuses_what_it_cannot_honour(wire, brokers, queue, command, headers):
+    client = wire(brokers("standalone"))
+    with pytest.raises(Refused):
+        client.request(command, {"destination": queue, "id": "refused", "persistent": True, **headers})
+    client.send(queue, "plain", persistent=True)
+    assert texts(client.rest_of(queue)) == ["plain"]
