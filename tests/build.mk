@@ -1,0 +1,7 @@
+SEEDS ?= 0-9999
+
+.PHONY: differential
+
+# `make test` plays a few hundred of these cases.
+differential: build java-tools
+	SEEDS=$(SEEDS) $(PYTHON) -m pytest tests/differential
