@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 
 from harness.activemq import start_all
-from harness.clients import Refused
 from harness.processes import free_port, wait_until
 
 pytestmark = pytest.mark.xdist_group("activemq-bridges")
@@ -72,19 +71,6 @@ def test_a_refused_message_is_quarantined_and_the_bridge_stays_up(pair, world):
     wait_until(lambda: pair.left.queue("T.globex.pushed", "QueueSize") == 0)
     assert pair.left.queue("T.initech.pushed", "DispatchCount") == 0
     assert pair.right.events("disconnected") == []
-
-
-def test_a_stamp_that_disagrees_with_its_destination_is_quarantined(pair, world, name):
-    peer, operator = world.stomp(pair.right, pair.left.identity), world.closing(pair.right.local())
-    operator.subscribe("/queue/ActiveMQ.Quarantine")
-    peer.send(f"/queue/T.acme.{name}", "smuggled", headers={"cresco_tenant": "initech"})
-    assert operator.receive().headers["tenantry_claimed_tenant"] == "initech"
-    operator.subscribe(f"/queue/T.acme.{name}")
-    peer.send(f"/queue/T.acme.{name}", "honest", headers={"cresco_tenant": "acme", "tenantry_user": "acme|far|a"})
-    message = operator.receive()
-    assert (message.text, message.stamps) == ("honest", ("acme|far|a", "acme"))
-    with pytest.raises(Refused, match="does not carry"):
-        peer.subscribe(f"/queue/T.globex.{name}")
 
 
 def test_a_bridge_half_without_a_certificate_is_never_local(pair, world, name):

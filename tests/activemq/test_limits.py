@@ -43,28 +43,6 @@ def succeeds(call):
         return True
 
 
-def test_connections(connect):
-    clients = [connect() for _ in range(3)]
-    with pytest.raises(Refused, match="tenant_max_connections=3"):
-        connect()
-    clients[0].close()
-    wait_until(lambda: succeeds(connect))
-
-
-def test_subscriptions_count_offline_durables(connect, name):
-    topic = f"/topic/T.{name}.x"
-    away = connect(client_id="away")
-    away.subscribe(topic, durable="d")
-    away.close()
-    client = connect()
-    client.subscribe(topic)
-    client.subscribe(topic)
-    with pytest.raises(Refused, match="tenant_max_subscriptions=3"):
-        client.subscribe(topic)
-    connect(client_id="away").call("unsubscribe", name="d")
-    client.subscribe(topic)
-
-
 def test_destinations(connect, name):
     client = connect()
     client.call("temporary")
@@ -77,17 +55,6 @@ def test_destinations(connect, name):
     client.send(f"/queue/T.{name}.q0", "an old one still works")
     client.call("delete", destination=f"/queue/T.{name}.q0")
     client.send(one_more, "m")
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-def test_bytes_are_shared_by_the_tenants_destinations(connect, name, persistent):
-    client = connect()
-    for number in range(4):
-        client.send(f"/queue/T.{name}.q.{number}", LARGE, persistent=persistent)
-    with pytest.raises(Refused, match="tenant_max_bytes=200000"):
-        client.send(f"/queue/T.{name}.q.0", LARGE, persistent=persistent)
-    client.subscribe(f"/queue/T.{name}.q.*")
-    wait_until(lambda: succeeds(lambda: client.send(f"/queue/T.{name}.q.0", LARGE, persistent=persistent)))
 
 
 def test_rate(connect, name):

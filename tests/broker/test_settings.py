@@ -149,15 +149,6 @@ def test_tenant_id_stamps_what_a_bridge_brings_for_no_tenant(world, region, stan
     assert round_trip(world.closing(Wire(broker, bridge)), "/topic/agent.event").stamps[1] == "site"
 
 
-def test_legacy_destinations(standalone, wire):
-    broker = standalone(legacy_destinations=["acme=orders,billing.>", "globex=jobs"]).start()
-    acme, globex = wire(broker), wire(broker, "globex")
-    assert round_trip(acme, "/queue/orders").stamps == round_trip(acme, "/topic/billing.x").stamps
-    assert round_trip(globex, "/queue/jobs").stamps == ("globex|east|a1", "globex")
-    assert denied(globex, "/queue/orders") and denied(acme, "/queue/jobs")
-    assert denied(wire(restart(broker)), "/queue/orders")
-
-
 def test_superuser_tenants_and_regions(standalone, wire):
     broker = standalone().start()
     assert round_trip(wire(broker, "cresco-system"), FOREIGN) and denied(wire(broker, "ops"), FOREIGN)

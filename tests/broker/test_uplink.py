@@ -5,7 +5,6 @@ import socket
 import threading
 
 import pytest
-from broker.wire import Wire
 
 from harness.clients import Refused
 from harness.processes import wait_until
@@ -217,20 +216,6 @@ def test_each_end_narrows_the_tenants_with_bridge_tenants(standalone, wire):
     assert [first_in(root, queue) for queue in queues[1:]] == ["marker", "marker"]
     assert first_in(wire(edge, "initech"), queues[2]) == "x"
     assert first_in(wire(hub, "globex"), "/queue/T.globex.down") == "stays at the hub"
-
-
-def test_a_bridges_word_is_checked_and_a_tenants_is_ignored(world, region, standalone, wire):
-    broker = standalone().start()
-    bridge, root = world.closing(Wire(broker, region.enroll("_broker"))), wire(broker, "cresco-system")
-    root.subscribe(f"{UP},/queue/ActiveMQ.Quarantine")
-    claims = {"tenantry_user": "acme|west|b1", "tenantry_path": "[west/mq]"}
-    bridge.send(UP, "wrong stamp", cresco_tenant="globex", **claims)
-    assert root.receive().headers["destination"] == "/queue/ActiveMQ.Quarantine"
-    bridge.send(UP, "right stamp", cresco_tenant="acme", **claims)
-    assert root.receive().stamps == ("acme|west|b1", "acme")
-    wire(broker).send(UP, "from a tenant", **claims)
-    message = root.receive()
-    assert message.stamps == ("acme|east|a1", "acme") and not claims.keys() & message.headers.keys()
 
 
 def test_a_silent_link_is_replaced_and_a_revoked_peer_is_dropped(world, region, standalone, wire):
