@@ -125,5 +125,11 @@ class Wire(Client):
         except Closed:
             return words
 
+    def disconnect(self):
+        """Returns once the broker has closed its end, and so has forgotten the connection."""
+        self.request("DISCONNECT")
+        self.last_words()
+        self.close()
+
     def close(self):
         self.socket.close()

@@ -220,7 +220,7 @@ class Player:
     @_play.register
     def _reconnect(self, step: Reconnect):
         self._pass_marker(step.actor)
-        self._disconnect(self._wires[step.actor])
+        self._wires[step.actor].disconnect()
         self._connect(step.actor)
         return [True]
 
@@ -231,12 +231,5 @@ class Player:
         except Refused as refusal:
             self._refusals.append(str(refusal))
             return [False]
-        self._disconnect(wire)
+        wire.disconnect()
         return [True]
-
-    @staticmethod
-    def _disconnect(wire):
-        """Returns once the broker has closed its end, and so has forgotten the connection."""
-        wire.request("DISCONNECT")
-        wire.last_words()
-        wire.close()

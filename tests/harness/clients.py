@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import pytest
+
 from harness.processes import PATIENCE
 
 
@@ -48,3 +50,13 @@ class Client:
         self.send(queue, "marker", persistent=True)
         self.subscribe(queue)
         return self.receive_through("marker")[:-1]
+
+
+def denied(client, write=(), read=()):
+    """Checks that policy denies the client each of these."""
+    for destination in write:
+        with pytest.raises(Refused, match="DENY WRITE"):
+            client.send(destination, "intruder")
+    for destination in read:
+        with pytest.raises(Refused, match="DENY READ"):
+            client.subscribe(destination)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cryptography import x509
 
-from harness.processes import TENANTRY, Server, free_port, tenantry
+from harness.processes import PATIENCE, TENANTRY, Server, free_port, tenantry
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,26 @@ class Region(Service):
     def token(self, *flags):
         return tenantry("token", "create", "--dir", self.dir, *flags)
 
-    def enroll(self, tenant, agent=None):
+    def enroll(self, tenant, agent=None, groups=()):
         """Enrols an agent of a tenant, or a broker if the tenant is `_broker`. A name is made up if none is given."""
         agent = agent or f"n{next(self._numbers)}"
         role = ["--broker", "--host", "127.0.0.1"] if tenant == "_broker" else ["--tenant", tenant]
+        role += [flag for group in groups for flag in ("--group", group)]
         directory = self.dir.with_name(f"{self.dir.name}-{tenant}-{agent}")
         tenantry("enroll", "--dir", directory, "--agent", agent, "--token", self.token(*role))
         return Identity(directory, tenant, self.name, agent)
+
+    def tenant(self, command, *arguments, wait=True):
+        """Runs `tenantry tenant`, and returns once every broker of the region enforces the change."""
+        waiting = ["--wait", f"{PATIENCE - 5}s"] if wait else []
+        return tenantry("tenant", command, "--dir", self.dir, *arguments, *waiting)
+
+    def apply(self, policies, wait=True):
+        """Applies policies, given as the text that follows the `tenant` line for each tenant."""
+        files = [self.dir.with_name(f"{self.dir.name}-policy-{at}.toml") for at in range(len(policies))]
+        for file, (tenant, text) in zip(files, policies.items()):
+            file.write_text(f'tenant = "{tenant}"\n{text}')
+        return self.tenant("apply", *files, wait=wait)
 
     def revoke(self, identity):
         role = ["--broker"] if identity.tenant == "_broker" else ["--tenant", identity.tenant]

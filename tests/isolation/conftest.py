@@ -4,6 +4,7 @@ To add a broker, give it a row in `BROKERS`: a function that makes it for a regi
 """
 
 import functools
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -57,17 +58,25 @@ class Site:
     broker: object
 
     def __post_init__(self):
-        self.identity = functools.cache(self.region.enroll)
+        self._enroll = functools.cache(self.region.enroll)
+
+    def identity(self, tenant, agent=None, groups=()):
+        return self._enroll(tenant, agent, tuple(groups))
 
 
 def pytest_generate_tests(metafunc):
-    """`@pytest.mark.only("jms", "activemq-6")` keeps the cases whose id holds every one of the words."""
+    """`@pytest.mark.only("jms", "activemq-6")` keeps the cases whose id holds every one of the words.
+
+    In a word, `|` separates alternatives. A test that uses no `kind` starts brokers of its own, and runs once.
+    """
+    if "kind" not in metafunc.fixturenames:
+        return
     words = [word for mark in metafunc.definition.iter_markers("only") for word in mark.args]
     cases = [
         pytest.param(kind, protocol, id=f"{kind}-{protocol}", marks=pytest.mark.xdist_group(kind))
         for kind, (_, protocols) in BROKERS.items()
         for protocol in protocols
-        if all(word in f"{kind}-{protocol}" for word in words)
+        if all(re.search(word, f"{kind}-{protocol}") for word in words)
     ]
     metafunc.parametrize(("kind", "protocol"), cases)
 
@@ -93,6 +102,24 @@ def site(request, sites, kind, protocol):
 
 
 @pytest.fixture
+def own_site(world, kind, protocol):
+    """A region and a broker for one test alone, which may stop them."""
+    region = world.region()
+    return Site(region, BROKERS[kind][0](world, region, {}).start())
+
+
+@pytest.fixture
+def owner(name):
+    """A tenant that no other test uses, as is `guest`."""
+    return f"owner-{name}"
+
+
+@pytest.fixture
+def guest(name):
+    return f"guest-{name}"
+
+
+@pytest.fixture
 def dial(world, protocol):
     """Connects to a broker with an identity, over the protocol under test."""
     return getattr(world, protocol)
@@ -101,14 +128,19 @@ def dial(world, protocol):
 @pytest.fixture
 def connect(site, dial):
     """Connects an agent of a tenant to the site's broker."""
-    return lambda tenant, agent="a1", **options: dial(site.broker, site.identity(tenant, agent), **options)
+
+    def connect(tenant, agent="a1", groups=(), **options):
+        return dial(site.broker, site.identity(tenant, agent, groups), **options)
+
+    return connect
 
 
 @pytest.fixture
 def wire(world, site):
     """Like `connect`, for tests that write STOMP frames themselves. The keywords are the headers of CONNECT."""
 
-    def connect(tenant="acme", agent="a1", version="1.2", **hello):
-        return world.closing(Wire(site.broker, site.identity(tenant, agent), {"accept-version": version, **hello}))
+    def connect(tenant="acme", agent="a1", groups=(), version="1.2", **hello):
+        identity = site.identity(tenant, agent, groups)
+        return world.closing(Wire(site.broker, identity, {"accept-version": version, **hello}))
 
     return connect

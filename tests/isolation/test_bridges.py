@@ -56,7 +56,7 @@ def test_what_a_bridge_may_not_deliver_is_quarantined_and_the_bridge_goes_on(wir
     assert [len(root.rest_of(it)) for it in (queue, f"/queue/T.initech.{name}")] == [0, 1]
 
     [kept] = root.rest_of(QUARANTINE)
-    root.request("DISCONNECT")
+    root.disconnect()
     expected = {
         "JMSXUserID": "_broker|east|peer",
         "cresco_tenant": None,
