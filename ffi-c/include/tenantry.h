@@ -229,6 +229,9 @@ struct tenantry_peer *tenantry_verify_chain(const struct tenantry_node *node,
                                             struct tenantry_error **error);
 
 // True only if a broker would now let `peer` do `action`, TENANTRY_READ or TENANTRY_WRITE, to `destination`.
+//
+// A denial is TENANTRY_ERROR_DENIED, and its message gives the reason. Tenant policy counts. An agent is told only its
+// own tenant's, so once the region has any, it denies every peer of another tenant.
 bool tenantry_authorize(const struct tenantry_node *node,
                         const struct tenantry_peer *peer,
                         uint32_t action,

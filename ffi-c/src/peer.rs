@@ -98,6 +98,9 @@ pub unsafe extern "C" fn tenantry_verify_chain(
 }
 
 /// True only if a broker would now let `peer` do `action`, TENANTRY_READ or TENANTRY_WRITE, to `destination`.
+///
+/// A denial is TENANTRY_ERROR_DENIED, and its message gives the reason. Tenant policy counts. An agent is told only its
+/// own tenant's, so once the region has any, it denies every peer of another tenant.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenantry_authorize(
     node: *const Node,

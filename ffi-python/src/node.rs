@@ -119,6 +119,9 @@ impl Node {
     }
 
     /// Raises unless a broker would let `peer` "read" or "write" `destination` now.
+    ///
+    /// Tenant policy counts. An agent is told only its own tenant's, so once the region has any, it denies every peer
+    /// of another tenant.
     fn authorize(&self, py: Python<'_>, peer: &Peer, action: &str, destination: &str) -> PyResult<()> {
         call::quick(py, || {
             let action = match action {

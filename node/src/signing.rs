@@ -149,13 +149,14 @@ impl Node {
     }
 
     /// Succeeds if a broker would let `peer` do this now. A refusal by policy is `Denied`, with the broker's log line.
+    /// So is an answer that would rest on a policy which this node is not told.
     pub fn authorize(&self, peer: &Peer, action: Action, destination: &str) -> Result<()> {
         self.check_current()?;
         let tools = self.tools()?;
         let policy = tools.verifier.policy();
         let who = policy.admit_peer(peer.clone())?;
         policy.recheck(&who, now())?;
-        let decision = policy.decide(&who, action, Destination::parse(destination));
+        let decision = policy.predict(&who, action, Destination::parse(destination));
         if !decision.is_allowed() {
             return Err(ErrorKind::Denied.because(decision.line(&who, action, destination)));
         }

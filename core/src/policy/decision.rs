@@ -117,6 +117,8 @@ reasons! {
         ReplayElsewhere: "a dead letter goes back only to a queue or topic of its own tenant",
         HiddenConnections: "connections are shown only to an agent that may read its tenant's whole subtree",
         BridgeInspects: "a broker's certificate carries messages and cannot look inside; use an agent's or a superuser's",
+        PolicyHidden: "this node is an agent, and is not told another tenant's policy, which may forbid it; ask with a \
+                       broker's identity, or one of a tenant in the region's --full-bundle-tenants",
     }
 }
 

@@ -158,6 +158,22 @@ impl TenantPolicy {
         })
     }
 
+    /// What a broker would [decide](Self::decide), for a node that may hold only its own tenant's policy. Whatever
+    /// rests on another tenant's groups, suspension or removal is denied there.
+    pub fn predict(&self, who: &Principal, action: Action, destination: Destination<'_>) -> Decision {
+        let decision = self.decide(who, action, destination);
+        let hides = |tenant: &str| self.bundle.policies().hides(tenant);
+        let has_hidden_owner = || destination.members().any(|member| self.owner(member.name).is_some_and(hides));
+        let is_unknown = match &who.standing {
+            Standing::Tenant(peer) | Standing::Superuser(peer) if hides(peer.tenant.as_str()) => {
+                decision.is_allowed() || decision.reason() == Reason::UndefinedGroups || has_hidden_owner()
+            }
+            Standing::Bridge(..) => decision.is_allowed() && has_hidden_owner(),
+            _ => false,
+        };
+        if is_unknown { Decision(Reason::PolicyHidden) } else { decision }
+    }
+
     /// Decides one `member` of `destination` for an agent.
     fn for_agent(
         &self,
