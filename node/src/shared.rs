@@ -165,7 +165,7 @@ impl Shared {
         if bundle_stamp != state.bundle_stamp {
             let stored = self.directory.bundle(&self.home.load())?;
             let is_same_region = stored.key() == snapshot.bundle.key();
-            state.unsaved = is_same_region && stored.cursor() < snapshot.bundle.cursor();
+            state.unsaved = is_same_region && snapshot.bundle.is_later_than(&stored);
             if !is_same_region {
                 // The policies are read before the bundle is taken, so that it never serves without them.
                 let mut journal = Journal::default();
@@ -225,7 +225,7 @@ impl Shared {
             let old = &snapshot.bundle;
             if bundle.key() == old.key() {
                 let has_first_policies = bundle.policies().were_received() && !old.policies().were_received();
-                state.unsaved |= bundle.cursor() > old.cursor() || has_first_policies;
+                state.unsaved |= bundle.is_later_than(old) || has_first_policies;
                 snapshot.bundle = old.latest(bundle).into();
             }
         });

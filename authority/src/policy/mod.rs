@@ -15,7 +15,7 @@ use tenantry_core::policy::Subject;
 use tenantry_core::record::next_sequence;
 use tenantry_core::{Bundle, Fingerprint, TenantSet, statement};
 pub use tenants::{Applied, Preview, Removed, TenantInfo};
-pub(crate) use updates::update_for_node;
+pub(crate) use updates::{partners, update_for_node};
 
 use crate::Role;
 use crate::error::Result;

@@ -1,12 +1,22 @@
 //! What a region tells a node about policies.
 
-use tenantry_core::Tenant;
 use tenantry_core::bundle::{PolicyRecord, PolicyUpdate};
+use tenantry_core::{Tenant, TenantSet};
 use tenantry_node::wire::PolicyPosition;
 
 use super::page;
 use crate::error::Result;
 use crate::store::{Policies, Store};
+
+/// An agent whose tenant has this many partners is told of every region, which is cheaper than choosing among them.
+const MAX_PARTNERS: u32 = 256;
+
+/// The tenants on the other side of a tenant's shares.
+pub(crate) fn partners(store: &dyn Store, tenant: &Tenant) -> Result<TenantSet> {
+    let partners = store.partners(tenant, MAX_PARTNERS)?;
+    let named = partners.iter().map(|partner| partner.tenant().cloned()).collect::<Option<_>>();
+    Ok(named.filter(|_| partners.len() < MAX_PARTNERS as usize).map_or(TenantSet::All, TenantSet::Only))
+}
 
 /// The next changes for a node at `position`, if it lacks any.
 ///

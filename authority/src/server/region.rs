@@ -9,7 +9,7 @@ use hyper::body::Bytes;
 use tenantry_core::bundle::Update;
 use tenantry_core::record::Record;
 use tenantry_core::statement::{self, Claims};
-use tenantry_core::{Bundle, ErrorKind, Leaf, Region, Tenant, ca};
+use tenantry_core::{Bundle, ErrorKind, Leaf, Region, Tenant, TenantSet, ca};
 use tenantry_node::now;
 use tenantry_node::wire::{
     self, Enforcement, Enrol, Found, Issued, Lookup, MAX_WAIT, PolicyPosition, Poll, Position, Renew,
@@ -20,7 +20,7 @@ use super::http::{MAX_SKEW, Request, check_clock};
 use super::{Current, Service, lock};
 use crate::error::{Error, Result};
 use crate::nodes::{self, Applicant, Approval, Issue, NodeInfo};
-use crate::policy::update_for_node;
+use crate::policy::{partners, update_for_node};
 use crate::store::Store;
 use crate::tokens::{self, StoredToken};
 use crate::view::View;
@@ -79,7 +79,12 @@ impl Current {
             return Ok(signed.clone());
         }
         let policies = policies.map(|it| service.read(|store| update_for_node(store, it, only))).transpose()?.flatten();
-        let update = Update { cursor: mesh.cursor().max(since), policies, ..mesh.update(since, position.1.as_ref()) };
+        let partners = match only.filter(|_| mesh.regions().len() > 1 && head.cursor > 0) {
+            Some(tenant) => service.read(|store| partners(store, tenant))?,
+            None => TenantSet::NONE,
+        };
+        let regions = mesh.update_with_partners(since, position.1.as_ref(), &partners, policies.is_some());
+        let update = Update { cursor: mesh.cursor().max(since), policies, ..regions };
         self.warn_of_left_out(&update, position.1.as_ref());
         let is_news = !update.regions.is_empty() || update.policies.is_some();
         let signed = is_news.then(|| statement::sign_with_key(&update, key).map(Bytes::from));

@@ -64,6 +64,11 @@ pub(crate) trait PolicyStore {
     /// Replaces a policy, and adds `guests` to the tenants that it concerns. `*` stands for all.
     fn save_policy(&self, policy: &StoredPolicy, guests: &[&str]) -> Result<()>;
 
+    /// Up to `limit` tenants that share, or once shared, something with `tenant`, in either direction. `*` among them
+    /// means that it shares with every tenant. None is ever dropped, so that an agent that was told of their regions
+    /// goes on hearing of those regions' revocations.
+    fn partners(&self, tenant: &Tenant, limit: u32) -> Result<Vec<Subject>>;
+
     fn delete_policies_not_by(&self, author: Fingerprint) -> Result<()>;
 
     /// Notes what a broker enforces and the cursor of its policies. `None` is a broker of an earlier release.

@@ -322,3 +322,24 @@ fn a_restore_takes_no_policy_back_and_a_global_or_a_broker_returns_the_lost_ones
         );
     }
 }
+
+#[test]
+fn the_two_sides_of_a_share_verify_each_other_from_regions_that_speak_for_only_one() {
+    let (global, east, west) = (Service::global("g1"), Service::region("east"), Service::region("west"));
+    global.admit(&east, "acme,globex");
+    global.admit(&west, "globex");
+    wait_until(|| east.scope("west").is_some());
+    let (owner, stranger, guest) = (east.enrol("acme", "a1"), east.enrol("initech", "i1"), west.enrol("globex", "g1"));
+    assert_eq!(verdict(&owner, &leaf(&guest)), Err(ErrorKind::Untrusted));
+
+    east.apply(&[SHARING]);
+    [&owner, &stranger].iter().for_each(|node| node.refresh().unwrap());
+    owner.verify(b"m", &guest.sign(b"m", "T.acme.requests").unwrap(), "T.acme.requests", None).unwrap();
+    assert_eq!(verdict(&open(owner.dir()), &leaf(&guest)), Ok(()));
+    assert!(stranger.snapshot().bundle.get("west").is_none());
+
+    // The owner goes on hearing of that region's revocations, also through a renewal and after the share has ended.
+    east.apply(&["tenant = 'acme'"]);
+    west.revoke_node(&guest);
+    wait_until(|| owner.renew().is_ok() && verdict(&owner, &leaf(&guest)) == Err(ErrorKind::Revoked));
+}

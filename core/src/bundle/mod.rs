@@ -135,6 +135,13 @@ impl Bundle {
         self.cursor
     }
 
+    /// Whether it knows more of regions than `other`, which is of the same region key. At one cursor, a new share can
+    /// still add the regions of the tenant on its other side.
+    pub fn is_later_than(&self, other: &Self) -> bool {
+        let trusted = |bundle: &Self| bundle.regions.values().filter(|trust| trust.scope.is_some()).count();
+        self.cursor.cmp(&other.cursor).then_with(|| trusted(self).cmp(&trusted(other))).is_gt()
+    }
+
     /// The own region's newest record as it was signed, which a region restored from backup needs back.
     pub fn own_record(&self) -> Option<&str> {
         self.own_record.as_deref()

@@ -313,7 +313,7 @@ impl Bundle {
         let takes_policies =
             other.policies.supersede(&self.policies) || (is_missing(&other) && !self.policies.received);
         let policies = if takes_policies { &other.policies } else { &self.policies }.clone();
-        if other.cursor > self.cursor { other } else { self.clone() }.with_policies(policies)
+        if other.is_later_than(self) { other } else { self.clone() }.with_policies(policies)
     }
 
     /// `policies` after a stored update, which is trusted as the key beside it is.

@@ -221,8 +221,24 @@ impl Mesh {
 
     /// What a node at the cursor `since` lacks. With a `tenant`, only the regions that can matter to its agents.
     pub fn update(&self, since: u64, tenant: Option<&Tenant>) -> Update {
-        let matters = |tenants: &TenantSet| tenant.is_none_or(|tenant| tenants.contains(tenant.as_str()));
-        let changed = self.regions.iter().filter(|(_, member)| member.changed > since && matters(&member.ever));
+        self.update_with_partners(since, tenant, &TenantSet::NONE, false)
+    }
+
+    /// Like [`update`](Self::update), and with the regions that speak for the tenant's `partners`, whose signatures its
+    /// agents must be able to verify. If `partners_changed`, those regions are sent whatever the cursor.
+    pub fn update_with_partners(
+        &self,
+        since: u64,
+        tenant: Option<&Tenant>,
+        partners: &TenantSet,
+        partners_changed: bool,
+    ) -> Update {
+        let for_tenant = |tenants: &TenantSet| tenant.is_none_or(|tenant| tenants.contains(tenant.as_str()));
+        let matters = |tenants: &TenantSet| for_tenant(tenants) || tenants.intersect(partners) != TenantSet::NONE;
+        let may_lack = |member: &Member| {
+            member.changed > since || (partners_changed && member.scope.as_ref().is_some_and(|it| !for_tenant(it)))
+        };
+        let changed = self.regions.iter().filter(|(_, member)| may_lack(member) && matters(&member.ever));
         let too_large = self.first_size_over_budget();
         let regions = changed.map(|(region, member)| {
             member.update(

@@ -2,7 +2,7 @@
 
 use rusqlite::{Params, Row};
 use tenantry_core::policy::Subject;
-use tenantry_core::{Fingerprint, Uid};
+use tenantry_core::{Fingerprint, Tenant, Uid};
 use tenantry_node::wire::{self, Enforcement};
 
 use super::{Sqlite, failed, parsed};
@@ -21,7 +21,7 @@ pub(super) const SCHEMA: &str = "
     CREATE INDEX policies_by_author ON policies (author, changed);
     CREATE TABLE policy_audiences (
         author TEXT NOT NULL, tenant TEXT NOT NULL, audience TEXT NOT NULL, changed INTEGER NOT NULL,
-        PRIMARY KEY (author, tenant, audience)
+        PRIMARY KEY (tenant, author, audience)
     ) WITHOUT ROWID;
     CREATE INDEX policy_audiences_by_change ON policy_audiences (audience, changed);
     ALTER TABLE nodes ADD COLUMN agent_groups TEXT NOT NULL DEFAULT '';
@@ -109,9 +109,14 @@ impl PolicyStore for Sqlite {
         guests.iter().chain([&tenant]).try_for_each(|it| self.run(add, (&author, tenant, it, changed)).map(drop))
     }
 
+    fn partners(&self, tenant: &Tenant, limit: u32) -> Result<Vec<Subject>> {
+        let sql = "SELECT tenant FROM policy_audiences WHERE audience IN (?1, '*') AND tenant != audience
+                   UNION ALL SELECT audience FROM policy_audiences WHERE tenant = ?1 AND tenant != audience LIMIT ?2";
+        self.rows(sql, (tenant.as_str(), limit), |row| parsed(row, "tenant"))
+    }
+
     fn delete_policies_not_by(&self, author: Fingerprint) -> Result<()> {
-        self.run("DELETE FROM policies WHERE author != ?", [author.to_string()])?;
-        self.run("DELETE FROM policy_audiences WHERE author != ?", [author.to_string()]).map(drop)
+        self.run("DELETE FROM policies WHERE author != ?", [author.to_string()]).map(drop)
     }
 
     fn note_enforcement(&self, broker: &Uid, report: Option<(Enforcement, u64)>) -> Result<()> {
