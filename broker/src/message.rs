@@ -34,7 +34,9 @@ pub(crate) struct Envelope {
 pub(crate) struct Message {
     pub(crate) envelope: Arc<Envelope>,
     pub(crate) sequence: u64,
-    /// Milliseconds since the Unix epoch.
+    /// When this broker received it, in milliseconds since the Unix epoch.
+    pub(crate) received: u64,
+    /// When its sender says that it was sent, in the same unit.
     pub(crate) timestamp: u64,
     /// Milliseconds since the Unix epoch, or 0 for never.
     pub(crate) expires: u64,
@@ -50,6 +52,7 @@ pub(crate) struct Message {
 /// The parts of a message that its sender chooses. They mean the same as in [`Message`].
 #[derive(Clone)]
 pub(crate) struct Content {
+    pub(crate) received: u64,
     pub(crate) timestamp: u64,
     pub(crate) expires: u64,
     pub(crate) priority: u8,
@@ -61,8 +64,20 @@ pub(crate) struct Content {
 
 impl Message {
     pub(crate) fn new(envelope: Arc<Envelope>, sequence: u64, reply_to: Option<Address>, content: Content) -> Self {
-        let Content { timestamp, expires, priority, persistent, text, properties, body } = content;
-        Self { envelope, sequence, timestamp, expires, priority, persistent, text, reply_to, properties, body }
+        let Content { received, timestamp, expires, priority, persistent, text, properties, body } = content;
+        Self {
+            envelope,
+            sequence,
+            received,
+            timestamp,
+            expires,
+            priority,
+            persistent,
+            text,
+            reply_to,
+            properties,
+            body,
+        }
     }
 
     pub(crate) fn id(&self) -> MessageId {
@@ -73,6 +88,12 @@ impl Message {
     pub(crate) fn size(&self) -> usize {
         let reply_to = self.reply_to.as_ref().map_or(0, |address| address.name.len());
         OVERHEAD + self.envelope.destination.name.len() + reply_to + self.properties.packed().len() + self.body.len()
+    }
+
+    /// Whether it asks for a reply, and its sender is not of the tenant whose stamp it has.
+    pub(crate) fn is_guests_request(&self) -> bool {
+        let Envelope { sender: Some(sender), stamp: Some(stamp), .. } = &*self.envelope else { return false };
+        self.reply_to.is_some() && sender.split('|').next() != Some(stamp)
     }
 
     pub(crate) fn has_expired(&self, now: u64) -> bool {
@@ -174,6 +195,7 @@ impl Message {
         Self {
             envelope: Arc::new(Envelope { destination: destination.clone(), producer: 7, sender, stamp }),
             sequence,
+            received: 1000,
             timestamp: 1000,
             expires: 0,
             priority: DEFAULT_PRIORITY,

@@ -13,6 +13,7 @@ use hyper_util::rt::TokioIo;
 use prometheus::core::Collector;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 use tenantry_core::Result;
+use tenantry_core::policy::Quota;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
@@ -24,7 +25,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 type Figure = fn(&Usage) -> u64;
 
-const BY_TENANT: [(&str, &str, Figure); 9] = [
+const BY_TENANT: [(&str, &str, Figure); 10] = [
     ("connections", "Open connections.", |usage| usage.connections),
     ("subscriptions", "Subscriptions, offline durable ones included.", |usage| usage.subscriptions),
     ("destinations", "Queues and temporary destinations.", |usage| usage.destinations),
@@ -34,6 +35,18 @@ const BY_TENANT: [(&str, &str, Figure); 9] = [
     ("delivered_total", "Messages given to clients.", |usage| usage.delivered),
     ("dead_letters_total", "Messages moved to a dead-letter queue.", |usage| usage.dead_letters),
     ("errors_total", "Requests that were answered with an error.", |usage| usage.errors),
+    ("missed_total", "Messages of other tenants' topics that its durable subscriptions had no room for.", |it| {
+        it.missed
+    }),
+];
+
+/// Each limit is named after the figure that it limits. A tenant with no limit has no sample.
+const LIMITS: [(&str, Quota); 5] = [
+    ("connections_limit", Quota::Connections),
+    ("subscriptions_limit", Quota::Subscriptions),
+    ("destinations_limit", Quota::Destinations),
+    ("held_bytes_limit", Quota::Bytes),
+    ("rate_limit", Quota::Rate),
 ];
 
 pub(crate) async fn serve(shared: Arc<Shared>, listener: TcpListener) {
@@ -126,9 +139,16 @@ fn page(shared: &Shared) -> prometheus::Result<String> {
         page.add_one("leaf_expiry_timestamp_seconds", "When the broker's certificate ends.", not_after)?;
     }
     for (name, help, figure) in BY_TENANT {
-        let samples = usage.iter().map(|(tenant, usage)| ([&**tenant], figure(usage)));
+        let samples = usage.iter().map(|(tenant, usage, _)| ([&**tenant], figure(usage)));
         page.add((&format!("broker_{name}"), help), ["tenant"], samples)?;
     }
+    for (name, quota) in LIMITS {
+        let help = format!("The tenant's limit, from its policy or else {}.", quota.setting());
+        let samples = usage.iter().filter_map(|(tenant, _, limits)| Some(([&**tenant], limits.of(quota)?)));
+        page.add((&format!("broker_{name}"), &help), ["tenant"], samples)?;
+    }
+    let is_purging = shared.engine.lock().is_purging();
+    page.add_one("broker_purging", "Whether the files may still hold a purged tenant's messages.", is_purging)?;
     let channels = shared.uplink.iter().flat_map(|uplink| uplink.states());
     let samples = channels.map(|(tenant, direction, is_up)| ([tenant, direction], is_up.into()));
     page.add(("broker_uplink_up", "Whether the uplink is connected."), ["tenant", "direction"], samples)?;

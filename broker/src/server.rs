@@ -85,6 +85,7 @@ impl Broker {
         let guard = Guard::new(trust, audit, config.settings.clone());
         Uplink::collect(uplink.as_ref(), &guard, &mut engine)?;
         let shared = Arc::new(Shared { config, guard, engine: EngineLock::new(engine).into(), uplink });
+        shared.engine.lock().adopt(shared.guard.trust.policy());
 
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_name("broker").build();
         let runtime = runtime.map_err(|error| ErrorKind::Io.because(format!("cannot start threads: {error}")))?;
@@ -139,23 +140,22 @@ impl Broker {
 }
 
 async fn upkeep(shared: Arc<Shared>) {
-    let (mut second, mut bundle) = (0, shared.guard.trust.policy().bundle().clone());
-    let mut trouble = None;
+    let (mut second, mut trouble) = (0, None);
     loop {
         sleep(TICK).await;
         let previous = std::mem::replace(&mut second, now());
         {
             let mut engine = shared.engine.lock();
-            // Taken under the lock, so that it is no older than the one that admitted any client.
-            let policy = shared.guard.trust.policy();
-            let is_news = !Arc::ptr_eq(&std::mem::replace(&mut bundle, policy.bundle().clone()), &bundle);
-            engine.review(policy, is_news || second != previous);
+            // The policy is taken under the lock, so that it is no older than the one that admitted any client.
+            engine.adopt(shared.guard.trust.policy());
+            engine.review_clients(second != previous);
             engine.tick();
             if second != previous {
                 engine.sweep();
             }
         }
         if second != previous {
+            shared.guard.expire_grants();
             shared.guard.audit.flush();
             let latest = shared.guard.trust.reload().err();
             if let Some(why) = latest.as_ref().filter(|_| latest != trouble) {

@@ -23,6 +23,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let message = Message {
         envelope: Arc::new(envelope),
         sequence: 1,
+        received: 1,
         timestamp: u64::MAX,
         expires: 0,
         priority: 4,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
-use tenantry_core::policy::{Limits, Quota, Role};
+use tenantry_core::policy::{Limits, Quota, Role, TenantPolicy};
 use tenantry_core::{ErrorKind, Result};
 
 use super::{AccountId, ClientId, Engine, Throttle};
@@ -37,6 +37,8 @@ pub(crate) struct Usage {
     pub(crate) delivered: u64,
     pub(crate) dead_letters: u64,
     pub(crate) errors: u64,
+    /// Messages that its durable subscriptions to other tenants' topics missed, because it was at its limit.
+    pub(crate) missed: u64,
 }
 
 /// What one tenant, or one bridge, is charged for.
@@ -73,6 +75,13 @@ pub(super) struct Account {
 }
 
 impl Account {
+    /// A lowered limit only refuses more. It drops nothing that the account already has.
+    fn take_limits(&mut self, policy: &TenantPolicy) {
+        self.limits = if self.is_bridge { Limits::default() } else { policy.limits(&self.name) };
+        self.throttle.set_rate(self.limits.rate);
+        self.throttle.set_byte_limit(self.limits.bytes);
+    }
+
     pub(super) fn resident(&self) -> usize {
         self.cached + self.loading
     }
@@ -113,14 +122,14 @@ impl Account {
 pub(super) struct Accounts {
     all: Vec<Account>,
     ids: HashMap<Box<str>, AccountId>,
-    limits: Limits,
+    policy: TenantPolicy,
     /// How many accounts have a connection.
     pub(super) connected: usize,
 }
 
 impl Accounts {
-    pub(super) fn new(limits: Limits) -> Self {
-        Self { all: Vec::new(), ids: HashMap::new(), limits, connected: 0 }
+    pub(super) fn new(policy: TenantPolicy) -> Self {
+        Self { all: Vec::new(), ids: HashMap::new(), policy, connected: 0 }
     }
 
     /// The account of a tenant or a bridge. The empty name stands for destinations and clients of no tenant.
@@ -130,13 +139,16 @@ impl Accounts {
         }
         // Bridges and the uplink have names that start with `_`, which no tenant's name does.
         let is_bridge = name.starts_with('_');
-        let limits = if is_bridge { Limits::default() } else { self.limits };
-        let account = Account { name: name.into(), is_bridge, limits, ..Account::default() };
-        account.throttle.set_rate(limits.rate);
-        account.throttle.set_byte_limit(limits.bytes);
+        let mut account = Account { name: name.into(), is_bridge, ..Account::default() };
+        account.take_limits(&self.policy);
         self.ids.insert(name.into(), self.all.len());
         self.all.push(account);
         self.all.len() - 1
+    }
+
+    pub(super) fn set_policy(&mut self, policy: TenantPolicy) {
+        self.all.iter_mut().for_each(|account| account.take_limits(&policy));
+        self.policy = policy;
     }
 
     pub(super) fn len(&self) -> usize {
@@ -164,7 +176,7 @@ impl Engine {
         self.accounts.named(self.policy.owner(&address.name).unwrap_or(otherwise))
     }
 
-    pub(crate) fn usage(&self) -> Vec<(Box<str>, Usage)> {
-        self.accounts.all.iter().map(|account| (account.name.clone(), account.usage.clone())).collect()
+    pub(crate) fn usage(&self) -> Vec<(Box<str>, Usage, Limits)> {
+        self.accounts.all.iter().map(|account| (account.name.clone(), account.usage.clone(), account.limits)).collect()
     }
 }

@@ -71,12 +71,13 @@ impl Engine {
         let Some(subscription) = client.subscriptions.get_mut(&browser.id) else { return };
         let Some(browse) = &mut subscription.browse else { return };
         browse.cursor = key(lane_of(browse.cursor) + 1, 0);
-        let mut steps = 0;
+        let (queue, mut steps) = (browse.queues.last().and_then(|(id, _)| self.queues.get(id)), 0);
         for (key, stored) in page {
             browse.cursor = key + 1;
             let Stored::Whole(message) = stored else { continue };
             if subscription.selector.as_ref().is_none_or(|selector| selector.matches(&message, 0, &mut steps))
                 && !message.has_expired(self.now)
+                && queue.is_some_and(|queue| !queue.is_purged(&message))
             {
                 let account = &mut self.accounts[client.account];
                 client.outbox.push_untracked((browser.id, message), account, &mut self.agenda.wakes);

@@ -15,6 +15,7 @@ use super::queue::Purpose;
 use super::subscribe::Subscription;
 use super::{AccountId, ClientId, Engine, SubscriptionId, Throttle};
 use crate::address::Address;
+use crate::guard::Caller;
 use crate::message::MessageId;
 
 /// A tenant may have at most this many connections for each one that the broker can still take. One tenant thus stops
@@ -27,6 +28,8 @@ pub(super) struct Client {
     pub(super) account: AccountId,
     /// It is `None` for a client that was admitted only because policy is not enforced.
     pub(super) principal: Option<Arc<Principal>>,
+    /// What the list of connections shows of it.
+    pub(super) caller: Option<Caller>,
     /// The client id, under which its durable subscriptions are kept.
     pub(super) name: Option<Box<str>>,
     pub(super) subscriptions: FxHashMap<SubscriptionId, Subscription>,
@@ -140,6 +143,7 @@ impl Engine {
         let client = Client {
             account,
             principal,
+            caller: None,
             name: name.map(Into::into),
             subscriptions: FxHashMap::default(),
             last_subscription: 0,

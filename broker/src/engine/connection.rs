@@ -6,21 +6,25 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tenantry_core::policy::{Creator, Quota};
+use tenantry_core::policy::{Creator, InspectionRequest, Principal, Quota};
 use tenantry_core::{Error, ErrorKind, Result};
 use tokio::sync::Notify;
 
+use super::inspect::{Job, Progress};
 use super::lock::Locked;
 use super::transaction::{Failure, Transaction, Transactions};
-use super::{ClientId, Disposition, Event, Settle, Status, Subscribe, SubscriptionId, Throttle};
+use super::{Answer, ClientId, Disposition, Event, Settle, Status, Subscribe, SubscriptionId, Throttle};
 use crate::address::{Address, Kind};
 use crate::config::Config;
 use crate::guard::{Caller, Guard, Import, Outgoing, Readable, ReplyTo, Writable};
-use crate::message::{Content, MessageId};
+use crate::message::{Content, Message, MessageId};
 use crate::server::Shared;
 
 /// A front end's own name for a request. It comes back with the reply.
 pub(crate) type Receipt = Option<Box<str>>;
+
+/// The receipt that marks the place of an [`Answer`] among the replies. No front end's receipt holds a NUL.
+const ANSWER: &str = "\0";
 
 /// The requests that come in large numbers, and so share one hold of the lock.
 enum Request {
@@ -32,6 +36,7 @@ enum Request {
     Settle(Settle, Option<Failure>),
     HandBack(Settle, Box<str>),
     Unsubscribe(SubscriptionId),
+    Inspect(Box<Job>),
     /// Nothing is left to do but to answer.
     Done(Result<()>),
     Close(Option<Error>),
@@ -48,6 +53,10 @@ pub(crate) struct Connection<'a> {
     transactions: Transactions,
     /// Subscriptions that have ended, and still hold messages that an open transaction has acknowledged.
     ended_subscriptions: Vec<SubscriptionId>,
+    /// The revision of the policy at the latest turn.
+    revision: u64,
+    /// The answer to a look inside the broker, until it has been taken. It is empty while it is being made.
+    answer: Option<Answer>,
 }
 
 /// Joining and leaving, and taking turns.
@@ -55,7 +64,14 @@ impl<'a> Connection<'a> {
     /// Adds an admitted client, whose use counts against `account`. Its `client_id` must be unique within that.
     pub(crate) fn open(broker: &'a Shared, caller: Caller, account: &str, client_id: Option<&str>) -> Result<Self> {
         let wake = Arc::new(Notify::new());
-        let joined = broker.engine.lock().connect(account, caller.principal.clone(), client_id, wake.clone());
+        let mut engine = broker.engine.lock();
+        // A tenant that has taken over a name must not get in before the purge of the earlier one.
+        engine.adopt(broker.guard.trust.policy());
+        let joined = engine.connect(account, caller.principal.clone(), client_id, wake.clone());
+        if let Some(client) = joined.as_ref().ok().and_then(|(id, _)| engine.clients.get_mut(id)) {
+            client.caller = Some(caller.clone());
+        }
+        drop(engine);
         let (id, throttle) = joined.map_err(|why| broker.guard.refuse(&caller, why))?;
         broker.guard.connected(&caller);
         let transactions = Transactions::new(throttle.clone(), Quota::Bytes.binds(caller.role()));
@@ -69,6 +85,8 @@ impl<'a> Connection<'a> {
             ids: MessageId { producer: id, sequence: 0 },
             pending: VecDeque::new(),
             ended_subscriptions: Vec::new(),
+            revision: 0,
+            answer: None,
         })
     }
 
@@ -107,31 +125,33 @@ impl<'a> Connection<'a> {
         !self.pending.is_empty()
     }
 
-    /// Locks the engine. What is done with it goes ahead of any pending request, and a turn must follow.
+    /// Locks the engine, under the current policy. What is done with it goes ahead of any pending request, and a turn must follow.
     fn engine(&self) -> Locked<'a> {
         let mut engine = self.broker.engine.lock_for(&self.throttle);
+        engine.adopt(self.broker.guard.trust.policy());
         engine.begin_turn(self.id);
         engine
     }
 
     /// Applies as many requests as is fair to other clients, and takes the next events if there is room for them.
-    pub(crate) fn turn(&mut self, events: Option<&mut Vec<Event>>) -> Status {
-        let (mut engine, id) = (self.engine(), self.id);
+    pub(crate) fn turn(&mut self, mut events: Option<&mut Vec<Event>>) -> Status {
+        let (mut engine, id, mut is_waiting) = (self.engine(), self.id, false);
+        self.revision = engine.revision.unwrap_or_default();
         while let Some((request, receipt)) = self.pending.pop_front() {
             let is_send = matches!(request, Request::Send(_));
             let may_go = match request {
                 Request::Send(_) | Request::SendAll(_) | Request::Commit(_) => engine.may_publish(id),
                 Request::Settle(..) | Request::HandBack(..) | Request::Unsubscribe(_) => engine.has_time(),
-                Request::Done(_) | Request::Close(_) => true,
+                Request::Inspect(_) | Request::Done(_) | Request::Close(_) => true,
             };
             if !may_go {
                 self.pending.push_front((request, receipt));
                 break;
             }
             let outcome = match request {
-                Request::Send(message) => engine.publish(id, &[message], &[]),
-                Request::SendAll(messages) => engine.publish(id, &messages, &[]),
-                Request::Commit(it) => it.check().and_then(|()| engine.publish(id, &it.messages, &it.settles)),
+                Request::Send(message) => self.publish(&mut engine, &[message], &[]),
+                Request::SendAll(messages) => self.publish(&mut engine, &messages, &[]),
+                Request::Commit(it) => it.check().and_then(|()| self.publish(&mut engine, &it.messages, &it.settles)),
                 Request::Settle(settle, failure) => engine.settle(id, &settle, None).inspect_err(|why| {
                     failure.inspect(|failure| _ = failure.set(why.clone()));
                 }),
@@ -139,6 +159,21 @@ impl<'a> Connection<'a> {
                 Request::Unsubscribe(subscription) => {
                     engine.unsubscribe(id, subscription);
                     Ok(())
+                }
+                Request::Inspect(mut job) => {
+                    match job.run(&mut engine, &self.broker.guard, &self.caller, &mut self.ids) {
+                        Ok(Progress::Done(answer)) => {
+                            self.answer = Some(answer);
+                            self.pending.push_front((Request::Done(Ok(())), Some(ANSWER.into())));
+                            Ok(())
+                        }
+                        Ok(progress) => {
+                            is_waiting = matches!(progress, Progress::Waiting);
+                            self.pending.push_front((Request::Inspect(job), receipt));
+                            break;
+                        }
+                        Err(why) => Err(why),
+                    }
                 }
                 Request::Done(outcome) => outcome,
                 Request::Close(why) => {
@@ -155,7 +190,35 @@ impl<'a> Connection<'a> {
                 outcome => engine.reply(id, receipt, outcome),
             }
         }
-        engine.drain(id, events)
+        let status = engine.drain(id, events.as_deref_mut());
+        drop(engine);
+        events.into_iter().flatten().for_each(|event| self.finish(event));
+        Status { paused: status.paused || is_waiting, ..status }
+    }
+
+    /// Publishes messages. Those that were checked under another policy, as in a long transaction, are checked again.
+    fn publish(&self, engine: &mut Locked<'_>, messages: &[Outgoing], settles: &[Settle]) -> Result<()> {
+        let mut stale = messages.iter().filter(|message| message.revision() != self.revision);
+        stale.try_for_each(|message| self.broker.guard.check_again(&self.caller, message))?;
+        engine.publish(self.id, messages, settles)
+    }
+
+    /// Does what an event needs before the front end gets it.
+    fn finish(&mut self, event: &mut Event) {
+        match event {
+            // A request may have waited for longer than its grant lasts, or through a restart.
+            Event::Message { message, .. } if message.is_guests_request() => {
+                self.grant_reply(&Principal::local(), message)
+            }
+            Event::Reply(reply) if reply.receipt.as_deref() == Some(ANSWER) => {
+                let answer = self.answer.take().unwrap_or_default();
+                reply.receipt = None;
+                if reply.error.is_none() {
+                    *event = Event::Answer(answer);
+                }
+            }
+            _ => {}
+        }
     }
 
     /// Closes the connection once the requests so far have been applied.
@@ -200,6 +263,24 @@ impl Connection<'_> {
         self.ask(address, |guard, address, creator| guard.check_write(&self.caller, self.id, address, creator))
     }
 
+    /// Whether a destination that was checked earlier may be sent to with no new check.
+    pub(crate) fn is_current(&self, checked: &Writable) -> bool {
+        checked.holds_under(self.revision)
+    }
+
+    fn grant_reply(&self, from: &Principal, request: &Message) {
+        let Some(reply_to) = request.reply_to.clone() else { return };
+        self.ask(reply_to, |guard, _, creator| guard.grant_reply(from, request, creator));
+    }
+
+    /// Lets the owner of a shared destination answer this message, if it is a guest's request.
+    fn with_grant(&self, message: Outgoing) -> Outgoing {
+        if let Some(who) = self.caller.principal.as_deref().filter(|_| message.is_guests_request()) {
+            self.grant_reply(who, &message);
+        }
+        message
+    }
+
     pub(crate) fn check_reply_to(&self, address: Address) -> Result<ReplyTo> {
         self.ask(address, |guard, address, creator| guard.check_reply_to(&self.caller, address, creator))
     }
@@ -211,12 +292,14 @@ impl Connection<'_> {
 
     /// Checks a message that a bridge brings. One that may not go to its destination goes to quarantine.
     pub(crate) fn check_import(&mut self, import: Import<'_>, content: Content) -> Outgoing {
-        self.broker.guard.check_import(&self.caller, self.ids.advance(), import, content)
+        let id = self.ids.advance();
+        self.with_grant(self.broker.guard.check_import(&self.caller, id, import, content))
     }
 
     /// Gives a message its id and its stamps.
     pub(crate) fn message(&mut self, to: Writable, reply_to: Option<&ReplyTo>, content: Content) -> Outgoing {
-        to.message(self.ids.advance().sequence, reply_to, content)
+        let sequence = self.ids.advance().sequence;
+        self.with_grant(to.message(sequence, reply_to, content))
     }
 }
 
@@ -321,6 +404,20 @@ impl Connection<'_> {
     pub(crate) fn delete_queue(&mut self, address: Address) -> Result<()> {
         let queue = self.broker.guard.check_delete(&self.caller, address)?;
         self.engine().delete_queue(self.id, &queue)
+    }
+
+    /// Looks inside the broker. On success it takes `receipt`, whose reply is followed by an [`Event::Answer`].
+    pub(crate) fn inspect(&mut self, request: InspectionRequest<'_>, receipt: &mut Receipt) -> Result<()> {
+        if self.answer.is_some() {
+            return Err(ErrorKind::Unavailable.because("an earlier request has not been answered yet; wait for it"));
+        }
+        let started = Instant::now();
+        let job = Job::new(request, &self.broker.guard, &self.caller, &self.broker.engine)?;
+        // A list costs as much as the whole broker holds, so a tenant cannot ask for one all the time.
+        self.throttle.back_off(Instant::now(), started.elapsed());
+        self.answer = Some(Answer::new());
+        self.pending.push_back((Request::Inspect(job.into()), receipt.take()));
+        Ok(())
     }
 
     /// Makes a temporary destination, which lasts as long as this connection. The broker chooses its name.

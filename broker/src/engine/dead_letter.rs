@@ -37,6 +37,10 @@ impl Engine {
         if !is_handed_back && (!message.persistent || matches!(queue.purpose, Purpose::Private(_))) {
             return false;
         }
+        // A guest could otherwise fill the owner's quota with dead letters, one for each of its subscriptions.
+        if queue.is_guests || queue.is_purged(message) {
+            return false;
+        }
         let name = match source.kind.is_temporary() {
             true => self.policy.temporary_dead_letter_queue(&self.accounts[account].name),
             false if is_handed_back => self.policy.hand_back_queue(&source.name),

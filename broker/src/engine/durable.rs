@@ -1,7 +1,10 @@
 //! Durable subscriptions, whose queues collect a topic's messages while their clients are away.
 
+use std::sync::Arc;
+
+use tenantry_core::policy::{Holder, Principal};
 use tenantry_core::text::Quoted;
-use tenantry_core::{ErrorKind, Result};
+use tenantry_core::{ErrorKind, Result, Tenant};
 
 use super::queue::{DurableName, Purpose, TopicFilter};
 use super::{ClientId, Engine, QueueId, Subscribe};
@@ -9,13 +12,23 @@ use crate::address::{Address, Kind};
 use crate::guard::Readable;
 
 impl Engine {
-    /// Adds a durable subscription. Its messages count against the owner of its topics, or against the subscriber if
-    /// those span tenants.
-    pub(super) fn add_durable(&mut self, name: DurableName, filter: TopicFilter) -> QueueId {
-        let mut owners: Vec<_> = filter.topics.iter().map(|topic| self.owner_account(topic, &name.account)).collect();
-        owners.dedup();
-        let account = if let [owner] = owners[..] { owner } else { self.accounts.named(&name.account) };
+    /// Adds a durable subscription. Policy says whom its messages count against. If that differs between its topics,
+    /// they count against the subscriber.
+    pub(super) fn add_durable(&mut self, name: DurableName, mut filter: TopicFilter) -> QueueId {
+        // The last release stored no holder, and the uplink has none.
+        let by_account =
+            || Tenant::ordinary(&name.account).map_or(Holder::from(&Principal::local()), Holder::of_tenant);
+        let holder = filter.holder.get_or_insert_with(|| by_account().into());
+        let payer =
+            |topic: &Address| self.policy.durable_account(holder, &topic.name).unwrap_or(&name.account).to_owned();
+        let mut payers: Vec<_> = filter.topics.iter().map(payer).collect();
+        let is_foreign =
+            |(topic, payer): (&Address, &String)| self.policy.owner(&topic.name).is_some_and(|it| it != payer);
+        let is_guests = filter.topics.iter().zip(&payers).any(is_foreign);
+        payers.dedup();
+        let account = self.accounts.named(if let [payer] = &payers[..] { payer } else { &name.account });
         let id = self.add_queue(Purpose::Durable(name), account);
+        self.queues.get_mut(&id).into_iter().for_each(|queue| queue.is_guests = is_guests);
         self.set_filter(id, filter);
         id
     }
@@ -30,12 +43,16 @@ impl Engine {
     }
 
     /// The queue of a durable subscription that nobody is reading.
-    fn idle_durable(&self, name: &DurableName) -> Result<Option<QueueId>> {
+    ///
+    /// Client ids are shared by a whole tenant, so the client must have the right to read its topics.
+    fn idle_durable(&self, client: ClientId, name: &DurableName) -> Result<Option<QueueId>> {
         // Stores from before names were trimmed may hold one with the space that its client wrote after a colon.
         let padded =
             || DurableName { client: format!(" {}", name.client), name: format!(" {}", name.name), ..name.clone() };
         let id = self.queues.durables.get(name).or_else(|| self.queues.durables.get(&padded())).copied();
-        if id.and_then(|id| self.queues.get(&id)).is_some_and(|queue| !queue.consumers.is_empty()) {
+        let queue = id.and_then(|id| self.queues.get(&id));
+        self.check_still_readable(client, queue.iter().flat_map(|queue| &queue.filter.topics))?;
+        if queue.is_some_and(|queue| !queue.consumers.is_empty()) {
             let message = format!("the durable subscription {} is in use; unsubscribe it first", Quoted(&name.name));
             return Err(ErrorKind::Denied.because(message));
         }
@@ -49,11 +66,17 @@ impl Engine {
         }
         let name = self.durable_name(client, name)?;
         let except = request.no_local.then_some(client);
-        let filter = TopicFilter { topics: request.plain_addresses(), selector: request.selector.clone(), except };
-        let existing = self.idle_durable(&name)?;
+        let holder = self.open_client(client)?.principal.as_deref().map(|who| Arc::new(Holder::from(who)));
+        let filter =
+            TopicFilter { topics: request.plain_addresses(), selector: request.selector.clone(), except, holder };
+        let existing = self.idle_durable(client, &name)?;
         let text = |filter: &TopicFilter| filter.selector.as_ref().map(|selector| selector.text().to_owned());
         let is_same = |old: &TopicFilter| old.topics == filter.topics && text(old) == text(&filter);
         if let Some(id) = existing.filter(|id| self.queues.get(id).is_some_and(|queue| is_same(&queue.filter))) {
+            self.queues
+                .get_mut(&id)
+                .into_iter()
+                .for_each(|queue| queue.is_defined &= queue.filter.holder == filter.holder);
             self.set_filter(id, filter);
             self.define_for(client, id);
             return Ok(id);
@@ -72,7 +95,7 @@ impl Engine {
         let unknown =
             || ErrorKind::InvalidArgument.because(format!("no durable subscription is named {}", Quoted(name)));
         let name = self.durable_name(client, name)?;
-        self.remove_queue(self.idle_durable(&name)?.ok_or_else(unknown)?);
+        self.remove_queue(self.idle_durable(client, &name)?.ok_or_else(unknown)?);
         self.await_commit(client);
         Ok(())
     }

@@ -279,8 +279,8 @@ impl Engine {
             lane.spilled_from = key + 1;
             match stored {
                 Stored::Whole(message) => {
-                    any_expired |= message.has_expired(self.now);
                     let redeliveries = (key < lane.redelivered_below).into();
+                    any_expired |= message.has_expired(self.now) || queue.is_purged(&message);
                     queue.insert(key, Entry { message, stored: true, redeliveries }, account);
                 }
                 Stored::Damaged { size } => lost.push(size),

@@ -11,12 +11,15 @@ mod connection;
 mod dead_letter;
 mod dispatch;
 mod durable;
+mod inspect;
 mod journal;
 mod lock;
 mod outbox;
 mod publish;
+mod purge;
 mod queue;
 mod queues;
+mod review;
 mod settle;
 mod subscribe;
 #[cfg(test)]
@@ -34,6 +37,7 @@ use tokio::sync::Notify;
 
 pub(crate) use account::Usage;
 pub(crate) use connection::{Connection, Receipt};
+pub(crate) use inspect::Answer;
 pub(crate) use journal::{Batch, Load, Op, Owner, Page, StoreState, Stored};
 pub(crate) use lock::EngineLock;
 pub(crate) use outbox::{Event, Reply, Status};
@@ -70,12 +74,15 @@ enum Target {
 
 pub(crate) struct Engine {
     policy: TenantPolicy,
+    /// The revision of the policy that everything open has been decided under, once one has been adopted.
+    revision: Option<u64>,
     /// Milliseconds since the Unix epoch.
     now: u64,
     accounts: account::Accounts,
     clients: client::Clients,
     queues: queues::Queues,
     router: publish::Router,
+    purges: purge::Purges,
     agenda: Agenda,
     journal: journal::Journal,
     /// The routing work that the current client's turn has done, in the steps that selectors count.
@@ -106,12 +113,14 @@ struct Agenda {
 impl Engine {
     pub(crate) fn new(policy: TenantPolicy) -> Self {
         Self {
-            accounts: account::Accounts::new(policy.settings().limits()),
+            accounts: account::Accounts::new(policy.clone()),
             policy,
+            revision: None,
             now: 0,
             clients: client::Clients::default(),
             queues: queues::Queues::default(),
             router: publish::Router::default(),
+            purges: purge::Purges::default(),
             agenda: Agenda::default(),
             journal: journal::Journal::default(),
             steps: 0,

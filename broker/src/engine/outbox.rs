@@ -7,7 +7,7 @@ use tenantry_core::{Error, Result};
 use tokio::sync::Notify;
 
 use super::account::{Account, MAX_UNSENT};
-use super::{ClientId, Engine, Receipt, Subscriber, SubscriptionId};
+use super::{Answer, ClientId, Engine, Receipt, Subscriber, SubscriptionId};
 use crate::message::Message;
 
 /// With this many bytes of topic messages waiting for a connection, its own tenant's publishers to it are paused.
@@ -44,6 +44,7 @@ pub(super) enum Item {
     /// The point at which a browser is shown its next page.
     NextPage(SubscriptionId),
     EndOfBrowse(SubscriptionId),
+    Ended(SubscriptionId, Box<Error>),
 }
 
 /// The outcome of a request that asked for a receipt, or that failed.
@@ -62,9 +63,17 @@ impl Reply {
 /// What a front end must tell its client.
 #[derive(Debug)]
 pub(crate) enum Event {
-    Message { subscription: SubscriptionId, message: Arc<Message>, redelivered: bool },
+    Message {
+        subscription: SubscriptionId,
+        message: Arc<Message>,
+        redelivered: bool,
+    },
     Reply(Box<Reply>),
     EndOfBrowse(SubscriptionId),
+    /// The broker has ended a subscription, for this reason.
+    Ended(SubscriptionId, Box<Error>),
+    /// The answer to a look inside the broker.
+    Answer(Answer),
 }
 
 /// How a connection stands after its turn.
@@ -235,6 +244,7 @@ impl Engine {
                     events.push(Event::Reply(reply));
                 }
                 Item::EndOfBrowse(subscription) => events.push(Event::EndOfBrowse(subscription)),
+                Item::Ended(subscription, why) => events.push(Event::Ended(subscription, why)),
                 item => other = Some(item),
             }
         }

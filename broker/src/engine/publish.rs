@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tenantry_core::policy::{Action, CopyKind, QUARANTINE, Quarantined, Quota, Role};
+use tenantry_core::policy::{Action, CopyKind, Holder, QUARANTINE, Quarantined, Quota, Role};
 use tenantry_core::{Error, ErrorKind, Result};
 
 use super::client::Client;
@@ -69,9 +69,21 @@ fn too_much_work() -> Error {
 impl Engine {
     /// Sends the messages and settles the deliveries: all, in one commit, or none.
     pub(super) fn publish(&mut self, id: ClientId, messages: &[Outgoing], settles: &[Settle]) -> Result<()> {
+        let role = self.open_client(id)?.role();
+        self.publish_as(role, id, messages, settles)
+    }
+
+    /// Publishes within the limits that bind `role`.
+    pub(super) fn publish_as(
+        &mut self,
+        role: Role,
+        id: ClientId,
+        messages: &[Outgoing],
+        settles: &[Settle],
+    ) -> Result<()> {
         let client = self.open_client(id)?;
         client.publishing |= !messages.is_empty();
-        let (account, role) = (client.account, client.role());
+        let account = client.account;
         let (mut plan, mut steps) = (std::mem::take(&mut self.router.plan), 0);
         let outcome = messages.iter().try_for_each(|message| self.plan_for(message, role, &mut plan, &mut steps));
         let outcome = outcome.and_then(|()| self.check_plan(id, &plan, role));
@@ -139,24 +151,23 @@ impl Engine {
             return Ok(route);
         }
         for (pattern, target) in self.router.topics.matching(address, steps) {
-            let (reader, selector, except) = match *target {
+            let (reader, holder, selector, except) = match *target {
                 Target::Direct(Subscriber { client, id }) => {
                     let Some(found) = self.clients.get(&client).and_then(|it| it.subscriptions.get(&id)) else {
                         continue;
                     };
-                    (Some(client), &found.selector, found.no_local.then_some(client))
+                    (Some(client), None, &found.selector, found.no_local.then_some(client))
                 }
                 Target::Queue(id) => {
                     let Some(Queue { purpose, filter, .. }) = self.queues.get(&id) else { continue };
                     let reader = if let Purpose::Private(it) = purpose { Some(it.client) } else { None };
-                    (reader, &filter.selector, filter.except)
+                    (reader, filter.holder.as_deref(), &filter.selector, filter.except)
                 }
             };
             let allowed = match reader {
                 _ if !pattern.is_wildcard() => true,
                 Some(reader) => self.reaches(reader, pattern, address),
-                // A durable subscription's pattern was allowed as a whole, for its owner's names alone.
-                None => self.policy.owner(&pattern.name).is_none_or(|it| self.policy.owner(&address.name) == Some(it)),
+                None => self.durable_reaches(holder, pattern, address),
             };
             if allowed && except != Some(envelope.producer) {
                 route.hops.push((*target, selector.clone()));
@@ -194,6 +205,14 @@ impl Engine {
             && (!self.enforces() || who.is_some_and(may_read))
     }
 
+    /// Whether a durable subscription's pattern takes a topic that it matches. A pattern within one tenant takes only
+    /// that tenant's names, and of those only the ones that its holder may read.
+    fn durable_reaches(&self, holder: Option<&Holder>, pattern: &Address, topic: &Address) -> bool {
+        let may_read = |holder| self.policy.decide_durable(holder, topic.for_policy()).is_allowed();
+        self.policy.owner(&pattern.name).is_none_or(|owner| self.policy.owner(&topic.name) == Some(owner))
+            && (!self.enforces() || holder.is_none_or(may_read))
+    }
+
     /// Checks the disk, and the limit of each queue's owner, for a sender in `role`.
     fn check_plan(&self, sender: ClientId, plan: &Plan, role: Role) -> Result<()> {
         let (mut wanted, mut total, mut quarantined) = (Vec::<(AccountId, u64)>::new(), 0, 0);
@@ -205,7 +224,8 @@ impl Engine {
                 let message = format!("the copies of this would pass {MAX_COPIED} bytes, the limit; send less at once");
                 return Err(ErrorKind::TooLarge.because(message));
             }
-            if matches!(queue.purpose, Purpose::Private(_)) {
+            // These never make a send fail. Their subscribers bear the consequences of being at a limit.
+            if matches!(queue.purpose, Purpose::Private(_)) || queue.is_guests {
                 continue;
             }
             let account = &self.accounts[queue.account];
@@ -262,6 +282,13 @@ impl Engine {
             if over || no_space || queue.backlog.bytes > MAX_PRIVATE {
                 return self.close_slow(subscriber.client);
             }
+        }
+        let account = &mut self.accounts[queue.account];
+        if queue.is_guests
+            && account.check(Quota::Bytes, Role::Tenant, account.usage.bytes + message.size() as u64).is_err()
+        {
+            account.usage.missed += 1;
+            return;
         }
         if self.enqueue(id, message, payer, None) {
             self.await_commit(sender);

@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use tenantry_core::Tenant;
+use tenantry_core::policy::Holder;
 
 use super::account::{Account, MAX_CACHED, MAX_RESIDENT};
 use super::journal::Load;
@@ -31,6 +33,10 @@ pub(super) fn lane_of(key: u64) -> usize {
     (key >> LANE_SHIFT) as usize
 }
 
+pub(super) fn position_of(key: u64) -> u64 {
+    key % (1 << LANE_SHIFT)
+}
+
 /// A durable subscription's name, which is unique within an account.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct DurableName {
@@ -43,10 +49,25 @@ pub(crate) struct DurableName {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Definition {
-    Queue { name: String },
-    Durable { name: DurableName, topics: Vec<String>, selector: Option<String> },
+    Queue {
+        name: String,
+        #[serde(default)]
+        created: u64,
+    },
+    Durable {
+        name: DurableName,
+        topics: Vec<String>,
+        selector: Option<String>,
+        #[serde(default)]
+        holder: Option<Holder>,
+        #[serde(default)]
+        created: u64,
+    },
+    /// No queue, but the number of the latest purge of a tenant that this broker has carried out.
+    Purged { tenant: Tenant, number: u64 },
 }
 
+#[derive(Clone)]
 pub(super) enum Purpose {
     Named(Address),
     Durable(DurableName),
@@ -55,12 +76,14 @@ pub(super) enum Purpose {
 }
 
 /// The topic messages that a subscription's queue takes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct TopicFilter {
     pub(super) topics: Vec<Address>,
     pub(super) selector: Option<Arc<Selector>>,
     /// The connection whose own messages are left out.
     pub(super) except: Option<ClientId>,
+    /// Who made the subscription, if it is durable. Its rights are decided by this while its client is away.
+    pub(super) holder: Option<Arc<Holder>>,
 }
 
 #[derive(Clone, Debug)]
@@ -97,7 +120,7 @@ pub(crate) struct Backlog {
 impl Backlog {
     /// Counts a message that was found in the store. They come in the order of their keys.
     pub(crate) fn found(&mut self, key: u64, size: usize, expires: bool) {
-        self.next_position = self.next_position.max(key % (1 << LANE_SHIFT) + 1);
+        self.next_position = self.next_position.max(position_of(key) + 1);
         self.messages += 1;
         self.bytes += size as u64;
         self.spill(key, size, expires);
@@ -132,6 +155,12 @@ pub(super) struct Queue {
     pub(super) purpose: Purpose,
     pub(super) account: AccountId,
     pub(super) filter: TopicFilter,
+    /// Whether it is a guest's durable subscription, which must never cost the topic's owner anything.
+    pub(super) is_guests: bool,
+    /// When it was made, in milliseconds since the Unix epoch, or 0 if the store does not say.
+    pub(super) created: u64,
+    /// Its messages that the broker received before this time belong to a tenant that has been purged.
+    pub(super) purged_before: u64,
     pub(super) backlog: Backlog,
     pub(super) ready: BTreeMap<u64, Entry>,
     pub(super) consumers: BTreeMap<ConsumerId, Consumer>,
@@ -160,11 +189,14 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(purpose: Purpose, account: AccountId) -> Self {
+    pub(super) fn new(purpose: Purpose, account: AccountId, created: u64) -> Self {
         Self {
             purpose,
             account,
             filter: TopicFilter::default(),
+            is_guests: false,
+            created,
+            purged_before: 0,
             backlog: Backlog::default(),
             ready: BTreeMap::new(),
             consumers: BTreeMap::new(),
@@ -204,12 +236,14 @@ impl Queue {
     pub(super) fn definition(&self) -> Option<Definition> {
         match &self.purpose {
             Purpose::Named(address) if self.survives_restart() => {
-                Some(Definition::Queue { name: (*address.name).into() })
+                Some(Definition::Queue { name: (*address.name).into(), created: self.created })
             }
             Purpose::Durable(name) => Some(Definition::Durable {
                 name: name.clone(),
                 topics: self.filter.topics.iter().map(|topic| (*topic.name).into()).collect(),
                 selector: self.filter.selector.as_ref().map(|selector| selector.text().into()),
+                holder: self.filter.holder.as_deref().cloned(),
+                created: self.created,
             }),
             Purpose::Named(_) | Purpose::Private(_) => None,
         }
@@ -237,7 +271,8 @@ impl Queue {
         self.backlog.lanes.iter().find(|lane| lane.spilled > 0).map_or(u64::MAX, |lane| lane.spilled_from)
     }
 
-    pub(super) fn insert(&mut self, key: u64, entry: Entry, account: &mut Account) {
+    pub(super) fn insert(&mut self, key: u64, mut entry: Entry, account: &mut Account) {
+        self.expire_if_purged(&mut entry);
         let size = entry.message.size();
         self.backlog.lanes[lane_of(key)].resident += size;
         account.cached += size;
@@ -292,6 +327,16 @@ impl Queue {
                     lane.redelivered_below = lane.redelivered_below.max(last + 1);
                 }
             }
+        }
+    }
+
+    /// Removes a consumer. Its message groups are open to the others again.
+    pub(super) fn remove_consumer(&mut self, id: ConsumerId, subscriber: Subscriber) {
+        self.exclusive.remove(&id);
+        self.available.remove(&id);
+        if self.consumers.remove(&id).is_some_and(|consumer| consumer.holds_groups) {
+            self.groups.retain(|_, holder| *holder != subscriber);
+            self.rewind = Some(0);
         }
     }
 

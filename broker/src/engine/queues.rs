@@ -39,8 +39,17 @@ impl Queues {
         self.all.get_mut(id)
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&QueueId, &Queue)> {
+        self.all.iter()
+    }
+
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (&QueueId, &mut Queue)> {
         self.all.iter_mut()
+    }
+
+    pub(super) fn next_id(&mut self) -> QueueId {
+        self.last_queue += 1;
+        self.last_queue
     }
 
     pub(super) fn next_consumer_id(&mut self) -> ConsumerId {
@@ -93,8 +102,7 @@ impl Engine {
     }
 
     pub(super) fn add_queue(&mut self, purpose: Purpose, account: AccountId) -> QueueId {
-        self.queues.last_queue += 1;
-        let id = self.queues.last_queue;
+        let id = self.queues.next_id();
         self.router.forget_route();
         let owner = &mut self.accounts[account];
         match &purpose {
@@ -115,7 +123,7 @@ impl Engine {
             }
             Purpose::Private(_) => {}
         }
-        self.queues.all.insert(id, Queue::new(purpose, account));
+        self.queues.all.insert(id, Queue::new(purpose, account, self.now));
         id
     }
 
@@ -197,24 +205,31 @@ impl Engine {
     /// An earlier queue of the same name had been deleted, and is there only because damage took the record of that.
     pub(crate) fn restore(&mut self, id: QueueId, definition: Definition, backlog: Backlog) -> Result<()> {
         self.queues.last_queue = id.saturating_sub(1);
-        match definition {
-            Definition::Queue { name } => {
+        let created = match definition {
+            Definition::Queue { name, created } => {
                 let address = Address::queue(&name);
                 let account = self.owner_account(&address, "");
                 self.queues.named.get(&address.name).copied().into_iter().for_each(|it| self.remove_queue(it));
                 self.add_queue(Purpose::Named(address), account);
+                created
             }
-            Definition::Durable { name, topics, selector } => {
+            Definition::Durable { name, topics, selector, holder, created } => {
                 let topics = topics.iter().map(|topic| Address::new(Kind::Topic, topic)).collect();
                 let selector = Selector::parse(selector.as_deref().unwrap_or_default())?.map(Arc::new);
                 self.queues.durables.get(&name).copied().into_iter().for_each(|it| self.remove_queue(it));
-                self.add_durable(name, TopicFilter { topics, selector, except: None });
+                self.add_durable(name, TopicFilter { topics, selector, except: None, holder: holder.map(Arc::new) });
+                created
             }
-        }
+            Definition::Purged { tenant, number } => {
+                self.purges.restore(id, tenant, number);
+                return Ok(());
+            }
+        };
         if let Some(queue) = self.queues.get_mut(&id) {
             let usage = &mut self.accounts[queue.account].usage;
             usage.messages += backlog.messages;
             usage.bytes += backlog.bytes;
+            queue.created = created;
             (queue.backlog, queue.on_disk, queue.is_defined) = (backlog, true, true);
         }
         Ok(())
@@ -223,25 +238,6 @@ impl Engine {
     /// Ends start-up. The store may still hold records of removed queues with ids up to `last_queue`.
     pub(crate) fn restored(&mut self, last_queue: QueueId) {
         self.queues.last_queue = last_queue;
-    }
-
-    /// Removes the queues and durable subscriptions that count against a tenant, or that it made, and has the store
-    /// erase their messages from its files. Close the tenant's connections first.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no command removes a tenant yet"))]
-    pub(crate) fn purge_tenant(&mut self, tenant: &str) {
-        let account = self.accounts.named(tenant);
-        let is_its = |queue: &Queue| {
-            queue.account == account || matches!(&queue.purpose, Purpose::Durable(name) if name.account == tenant)
-        };
-        let queues: Vec<_> = self.queues.all.iter().filter(|(_, queue)| is_its(queue)).map(|(id, _)| *id).collect();
-        queues.into_iter().for_each(|id| self.remove_queue(id));
-        self.journal.erase();
-    }
-
-    /// Whether the store's files may still hold a body of a tenant that was purged.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no command removes a tenant yet"))]
-    pub(crate) fn is_purging(&self) -> bool {
-        self.journal.is_erasing()
     }
 
     /// Deletes a queue with its messages, if it exists.

@@ -53,7 +53,7 @@ impl Subscribe {
 
 #[derive(Default)]
 pub(super) struct Subscription {
-    addresses: Vec<Address>,
+    pub(super) addresses: Vec<Address>,
     pub(super) selector: Option<Arc<Selector>>,
     pub(super) ack: AckMode,
     pub(super) prefetch: usize,
@@ -98,6 +98,8 @@ impl Engine {
     pub(super) fn subscribe(&mut self, client: ClientId, request: Subscribe) -> Result<SubscriptionId> {
         let account = self.open_client(client)?.account;
         let addresses = request.plain_addresses();
+        // The policy may have changed since the guard checked these.
+        self.check_still_readable(client, &addresses)?;
         let wildcards = addresses.iter().filter(is_queue_wildcard).count();
         if self.accounts[account].wildcards + wildcards > MAX_WILDCARDS && !self.accounts[account].is_bridge {
             let message =
@@ -147,7 +149,7 @@ impl Engine {
         } else if durable.is_none() && !topics.is_empty() {
             let queue = self.add_queue(Purpose::Private(subscriber), account);
             let except = request.no_local.then_some(client);
-            self.set_filter(queue, TopicFilter { topics, selector: request.selector, except });
+            self.set_filter(queue, TopicFilter { topics, selector: request.selector, except, holder: None });
             subscription.own_queue = Some(queue);
         }
         let own_queue = subscription.own_queue.map(|queue| (queue, true));
@@ -248,11 +250,7 @@ impl Engine {
         for (id, consumer_id) in subscription.queues {
             let Some(queue) = self.queues.get_mut(&id) else { continue };
             queue.available.remove(&consumer_id);
-            queue.exclusive.remove(&consumer_id);
-            if queue.consumers.remove(&consumer_id).is_some_and(|consumer| consumer.holds_groups) {
-                queue.groups.retain(|_, holder| *holder != subscriber);
-                queue.rewind = Some(0);
-            }
+            queue.remove_consumer(consumer_id, subscriber);
             queue.mark(id, &mut self.agenda.dirty);
         }
         let (sent, unsent) = (subscription.sent.into_values(), subscription.unsent.into_iter());

@@ -1,7 +1,6 @@
-//! What happens as time passes: revocation, expiry, and the removal of unused queues.
+//! What happens as time passes: retries, expiry, and the removal of unused queues.
 
 use tenantry_core::Error;
-use tenantry_core::policy::TenantPolicy;
 
 use super::account::{Account, MAX_RESIDENT};
 use super::journal::Load;
@@ -34,24 +33,6 @@ impl Queue {
 }
 
 impl Engine {
-    /// Takes up `policy`, and closes the clients that it no longer admits. It looks at `everyone`, or only at new clients.
-    pub(crate) fn review(&mut self, policy: TenantPolicy, everyone: bool) {
-        let unreviewed = std::mem::take(&mut self.clients.unreviewed);
-        self.policy = policy;
-        if everyone {
-            self.router.forget_route();
-        }
-        if !self.enforces() {
-            return;
-        }
-        for id in if everyone { self.clients.ids() } else { unreviewed } {
-            let who = self.clients.get(&id).and_then(|client| client.principal.as_deref());
-            if let Some(Err(why)) = who.map(|who| self.policy.recheck(who, self.now / 1000)) {
-                self.close(id, Some(why));
-            }
-        }
-    }
-
     pub(crate) fn close_all(&mut self, why: &Error) {
         for id in self.clients.ids() {
             self.close(id, Some(why.clone()));
@@ -92,6 +73,7 @@ impl Engine {
         unused.into_iter().for_each(|id| self.remove_queue(id));
         self.dead_letter_expired();
         self.dead_letter_some_on_full_disk();
+        self.continue_purges();
     }
 
     /// Expires the messages of one queue that are due, and reads on.

@@ -4,10 +4,13 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use tenantry_core::policy::{
-    Action, Creator, NO_REPLY_ACROSS_BRIDGE, Principal, QUARANTINE, Quarantined, Reason, properties,
+    Action, Creator, Decision, Destination, Inspection, InspectionRequest, NO_REPLY_ACROSS_BRIDGE, Principal,
+    QUARANTINE, Quarantined, Reason, TenantPolicy, properties,
 };
 use tenantry_core::text::Quoted;
 use tenantry_core::{Error, ErrorKind, Result};
+use tenantry_node::audit;
+use tenantry_node::now_millis;
 
 use super::{Caller, Guard};
 use crate::address::{Address, Kind};
@@ -29,11 +32,15 @@ pub(crate) struct Writable {
     envelope: Arc<Envelope>,
     /// Says which properties a message keeps.
     keeps: fn(&str) -> bool,
+    /// The revision of the policy that allowed it.
+    revision: u64,
+    /// Whether it was allowed only as the answer to a guest, which is decided for each message.
+    is_reply: bool,
 }
 
-/// A message that has been checked and stamped.
+/// A message that has been checked and stamped, and the revision of the policy that allowed it.
 #[derive(Clone)]
-pub(crate) struct Outgoing(Arc<Message>);
+pub(crate) struct Outgoing(Arc<Message>, u64);
 
 /// What a bridge says of a message.
 pub(crate) struct Import<'a> {
@@ -69,17 +76,31 @@ fn kept_from_bridges(property: &str) -> bool {
 impl Writable {
     pub(crate) fn message(self, sequence: u64, reply_to: Option<&ReplyTo>, mut content: Content) -> Outgoing {
         content.properties.retain(self.keeps);
-        Outgoing(Message::new(self.envelope, sequence, reply_to.map(|it| it.0.clone()), content).into())
+        Outgoing(Message::new(self.envelope, sequence, reply_to.map(|it| it.0.clone()), content).into(), self.revision)
+    }
+
+    pub(crate) fn holds_under(&self, revision: u64) -> bool {
+        self.revision == revision && !self.is_reply
+    }
+}
+
+impl Outgoing {
+    pub(crate) fn revision(&self) -> u64 {
+        self.1
+    }
+}
+
+fn decide(policy: &TenantPolicy, who: &Principal, action: Action, address: &Address, creator: Creator<'_>) -> Decision {
+    match address.kind.is_temporary() {
+        true => policy.decide_temporary(who, action, creator),
+        false => policy.decide(who, action, address.for_policy()),
     }
 }
 
 impl Guard {
     fn check(&self, caller: &Caller, action: Action, address: &Address, creator: Creator<'_>) -> Result<()> {
         let policy = self.trust.policy();
-        self.judge(caller, action, address, |who| match address.kind.is_temporary() {
-            true => policy.decide_temporary(who, action, creator),
-            false => policy.decide(who, action, address.for_policy()),
-        })?;
+        self.judge(caller, action, address, |who| decide(&policy, who, action, address, creator))?;
         if action == Action::Read { Ok(()) } else { check_single(address) }
     }
 
@@ -121,6 +142,89 @@ impl Guard {
         self.check(caller, Action::Delete, &address, Creator::Unknown).map(|()| Deletable(address))
     }
 
+    /// Checks a request for a list, and gives the test of each row.
+    pub(crate) fn check_listing<'a>(
+        &self,
+        caller: &'a Caller,
+        request: InspectionRequest<'_>,
+    ) -> Result<impl Fn(Inspection<'_>) -> bool + 'a> {
+        let (who, policy) = (inspector(caller)?, self.trust.policy());
+        if request == InspectionRequest::Connections || caller.is_bridge() {
+            self.require(caller, request, Action::Read, policy.decide_inspection(who, Inspection::Connections))?;
+        }
+        Ok(move |row: Inspection<'_>| policy.decide_inspection(who, row).is_allowed())
+    }
+
+    /// Checks a request that empties the queue `name`, and records it in the audit log.
+    pub(crate) fn check_purge(&self, caller: &Caller, request: InspectionRequest<'_>, name: &str) -> Result<Deletable> {
+        let decision =
+            self.trust.policy().decide_inspection(inspector(caller)?, Inspection::Purge(Destination::queue(name)));
+        self.require(caller, request, Action::Delete, decision)?;
+        let queue = Address::queue(name);
+        let what = if matches!(request, InspectionRequest::Purge(_)) { "queue purge" } else { "queue replay" };
+        self.audit.record_count(
+            caller.event(audit::Kind::Allowed).action(Action::Delete).destination(&queue).reason(what),
+            1,
+        );
+        Ok(Deletable(queue))
+    }
+
+    /// Looking inside is new with enforcement, so no older client depends on it, and a denial holds in every mode.
+    fn require(
+        &self,
+        caller: &Caller,
+        request: InspectionRequest<'_>,
+        action: Action,
+        decision: Decision,
+    ) -> Result<()> {
+        let subject = match request {
+            InspectionRequest::Purge(name) | InspectionRequest::Replay(name) => Address::queue(name),
+            _ => Address::new(Kind::Topic, &request.to_string()),
+        };
+        if decision.is_allowed() {
+            return Ok(());
+        }
+        self.judge(caller, action, &subject, |_| decision)?;
+        Err(ErrorKind::Denied.because(decision.line(inspector(caller)?, action, &subject.name)))
+    }
+
+    /// Checks that a dead letter may go back to where it was sent, and gives it as it was then, under a new id.
+    pub(crate) fn check_replay(
+        &self,
+        caller: &Caller,
+        from: &Deletable,
+        letter: &Message,
+        id: MessageId,
+    ) -> Result<Outgoing> {
+        let unknown = || {
+            ErrorKind::InvalidArgument
+                .because("the message was sent to this queue itself, so it has nowhere to go back to")
+        };
+        let to = Destination::parse(letter.properties.get(properties::ORIGINAL_DESTINATION).ok_or_else(unknown)?);
+        let (who, policy) = (inspector(caller)?, self.trust.policy());
+        let decision = policy.decide_inspection(who, Inspection::Replay { from: from.for_policy(), to });
+        if !decision.is_allowed() {
+            return Err(ErrorKind::Denied.because(decision.line(who, Action::Write, to.name)));
+        }
+        let destination =
+            Address::new(if to == Destination::topic(to.name) { Kind::Topic } else { Kind::Queue }, to.name);
+        let envelope = Envelope { destination, producer: id.producer, ..Envelope::clone(&letter.envelope) }.into();
+        let mut message = Message { envelope, sequence: id.sequence, received: now_millis(), ..letter.clone() };
+        message.properties.retain(kept_from_clients);
+        Ok(Outgoing(message.into(), policy.revision()))
+    }
+
+    /// Checks the destination of a message again, because the policy has changed since it was checked.
+    pub(crate) fn check_again(&self, caller: &Caller, message: &Outgoing) -> Result<()> {
+        let (to, policy) = (&message.envelope.destination, self.trust.policy());
+        if to.kind.is_temporary() || caller.is_bridge() && &*to.name == QUARANTINE {
+            return Ok(());
+        }
+        let decide =
+            |who: &Principal| self.or_reply(&policy, policy.decide(who, Action::Write, to.for_policy()), who, to);
+        self.judge(caller, Action::Write, to, decide).map(drop)
+    }
+
     /// While policy is not enforced, messages are left as they are.
     pub(crate) fn check_write(
         &self,
@@ -129,17 +233,22 @@ impl Guard {
         destination: Address,
         creator: Creator<'_>,
     ) -> Result<Writable> {
-        self.check(caller, Action::Write, &destination, creator)?;
+        let policy = self.trust.policy();
+        let reason = self.judge(caller, Action::Write, &destination, |who| {
+            self.or_reply(&policy, decide(&policy, who, Action::Write, &destination, creator), who, &destination)
+        })?;
+        check_single(&destination)?;
+        let (revision, is_reply) = (policy.revision(), reason == Some(Reason::Reply));
         let Some(who) = caller.principal.as_deref().filter(|_| self.enforces()) else {
             let envelope = Envelope { destination, producer, sender: None, stamp: None };
-            return Ok(Writable { envelope: envelope.into(), keeps: |_| true });
+            return Ok(Writable { envelope: envelope.into(), keeps: |_| true, revision, is_reply });
         };
         // A temporary destination's name says nothing of its tenant, which is its creator's.
         let owner = if let Creator::Other(creator) = creator { creator } else { who };
         let name = if destination.kind.is_temporary() { "" } else { &destination.name };
-        let stamp = Some(self.trust.policy().stamp(owner, name).into());
+        let stamp = Some(policy.stamp(owner, name).into());
         let envelope = Envelope { destination, producer, sender: Some(caller.label.clone()), stamp };
-        Ok(Writable { envelope: envelope.into(), keeps: kept_from_clients })
+        Ok(Writable { envelope: envelope.into(), keeps: kept_from_clients, revision, is_reply })
     }
 
     /// A bridge's message is not refused for its `reply-to`. That is replaced instead, so that the reply is refused.
@@ -167,7 +276,7 @@ impl Guard {
         let allowed = destination.and_then(|to| {
             let judged =
                 self.judge(bridge, Action::Write, &to, |who| policy.decide_import(who, to.for_policy(), tenant));
-            judged.and_then(|()| check_single(&to)).map_err(|why| (to.to_string(), why)).map(|()| to)
+            judged.and_then(|_| check_single(&to)).map_err(|why| (to.to_string(), why)).map(|()| to)
         });
         let destination = match allowed {
             Ok(destination) => destination,
@@ -185,8 +294,17 @@ impl Guard {
             None => (tenant.map(Into::into), sender.map(Into::into)),
         };
         let envelope = Envelope { destination, producer: id.producer, sender, stamp }.into();
-        Writable { envelope, keeps: kept_from_bridges }.message(id.sequence, reply_to.as_ref(), content)
+        Writable { envelope, keeps: kept_from_bridges, revision: policy.revision(), is_reply: false }.message(
+            id.sequence,
+            reply_to.as_ref(),
+            content,
+        )
     }
+}
+
+fn inspector(caller: &Caller) -> Result<&Principal> {
+    let anonymous = || ErrorKind::Denied.because("looking inside the broker needs an identity that it trusts");
+    caller.principal.as_deref().ok_or_else(anonymous)
 }
 
 fn check_single(address: &Address) -> Result<()> {
@@ -205,7 +323,7 @@ fn quarantine(id: MessageId, notes: Quarantined<'_>, mut content: Content) -> Ou
     let content = Content { persistent: true, expires: 0, properties: content.properties.with(&written), ..content };
     let (destination, sender) = (Address::queue(QUARANTINE), Some(notes.bridge.into()));
     let envelope = Envelope { destination, producer: id.producer, sender, stamp: None };
-    Outgoing(Message::new(envelope.into(), id.sequence, None, content).into())
+    Outgoing(Message::new(envelope.into(), id.sequence, None, content).into(), u64::MAX)
 }
 
 /// The engine's own tests run with no guard.
@@ -221,7 +339,7 @@ mod unchecked {
 
     impl From<Message> for Outgoing {
         fn from(message: Message) -> Self {
-            Self(message.into())
+            Self(message.into(), u64::MAX)
         }
     }
 }

@@ -1,14 +1,15 @@
 //! Puts each connection and operation to the core's policy, and records the answer. No rule is decided here.
 
 mod checked;
+mod replies;
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use rustls::pki_types::CertificateDer;
-use tenantry_core::policy::{Action, Decision, Mode, Principal, Role, Settings};
+use tenantry_core::policy::{Action, Decision, Mode, Principal, Reason, ReplyGrants, Role, Settings};
 use tenantry_core::{Error, ErrorKind, Fingerprint, Result, cert};
 use tenantry_node::audit::{Audit, Event, Kind};
 use tenantry_node::now;
@@ -22,6 +23,7 @@ pub(crate) struct Guard {
     pub(crate) trust: Trust,
     pub(crate) audit: Audit,
     settings: Arc<Settings>,
+    grants: Mutex<ReplyGrants>,
     pub(crate) refusals: AtomicU64,
     pub(crate) denials: AtomicU64,
 }
@@ -33,7 +35,7 @@ pub(crate) struct Caller {
     pub(crate) principal: Option<Arc<Principal>>,
     /// Its identity, or else what is known of it.
     pub(crate) label: Arc<str>,
-    remote: SocketAddr,
+    pub(crate) remote: SocketAddr,
     fingerprint: Option<Fingerprint>,
 }
 
@@ -68,7 +70,7 @@ impl Caller {
 
 impl Guard {
     pub(crate) fn new(trust: Trust, audit: Audit, settings: Arc<Settings>) -> Self {
-        Self { trust, audit, settings, refusals: 0.into(), denials: 0.into() }
+        Self { trust, audit, settings, grants: Mutex::default(), refusals: 0.into(), denials: 0.into() }
     }
 
     pub(crate) fn enforces(&self) -> bool {
@@ -136,22 +138,23 @@ impl Guard {
         }
     }
 
-    /// Puts one operation to the policy, records the answer, and fails if a denial is enforced.
+    /// Puts one operation to the policy, records the answer, and fails if a denial is enforced. It gives the
+    /// reason, unless nothing was decided.
     fn judge(
         &self,
         caller: &Caller,
         action: Action,
         address: &Address,
         decide: impl Fn(&Principal) -> Decision,
-    ) -> Result<()> {
+    ) -> Result<Option<Reason>> {
         let who = match (self.settings.mode(), caller.principal.as_deref()) {
-            (Mode::Off, _) | (Mode::Audit, None) => return Ok(()),
+            (Mode::Off, _) | (Mode::Audit, None) => return Ok(None),
             (Mode::Enforce, None) => return Err(ErrorKind::Internal.because("the connection has no identity")),
             (_, Some(who)) => who,
         };
         let decision = decide(who);
         if decision.is_allowed() && !self.settings.log_allow() {
-            return Ok(());
+            return Ok(Some(decision.reason()));
         }
         let kind = match decision.is_allowed() {
             true => Kind::Allowed,
@@ -167,6 +170,6 @@ impl Guard {
                 _ => tracing::warn!("audit only: {line}"),
             }
         }
-        if kind == Kind::Denied { Err(ErrorKind::Denied.because(line)) } else { Ok(()) }
+        if kind == Kind::Denied { Err(ErrorKind::Denied.because(line)) } else { Ok(Some(decision.reason())) }
     }
 }

@@ -91,8 +91,13 @@ pub(crate) fn write_content(out: &mut Writer<'_>, message: &Message) {
 }
 
 pub(super) fn write_error(out: &mut Writer<'_>, error: &Error, receipt: Option<&str>) {
+    write_error_with(out, error, receipt.map(|receipt| ("receipt-id", receipt)));
+}
+
+/// Writes an ERROR frame, with a header that says what it is about.
+pub(super) fn write_error_with(out: &mut Writer<'_>, error: &Error, about: Option<(&str, &str)>) {
     let text = error.to_string().replace('\0', "");
     out.raw("ERROR\n").header("message", &text).header("tenantry_error", error.kind().name());
-    receipt.map(|receipt| out.header("receipt-id", receipt));
+    about.map(|(name, value)| out.header(name, value));
     out.raw("content-type:text/plain\n").body(text.as_bytes());
 }

@@ -225,6 +225,7 @@ impl<'a> Draft<'a> {
             Some(other) => return Err(invalid(format!("amq-msg-type is {}; use 'text' or 'bytes'", Quoted(other)))),
         };
         Ok(Content {
+            received: now,
             timestamp: number("timestamp", self.timestamp.as_deref())?.unwrap_or(now),
             expires: number("expires", self.expires.as_deref())?.unwrap_or(0),
             priority: number("priority", self.priority.as_deref())?.map_or(DEFAULT_PRIORITY, |it| it.min(9) as u8),

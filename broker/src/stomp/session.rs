@@ -87,6 +87,8 @@ impl<'a> Protocol<'a> for Session<'a> {
                 Reply { receipt, error: Some(error) } => write_error(out, &error, receipt.as_deref()),
                 Reply { receipt, error: None } => out.frame("RECEIPT", &[("receipt-id", &receipt.unwrap_or_default())]),
             },
+            Event::Ended(subscription, why) => self.subscriptions.write_end(subscription, &why, out),
+            Event::Answer(answer) => self.subscriptions.write_answer(&answer, out),
             Event::EndOfBrowse(subscription) => {
                 _ = self.subscriptions.label(subscription).map(|it| it.write_end_of_browse(out))
             }
@@ -140,7 +142,7 @@ impl<'a> Session<'a> {
     /// Checks a `destination` header, and gives its first member and any others.
     fn check_write(&mut self, header: &str) -> Result<(Writable, Vec<Writable>)> {
         let latest = self.latest.as_ref().filter(|(latest, _)| **latest == *header).map(|(_, it)| it);
-        if let Some(known) = latest.or_else(|| self.checked.get(header)) {
+        if let Some(known) = latest.or_else(|| self.checked.get(header)).filter(|it| self.connection.is_current(it)) {
             return Ok((known.clone(), Vec::new()));
         }
         let members = self.aliases.resolve(header, &mut self.connection)?;

@@ -4,15 +4,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tenantry_core::Result;
+use tenantry_core::policy::InspectionRequest;
 use tenantry_core::text::Quoted;
+use tenantry_core::{Error, Result};
 
-use super::deliver::Label;
+use super::deliver::{Label, write_error_with};
 use super::draft::check_transformation;
-use super::frame::{Frame, Version};
+use super::frame::{Frame, Version, Writer};
 use super::names::{self, Aliases};
 use super::session::{check_name, invalid};
-use crate::engine::{AckMode, Connection, Receipt, Subscribe, SubscriptionId};
+use crate::engine::{AckMode, Answer, Connection, Receipt, Subscribe, SubscriptionId};
 use crate::guard::Readable;
 use crate::selector::Selector;
 
@@ -24,11 +25,13 @@ pub(super) struct Subscriptions {
     /// The subscriptions that the client gave an id. In STOMP 1.0 it need not.
     ids: HashMap<Box<str>, SubscriptionId>,
     labels: FxHashMap<SubscriptionId, Label>,
+    /// The id and the destination of the latest request to look inside the broker.
+    inspection: Option<Box<[String; 2]>>,
 }
 
 impl Subscriptions {
     pub(super) fn new(version: Version) -> Self {
-        Self { version, ids: HashMap::new(), labels: FxHashMap::default() }
+        Self { version, ids: HashMap::new(), labels: FxHashMap::default(), inspection: None }
     }
 
     pub(super) fn named(&self, id: &str) -> Option<SubscriptionId> {
@@ -55,6 +58,13 @@ impl Subscriptions {
             return Err(invalid(format!("the subscription id {} is in use on this connection", Quoted(&id))));
         }
         let (members, is_durable) = (aliases.resolve(&destination, connection)?, frame.get(DURABLE_NAME).is_some());
+        if let [topic] = &members[..]
+            && let Some(request) = InspectionRequest::parse(topic.for_policy())?
+        {
+            connection.inspect(request, receipt)?;
+            self.inspection = Some([id.into(), destination.into()].into());
+            return Ok(());
+        }
         let addresses = members.iter().map(|member| connection.check_read(member.clone(), is_durable));
         let request = self.read_request(frame, addresses.collect::<Result<_>>()?)?;
         let label = Label::new(&id, &destination, members, request.ack != AckMode::Auto);
@@ -65,6 +75,29 @@ impl Subscriptions {
         }
         self.labels.insert(subscription, label);
         Ok(())
+    }
+
+    fn forget(&mut self, id: SubscriptionId) -> Option<Label> {
+        let label = self.labels.remove(&id)?;
+        if self.named(&label.id) == Some(id) {
+            self.ids.remove(&label.id);
+        }
+        Some(label)
+    }
+
+    /// Tells the client that the broker has ended a subscription. It gets no more messages for it.
+    pub(super) fn write_end(&mut self, id: SubscriptionId, why: &Error, out: &mut Writer<'_>) {
+        if let Some(label) = self.forget(id) {
+            write_error_with(out, why, Some(("subscription", &label.id)));
+        }
+    }
+
+    pub(super) fn write_answer(&mut self, answer: &Answer, out: &mut Writer<'_>) {
+        let Some([id, destination]) = self.inspection.take().map(|it| *it) else { return };
+        for (number, page) in answer.iter().enumerate() {
+            out.raw("MESSAGE\n").header("destination", &destination).header("subscription", &id);
+            out.number("message-id:", number as u64).raw("content-type:application/json\n").body(page.as_bytes());
+        }
     }
 
     fn read_request(&self, frame: &Frame<'_>, addresses: Vec<Readable>) -> Result<Subscribe> {
@@ -124,10 +157,7 @@ impl Subscriptions {
             (None, None) if durable.is_some() => None,
             (None, None) => return frame.require("id").map(drop),
         };
-        if let Some((id, label)) = subscription.and_then(|id| self.labels.remove_entry(&id)) {
-            if self.named(&label.id) == Some(id) {
-                self.ids.remove(&label.id);
-            }
+        if let Some(id) = subscription.filter(|id| self.forget(*id).is_some()) {
             connection.unsubscribe(id);
         }
         if frame.is_set("tenantry_delete") {

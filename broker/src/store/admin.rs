@@ -156,19 +156,20 @@ impl Store {
     /// Gives a new definition to each queue that has lost its own, and says where its messages now are.
     fn adopt(&mut self, orphans: &[QueueId]) -> Result<Vec<Damage>, Fault> {
         let definitions = self.index.queues.values().filter_map(|queue| queue.definition.as_deref());
-        let mut taken: HashSet<_> = definitions.map(<[u8]>::to_vec).collect();
+        let name_of = |json| match serde_json::from_slice(json) {
+            Ok(Definition::Queue { name, .. }) => Some(name),
+            _ => None,
+        };
+        let mut taken: HashSet<_> = definitions.filter_map(name_of).collect();
         let mut notes = Vec::new();
         for &queue in orphans {
             let Some((_, Stored::Whole(first))) = self.load(queue, 0..u64::MAX, 1)?.pop() else { continue };
             let destination = &first.envelope.destination;
-            let own = Definition::Queue { name: destination.name.to_string() };
-            let json = serde_json::to_vec(&own).map_err(std::io::Error::from)?;
+            let own = destination.name.to_string();
             // A durable subscription may hold several tenants' messages, so only superusers get to read those.
-            let definition = if destination.kind == Kind::Queue && taken.insert(json) {
-                own
-            } else {
-                Definition::Queue { name: format!("ActiveMQ.Recovered.{queue}") }
-            };
+            let is_own = destination.kind == Kind::Queue && taken.insert(own.clone());
+            let name = if is_own { own } else { format!("ActiveMQ.Recovered.{queue}") };
+            let definition = Definition::Queue { name, created: 0 };
             let changes = [Change::Define(queue, &definition)];
             self.note_definitions(changes.iter())?;
             self.with_reserve(0, |store| store.commit(&changes))?;

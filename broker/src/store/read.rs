@@ -117,10 +117,11 @@ fn reach(entries: &[(u64, Entry)]) -> usize {
 /// Names a queue for an operator. Users' names are escaped, so that they stay text in a log.
 pub(super) fn describe(id: QueueId, queue: Option<&Queue>) -> String {
     match queue.and_then(|queue| serde_json::from_slice(queue.definition.as_ref()?).ok()) {
-        Some(Definition::Queue { name }) => format!("the queue {name:?}"),
+        Some(Definition::Queue { name, .. }) => format!("the queue {name:?}"),
         Some(Definition::Durable { name, .. }) => {
             format!("the durable subscription {:?} of client {:?} of {:?}", name.name, name.client, name.account)
         }
+        Some(Definition::Purged { tenant, .. }) => format!("the record that tenant {tenant} was purged"),
         None => format!("queue number {id}"),
     }
 }

@@ -7,6 +7,8 @@ use crate::message::{Envelope, Message, Properties};
 
 const PERSISTENT: u8 = 1;
 const TEXT: u8 = 2;
+/// The time of arrival follows the other numbers. Without this flag it equals the timestamp.
+const RECEIVED: u8 = 4;
 
 /// Appends a message to `out`.
 pub(super) fn encode(message: &Message, out: &mut Vec<u8>) {
@@ -18,10 +20,14 @@ pub(super) fn encode(message: &Message, out: &mut Vec<u8>) {
 pub(super) fn encode_headers(message: &Message, out: &mut Vec<u8>) {
     let Envelope { destination, producer, sender, stamp } = &*message.envelope;
     let flags = if message.persistent { PERSISTENT } else { 0 } | if message.text { TEXT } else { 0 };
+    let flags = flags | if message.received == message.timestamp { 0 } else { RECEIVED };
     let reply_kind = message.reply_to.as_ref().map_or(0, |address| address.kind as u8);
     out.extend([flags, message.priority, destination.kind as u8, reply_kind]);
     for number in [*producer, message.sequence, message.timestamp, message.expires] {
         out.extend(number.to_le_bytes());
+    }
+    if flags & RECEIVED != 0 {
+        out.extend(message.received.to_le_bytes());
     }
     let reply_to = message.reply_to.as_ref().map(|address| &*address.name);
     for text in
@@ -38,6 +44,7 @@ pub(super) fn decode(mut bytes: &[u8], previous: &mut Option<Arc<Envelope>>) -> 
     let [flags, priority, kind, reply_kind] = take(&mut bytes)?;
     let mut number = || take(&mut bytes).map(u64::from_le_bytes);
     let (producer, sequence, timestamp, expires) = (number()?, number()?, number()?, number()?);
+    let received = if flags & RECEIVED == 0 { timestamp } else { number()? };
     let mut text = || {
         let length = u32::from_le_bytes(take(&mut bytes)?);
         str::from_utf8(bytes.split_off(..length as usize)?).ok()
@@ -56,6 +63,7 @@ pub(super) fn decode(mut bytes: &[u8], previous: &mut Option<Arc<Envelope>>) -> 
     Some(Message {
         envelope: envelope.clone(),
         sequence,
+        received,
         timestamp,
         expires,
         priority,
@@ -80,7 +88,8 @@ mod tests {
         let plain = Message::sample(&Address::new(Kind::Topic, "T.acme.é"), 9, &[("a", ""), ("b", "x:y")]);
         let envelope = Arc::new(Envelope { sender: None, stamp: None, ..Envelope::clone(&plain.envelope) });
         let reply_to = Some(Address::new(Kind::TempQueue, "r"));
-        let other = Message { envelope, reply_to, persistent: true, text: false, expires: 5, ..plain.clone() };
+        let other =
+            Message { envelope, reply_to, persistent: true, text: false, expires: 5, received: 9, ..plain.clone() };
         let (mut bytes, mut previous) = (Vec::new(), None);
         for message in [plain, other] {
             bytes.clear();

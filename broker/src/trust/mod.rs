@@ -16,6 +16,7 @@ use tenantry_core::bundle::ServerRegion;
 use tenantry_core::cert::certificates_from_pem;
 use tenantry_core::policy::{Mode, Settings, TenantPolicy};
 use tenantry_core::{Error, ErrorKind, Identity, Region, Result};
+use tenantry_node::wire::Enforcement;
 use tenantry_node::{Node, files, now, tls};
 
 use self::verifiers::{AnyClient, CompanyClients};
@@ -44,6 +45,8 @@ impl Trust {
             return Ok(Self::Files { dir: dir.into(), settings, policy, loaded });
         }
         let node = Node::open_with(dir, enrolment)?;
+        let enforces = settings.mode() == Mode::Enforce;
+        node.report_enforcement(if enforces { Enforcement::Everything } else { Enforcement::Nothing });
         let server = match settings.mode() {
             Mode::Enforce if settings.require_client_auth() => node.server_config()?,
             Mode::Enforce => node.server_config_optional_client()?,

@@ -182,7 +182,8 @@ impl<'a> Protocol<'a> for Export<'a, '_> {
         match event {
             Event::Message { subscription, message, .. } => self.waiting.push_back((subscription, message)),
             Event::Reply(reply) => reply.error.into_iter().for_each(|why| self.connection.close(Some(why))),
-            Event::EndOfBrowse(_) => {}
+            Event::Ended(_, why) => self.connection.close(Some(*why)),
+            Event::EndOfBrowse(_) | Event::Answer(_) => {}
         }
         self.send_waiting(out);
     }

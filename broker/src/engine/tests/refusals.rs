@@ -1,5 +1,7 @@
 //! What the store refuses fails its own client alone, and a purge reaches the store.
 
+use tenantry_core::bundle::Purge;
+
 use super::limits::{acknowledging, disposition};
 use super::*;
 
@@ -56,7 +58,7 @@ fn a_purge_removes_one_tenants_queues_and_lasts_until_the_store_has_erased_them(
     let client = rig.connect();
     rig.send(client, 9);
     rig.run_out(client);
-    rig.engine.purge_tenant("acme");
+    rig.engine.purge(vec![("acme".parse().unwrap(), Purge { number: 1, before: None })]);
     rig.step(true);
     assert!(rig.engine.is_purging() && rig.writing.as_ref().unwrap().erases);
     rig.engine.set_store_state(StoreState { is_erasing: true, ..StoreState::default() });
@@ -64,4 +66,33 @@ fn a_purge_removes_one_tenants_queues_and_lasts_until_the_store_has_erased_them(
     assert!(rig.engine.is_purging() && rig.disk.values().map(|message| message.sequence).eq([9]));
     rig.engine.set_store_state(StoreState::default());
     assert!(!rig.engine.is_purging() && rig.engine.accounts[0].usage.bytes == 0);
+}
+
+#[test]
+fn a_purge_that_comes_after_the_name_was_given_again_takes_only_the_earlier_tenants_messages() {
+    let mut rig = Rig::new();
+    let client = rig.connect();
+    // The backlog is many times what a queue keeps in memory, and the later tenant's messages lie behind it.
+    for sequence in 0..100 {
+        let received = if sequence < 80 { 1000 } else { 3000 };
+        let message =
+            Message { received, ..Message::clone(&rig.message(sequence, [4, 1][sequence as usize % 2], true)) };
+        rig.engine.publish(client, &[message.into()], &[]).unwrap();
+        rig.run_out(client);
+    }
+    rig.engine.set_clock(4000);
+    let purge = vec![("acme".parse().unwrap(), Purge { number: 1, before: Some(2000) })];
+    rig.engine.purge(purge.clone());
+    let browser = rig.subscribe(Subscribe { browse: true, ..Subscribe::default() });
+    let expected: Vec<_> = (80..100).step_by(2).chain((81..100).step_by(2)).collect();
+    assert_eq!(sequences(&rig.run_out(browser)), expected);
+    let reader = rig.subscribe(Subscribe::default());
+    assert_eq!(sequences(&rig.run_out(reader)), expected);
+    rig.engine.sweep();
+    rig.run_out(client);
+    assert!(!rig.engine.is_purging() && rig.disk.is_empty() && rig.engine.accounts[0].usage.dead_letters == 0);
+
+    rig.engine.publish(client, &[rig.message(100, 4, true)], &[]).unwrap();
+    rig.engine.purge(purge);
+    assert_eq!(sequences(&rig.run_out(reader)), [100]);
 }

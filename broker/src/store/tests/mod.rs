@@ -23,7 +23,7 @@ const SEGMENT: u64 = 8192;
 type Contents = BTreeMap<QueueId, BTreeMap<u64, Arc<Message>>>;
 
 fn definition(queue: QueueId) -> Definition {
-    Definition::Queue { name: format!("T.acme.q{queue}") }
+    Definition::Queue { name: format!("T.acme.q{queue}"), created: 0 }
 }
 
 /// A persistent message whose body repeats its number.

@@ -1,0 +1,167 @@
+//! Purging: of one queue's messages, and of all that a removed tenant has stored.
+//!
+//! A broker that was cut off from its region may learn of a purge only after the name has been given to a later tenant.
+//! It then drops only what it received before that time. Such messages are made to expire as they are read from disk.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tenantry_core::Tenant;
+use tenantry_core::bundle::Purge;
+
+use super::account::Account;
+use super::journal::Op;
+use super::queue::{Definition, Entry, Purpose, Queue};
+use super::{Engine, QueueId};
+use crate::message::Message;
+
+/// The purges of tenants that this broker has carried out, or has begun.
+#[derive(Default)]
+pub(super) struct Purges {
+    /// The number of each name's latest finished purge, and the id under which the store keeps that number.
+    done: HashMap<Tenant, (u64, QueueId)>,
+    /// The number of each purge under way, and the queues that may still hold messages for it.
+    begun: HashMap<Tenant, (u64, Vec<QueueId>)>,
+}
+
+impl Purges {
+    pub(super) fn restore(&mut self, id: QueueId, tenant: Tenant, number: u64) {
+        self.done.insert(tenant, (number, id));
+    }
+
+    fn is_new(&self, tenant: &Tenant, purge: Purge) -> bool {
+        let known = self.done.get(tenant).map(|it| it.0).max(self.begun.get(tenant).map(|it| it.0));
+        known < Some(purge.number)
+    }
+}
+
+impl Queue {
+    pub(super) fn is_purged(&self, message: &Message) -> bool {
+        message.received < self.purged_before
+    }
+
+    /// Turns a purged message into one that has expired and makes no dead letter.
+    pub(super) fn expire_if_purged(&self, entry: &mut Entry) {
+        if self.is_purged(&entry.message) {
+            let message = Arc::make_mut(&mut entry.message);
+            (message.expires, message.persistent) = (1, false);
+        }
+    }
+
+    fn purge_before(&mut self, time: u64, account: &mut Account) {
+        (self.purged_before, self.backlog.spilled_expiring) = (time, true);
+        for key in self.ready.keys().copied().collect::<Vec<_>>() {
+            self.remove(key, account).into_iter().for_each(|entry| self.insert(key, entry, account));
+        }
+    }
+
+    /// Messages arrive in order, so a lane holds no more purged ones once a later one has been read from it.
+    fn is_done_purging(&self, now: u64) -> bool {
+        let is_past_them = self.backlog.lanes.iter().all(|lane| lane.spilled == 0 || lane.resident > 0);
+        is_past_them && self.next_expiry > now && !self.loading && self.writing == 0
+    }
+}
+
+impl Engine {
+    /// Drops a queue's messages, and keeps the queue and its consumers. It gives the number that were waiting.
+    ///
+    /// The queue gets a new id, so that the store drops the old one whole, with no need to read it.
+    pub(super) fn empty_queue(&mut self, id: QueueId) -> u64 {
+        let Some(queue) = self.queues.get(&id) else { return 0 };
+        let spilled: u64 = queue.backlog.lanes.iter().map(|lane| lane.spilled).sum();
+        let waiting = spilled + (queue.ready.len() + queue.writing) as u64;
+        let consumers: Vec<_> = queue.consumers.values().map(|it| (it.subscriber, it.by_name)).collect();
+        let (purpose, filter, account) = (queue.purpose.clone(), queue.filter.clone(), queue.account);
+        let (is_guests, collects) = (queue.is_guests, queue.collects_from_topics());
+        self.remove_queue(id);
+        let new = self.add_queue(purpose, account);
+        self.queues.get_mut(&new).into_iter().for_each(|queue| queue.is_guests = is_guests);
+        self.set_filter(new, filter);
+        if collects {
+            self.define(new);
+        }
+        for (subscriber, by_name) in consumers {
+            self.attach(subscriber, new, by_name);
+        }
+        waiting
+    }
+
+    /// Starts each of these purges that this broker has not yet carried out.
+    pub(super) fn purge(&mut self, orders: Vec<(Tenant, Purge)>) {
+        let orders = orders.into_iter().filter(|(tenant, purge)| self.purges.is_new(tenant, *purge));
+        let mut orders: HashMap<_, _> = orders.map(|(tenant, purge)| (tenant, (purge, Vec::new()))).collect();
+        if orders.is_empty() {
+            return;
+        }
+        for (id, queue) in self.queues.iter() {
+            let mut owners = queue.filter.topics.iter().map(|topic| self.policy.owner(&topic.name));
+            let topics_owner = owners.next().flatten().filter(|first| owners.all(|other| other == Some(first)));
+            let payer = &*self.accounts[queue.account].name;
+            for tenant in [Some(payer), topics_owner.filter(|owner| *owner != payer)].into_iter().flatten() {
+                orders.get_mut(tenant).into_iter().for_each(|(_, queues)| queues.push(*id));
+            }
+        }
+        for (tenant, (purge, mut queues)) in orders {
+            tracing::info!("purging tenant {tenant}, which has {} queues and subscriptions here", queues.len());
+            queues.retain(|id| self.purge_for(&tenant, purge, *id));
+            self.purges.begun.insert(tenant, (purge.number, queues));
+        }
+        self.continue_purges();
+    }
+
+    /// Purges one queue, and says whether that goes on in the background.
+    fn purge_for(&mut self, tenant: &Tenant, purge: Purge, id: QueueId) -> bool {
+        let Some(queue) = self.queues.get_mut(&id) else { return false };
+        let is_the_tenants = match &queue.purpose {
+            Purpose::Named(address) if !address.kind.is_temporary() => true,
+            Purpose::Durable(name) => name.account == tenant.as_str(),
+            // These end with their connections.
+            Purpose::Named(_) | Purpose::Private(_) => return false,
+        };
+        // A later tenant may have sent to an ordinary queue of the earlier one. A store of the last release does not
+        // say when a queue was made.
+        let is_old = |before| queue.collects_from_topics() && (1..before).contains(&queue.created);
+        let is_unread = !queue.consumers.values().any(|consumer| consumer.by_name);
+        match purge.before {
+            before if is_the_tenants && is_unread && before.is_none_or(is_old) => self.remove_queue(id),
+            None => _ = self.empty_queue(id),
+            Some(before) => {
+                queue.purge_before(before, &mut self.accounts[queue.account]);
+                self.expire(id);
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Ends the purges whose queues are done: the store erases the bodies from its files, and keeps the number.
+    pub(super) fn continue_purges(&mut self) {
+        for (tenant, (number, mut queues)) in std::mem::take(&mut self.purges.begun) {
+            let before = queues.len();
+            queues.retain(|id| {
+                let Some(queue) = self.queues.get_mut(id) else { return false };
+                if queue.is_done_purging(self.now) {
+                    queue.purged_before = 0;
+                }
+                queue.purged_before > 0
+            });
+            if queues.len() < before || queues.is_empty() {
+                self.journal.erase();
+            }
+            if !queues.is_empty() {
+                self.purges.begun.insert(tenant, (number, queues));
+                continue;
+            }
+            let id = self.queues.next_id();
+            self.journal.record(Op::Define(id, Definition::Purged { tenant: tenant.clone(), number }));
+            if let Some((_, earlier)) = self.purges.done.insert(tenant, (number, id)) {
+                self.journal.record(Op::Drop(earlier));
+            }
+        }
+    }
+
+    /// Whether the store's files may still hold a body of a tenant that was purged.
+    pub(crate) fn is_purging(&self) -> bool {
+        !self.purges.begun.is_empty() || self.journal.is_erasing()
+    }
+}
