@@ -62,7 +62,7 @@ pub(crate) fn spawn(node: Arc<Shared>) -> Result<()> {
 #[derive(Clone, Copy)]
 struct Waiting {
     renewals: Backoff,
-    enforces: Option<Enforcement>,
+    enforces: Option<(Enforcement, u64)>,
     given_up: bool,
 }
 

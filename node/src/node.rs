@@ -104,6 +104,15 @@ impl Node {
         self.shared.enforces.store(Some(enforces.into()));
     }
 
+    /// Says that the broker has acted on the policies up to this [cursor](tenantry_core::bundle::Policies::cursor): it
+    /// has ended the connections and subscriptions that they forbid, and carried out their purges.
+    ///
+    /// From the first call on, the region hears this cursor in place of the one that has been fetched, so that `--wait`
+    /// returns only once a change is enforced.
+    pub fn report_enforced(&self, cursor: u64) {
+        self.shared.enforced.store(cursor, std::sync::atomic::Ordering::SeqCst);
+    }
+
     /// Takes up changed files, fetches the bundle, and renews the leaf if that is due.
     pub fn refresh(&self) -> Result<()> {
         self.shared.round(Renewal::IfDue)

@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use arc_swap::{ArcSwap, ArcSwapOption, Guard};
@@ -31,6 +31,8 @@ pub(crate) struct Shared {
     stopped: AtomicBool,
     /// What the broker in this process has said that it enforces.
     pub(crate) enforces: ArcSwapOption<Enforcement>,
+    /// The policy cursor that it has acted on. Until it names one, whatever has been fetched counts.
+    pub(crate) enforced: AtomicU64,
     home: ArcSwap<Home>,
     snapshot: ArcSwap<Snapshot>,
     process: ArcSwap<Process>,
@@ -77,6 +79,7 @@ impl Shared {
             threaded,
             stopped: false.into(),
             enforces: ArcSwapOption::empty(),
+            enforced: u64::MAX.into(),
             home: ArcSwap::from_pointee(home),
             snapshot: ArcSwap::from_pointee(Snapshot { credential, bundle, retired_keys, generation: 1 }),
             process: ArcSwap::from_pointee(Process { epoch: fork::epoch(), state }),
@@ -116,8 +119,9 @@ impl Shared {
         self.home.load().endpoint.clone()
     }
 
-    pub(crate) fn enforcement(&self) -> Option<Enforcement> {
-        self.enforces.load().as_deref().copied()
+    /// What the broker in this process enforces, and the highest policy cursor that it has acted on.
+    pub(crate) fn enforcement(&self) -> Option<(Enforcement, u64)> {
+        self.enforces.load().as_deref().map(|enforces| (*enforces, self.enforced.load(SeqCst)))
     }
 
     pub(crate) fn stop(&self) {
@@ -246,7 +250,9 @@ impl Shared {
     /// Fetches the bundle's changes, and says whether there were any.
     pub(crate) fn poll(self: &Arc<Self>, client: &Client, wait: u64) -> Result<bool> {
         let snapshot = self.snapshot();
-        let poll = Poll { enforces: self.enforcement(), ..poll_from(&snapshot.bundle, wait) };
+        let fetched = snapshot.bundle.policies().cursor();
+        let enforces = self.enforcement().map(|(enforces, cursor)| (enforces, cursor.min(fetched)));
+        let poll = Poll { enforces, ..poll_from(&snapshot.bundle, wait) };
         let reply = self.ask(client, &snapshot, "/v1/bundle", &statement::sign(&poll, &snapshot.credential)?, wait)?;
         if !reply.is_empty() {
             // The bundle changes in memory first, so that a revocation neither waits for a lock nor fails with the disk.

@@ -68,9 +68,10 @@ pub struct Poll {
     /// Which tenant policies it has. A node that leaves this out is sent none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policies: Option<PolicyPosition>,
-    /// What the broker in this process enforces of them. Any other process that shares the directory leaves it out.
+    /// What the broker in this process enforces of them, and up to which cursor. Any other process that shares the
+    /// directory leaves it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub enforces: Option<Enforcement>,
+    pub enforces: Option<(Enforcement, u64)>,
 }
 
 impl Poll {

@@ -20,7 +20,7 @@ pub struct BrokerStatus {
     pub uid: Uid,
     /// How it stands with tenant policy.
     pub state: BrokerState,
-    /// The cursor of the policies that it has, if it has said so.
+    /// The cursor of the policies that it enforces, if it has said so.
     pub policy_cursor: Option<u64>,
 }
 
@@ -33,7 +33,7 @@ pub enum BrokerState {
     Current,
     /// It has the newest policies, and is a kind of broker that enforces only suspension and removal.
     LoginsOnly,
-    /// It has yet to fetch the newest policies.
+    /// It has yet to fetch the newest policies, or to act on them.
     Lagging,
     /// It has policies that the region lost in a restore.
     Ahead,
@@ -54,7 +54,9 @@ impl BrokerState {
         match self {
             Self::Current => "enforces the newest policies",
             Self::LoginsOnly => "enforces the newest suspensions and removals, and no other part of a policy",
-            Self::Lagging => "lags: it has yet to fetch the newest policies; check that it runs and reaches the region",
+            Self::Lagging => {
+                "lags: it has yet to enforce the newest policies; check that it runs and reaches the region"
+            }
             Self::Ahead => "has policies that a restore lost; run `tenantry region resume --from` its directory",
             Self::NotEnforcing => "does not enforce policy; set its broker_security_enabled to true",
             Self::TooOld => "is too old to enforce policy, or has never run; upgrade it, start it or revoke it",

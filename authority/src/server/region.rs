@@ -248,10 +248,10 @@ impl Service {
         broker: &NodeInfo,
         wait: u64,
         policies: Option<&PolicyPosition>,
-        enforces: Option<Enforcement>,
+        enforces: Option<(Enforcement, u64)>,
     ) {
         let report = match (policies, enforces) {
-            (Some(policies), Some(enforces)) => Some((enforces, policies.since)),
+            (Some(_), Some(report)) => Some(report),
             (None, _) if wait > 0 => None,
             _ => return,
         };

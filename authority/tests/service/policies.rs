@@ -232,12 +232,21 @@ fn a_broker_counts_as_current_only_once_its_own_code_says_that_it_enforces() {
         wait_until(|| east.states() == [state]);
     }
 
+    broker.report_enforced(broker.snapshot().bundle.policies().cursor());
+    east.apply(&[limited("acme", 3)]);
+    wait_until(|| rate(&broker, "acme") == Some(3));
+    broker.refresh().unwrap();
+    east.enrol("acme", "waits-for-the-report");
+    assert_eq!(east.states(), [BrokerState::Lagging], "it has fetched the change, and not acted on it");
+    broker.report_enforced(broker.snapshot().bundle.policies().cursor());
+    wait_until(|| east.states() == [BrokerState::Current]);
+
     // A command that uses the stopped broker's directory fetches the change, and does not speak for the broker.
     let command = open(broker.dir());
     drop(broker);
     east.apply(&[limited("acme", 2)]);
     command.refresh().unwrap();
-    east.enrol("acme", "orders-the-writes");
+    east.enrol("acme", "waits-for-any-report");
     assert_eq!(east.states(), [BrokerState::Lagging]);
     command.report_enforcement(Enforcement::Logins);
     command.refresh().unwrap();
