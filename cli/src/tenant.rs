@@ -1,5 +1,7 @@
 //! `tenantry tenant`.
 
+mod against;
+
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -18,7 +20,7 @@ const POLL: Duration = Duration::from_millis(25);
 pub(crate) enum Command {
     /// Sign policy files, all or none, and print what changes
     #[command(after_help = "Examples:\n  tenantry tenant apply --dir east acme.toml --wait 10s\n  \
-                            tenantry tenant apply --dir east acme.toml --dry-run")]
+                            tenantry tenant apply --dir east acme.toml --dry-run --against data/audit.jsonl")]
     Apply(Apply),
     /// List tenants, with their state and whose policy governs them
     #[command(after_help = "Example:\n  tenantry tenant list --dir east")]
@@ -79,6 +81,9 @@ pub(crate) struct Apply {
     /// Only print what would change
     #[arg(long)]
     dry_run: bool,
+    /// Also list the operations in this broker's audit log that the change would deny. It may be repeated
+    #[arg(long, value_name = "AUDIT_LOG", requires = "dry_run")]
+    against: Vec<PathBuf>,
     #[command(flatten)]
     wait: Wait,
 }
@@ -155,6 +160,9 @@ impl Apply {
         applied.iter().try_for_each(report)?;
         if !self.dry_run {
             return self.wait.run(&region);
+        }
+        if !self.against.is_empty() {
+            against::report(&region, &files, &self.against)?;
         }
         print("nothing was applied, since this is a dry run")
     }
