@@ -5,3 +5,12 @@ chart:
 
 lint::
 	python3 bench/chart.py | cmp - docs/performance.svg || { echo 'the chart is out of date; run make chart'; exit 1; }
+
+.PHONY: bench-tenants
+
+bench:: bench-tenants
+
+bench-tenants: $(VENV)/ready
+	cargo build --locked --release --workspace --bins --examples
+	$(MAKE) PROFILE=release java-tools
+	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/tenants.py
