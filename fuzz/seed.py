@@ -12,11 +12,32 @@ from pathlib import Path
 HERE = Path(__file__).parent
 NAMES = ["acme|east|a1", "acme,globex", "/topic/T.acme.a.>,queue://T.acme.*.b?x=1", "topic://ActiveMQ.Advisory.Queue"]
 NAMES += ["west/mq=acme,globex;hub=*", "acme=orders,billing.>", "123e4567-e89b-42d3-a456-426614174000"]
+POLICY = """tenant = "{}"
+inboxes = true
+[limits]
+connections = 500
+bytes = "2 GiB"
+[groups.default]
+read = ["/topic/>", "/queue/commands.{{agent}}", "/topic/T.globex.prices.*"]
+write = ["/topic/readings.{{region}}.{{agent}}.>"]
+[[share]]
+with = ["acme", "initech"]
+read = ["/topic/prices.>"]
+write = ["/queue/requests"]
+\0{}"""
 
 
 def seeds() -> Iterator[tuple[str, bytes]]:
     vectors = json.loads((HERE.parent / "tests" / "vectors.json").read_text(encoding="utf-8"))
     yield from (("names", name.encode()) for name in NAMES)
+    for tenant in ("acme", "globex", "*"):
+        for name in (
+            "/topic/T.globex.prices.>",
+            "/queue/T.globex.requests,T.acme.x",
+            "/topic/T.acme.readings.east.a1.x",
+        ):
+            yield "policies", POLICY.format(tenant, name).encode()
+            yield "policies", POLICY.format(tenant, name).replace('"acme", ', "").encode()
     for url in (b"https://east.invalid:7443/path", b"https://[::1]"):
         yield "tokens", b"\1" + bytes(64) + url
     yield "tokens", b"token: tenantry1_AAAA\r\n"
