@@ -1,0 +1,119 @@
+"""Programs of the previous release beside this one's. `make test-previous` builds them and runs this."""
+
+import os
+import subprocess
+
+import pytest
+
+from harness.clients import Refused
+from harness.operator import attempt, judgement, scope
+from harness.processes import PATIENCE, tenantry, wait_until
+from harness.standalone import Standalone
+from harness.trust import Global, Identity, Region
+
+PREVIOUS = os.environ.get("TENANTRY_PREVIOUS")
+pytestmark = pytest.mark.skipif(not PREVIOUS, reason="TENANTRY_PREVIOUS does not name the previous release's command")
+
+POLICY = 'tenant = "acme"\n[groups.sensors]\nwrite = ["/queue/readings"]\n'
+
+
+def previous(*arguments, code=0):
+    done = subprocess.run([PREVIOUS, *map(str, arguments)], capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == code, done.stderr
+    return (done.stderr if code else done.stdout).strip()
+
+
+def enroll(region, tenant, agent, *flags):
+    """A node whose directory the previous release fills."""
+    role = ["--broker", "--host", "127.0.0.1"] if tenant == "_broker" else ["--tenant", tenant]
+    identity = Identity(region.dir.with_name(agent), tenant, region.name, agent)
+    previous("enroll", "--dir", identity.dir, "--agent", agent, "--token", region.token(*role, *flags))
+    return identity
+
+
+def apply(region, *flags):
+    file = region.dir.with_name("acme.toml")
+    file.write_text(POLICY)
+    return attempt("tenant", "apply", "--dir", region.dir, file, *flags)
+
+
+def start_previous_broker(world, identity):
+    broker = world.own(Standalone(world.dir / "old-broker", identity))
+    files = ["--dir", identity.dir, "--data", broker.data, "--listen", f"127.0.0.1:{broker.stomp_port}"]
+    return broker.spawn([PREVIOUS, "broker", *files], "is listening on").ready()
+
+
+def may_send(world, broker, who, name):
+    try:
+        world.stomp(broker, who).send(f"/queue/T.{who.tenant}.{name}", "x", persistent=True)
+    except Refused:
+        return False
+    return True
+
+
+def test_an_old_broker_and_old_clients_work_with_a_region_that_has_policies(world, east):
+    assert apply(east).returncode == 0
+    sensor, reader = enroll(east, "acme", "s1", "--group", "sensors"), enroll(east, "acme", "a1")
+    old, new = start_previous_broker(world, enroll(east, "_broker", "old-mq")), world.standalone(east).start()
+    for flag in "--renew", "--rekey":
+        previous("refresh", "--dir", sensor.dir, flag)
+
+    for broker in old, new:
+        assert may_send(world, broker, sensor, "readings")
+        client = world.stomp(broker, reader)
+        client.subscribe("/queue/T.acme.readings")
+        assert client.receive().stamps == (str(sensor), "acme")
+    # The groups survive an old client's renewals. An old broker ignores them, so the region must name it.
+    assert [may_send(world, broker, sensor, "other") for broker in (old, new)] == [True, False]
+    wait_until(lambda: new.name not in attempt("status", "--dir", east.dir, "--check-brokers").stderr)
+    for done in apply(east, "--wait", "1s"), attempt("status", "--dir", east.dir, "--check-brokers"):
+        assert done.returncode == 1 and "old-mq" in done.stderr, done
+
+    east.revoke(sensor)
+    wait_until(lambda: not may_send(world, old, sensor, "readings"))
+    assert "is revoked" in previous("refresh", "--dir", sensor.dir, "--renew", code=1)
+
+    old.stop()
+    old.start()
+    assert apply(east, "--wait", f"{PATIENCE - 5}s").returncode == 0
+    client = world.stomp(old, reader)
+    client.subscribe("/queue/T.acme.other")
+    assert client.receive().text == "x"
+
+
+def test_a_directory_goes_back_and_forth_between_the_releases(east):
+    apply(east)
+    broker, sensor = east.enroll("_broker"), enroll(east, "acme", "s1", "--group", "sensors")
+    plain = east.enroll("acme")
+    tenantry("tenant", "suspend", "--dir", east.dir, "acme")
+    previous("refresh", "--dir", broker.dir, "--rekey")
+    broker.refresh()
+    assert [judgement(broker, it) for it in (plain, sensor)] == ["tenant", "tenant"]
+    tenantry("tenant", "resume", "--dir", east.dir, "acme")
+    broker.refresh()
+    assert [judgement(broker, it) for it in (plain, sensor)] == ["allowed", "rule"]
+
+
+def test_the_old_command_opens_a_store_until_it_would_ignore_a_policy_in_it(east):
+    node = east.enroll("acme")
+    assert str(node) in previous("list", "--dir", east.dir)
+    apply(east)
+    assert "upgrade Tenantry" in previous("list", "--dir", east.dir, code=1)
+
+
+@pytest.mark.parametrize("old", ["g1", "west"])
+def test_revocations_cross_a_mesh_in_which_one_service_is_old(world, east, old):
+    hub, west = world.own(Global(world.dir / "g1", "g1")), world.own(Region(world.dir / "west", "west"))
+    for service in hub, west:
+        command = [PREVIOUS, service.kind, "serve", "--dir", service.dir]
+        service.spawn(command, "is listening on").ready() if service.name == old else service.start()
+    for region in east, west:
+        hub.admit(region, "acme")
+    assert apply(east).returncode == 0
+    wait_until(lambda: scope(east, "west") and scope(west, "east"))
+
+    for home, away in (east, west), (west, east):
+        node, broker = home.enroll("acme"), away.enroll("_broker")
+        assert judgement(broker, node) == "allowed"
+        home.revoke(node)
+        wait_until(lambda broker=broker, node=node: broker.refresh() or judgement(broker, node) == "revocation")
