@@ -147,7 +147,9 @@ async fn upkeep(shared: Arc<Shared>) {
         {
             let mut engine = shared.engine.lock();
             // The policy is taken under the lock, so that it is no older than the one that admitted any client.
-            engine.adopt(shared.guard.trust.policy());
+            let policy = shared.guard.trust.policy();
+            engine.adopt(policy.clone());
+            shared.guard.trust.report_enforced(&policy);
             engine.review_clients(second != previous);
             engine.tick();
             if second != previous {

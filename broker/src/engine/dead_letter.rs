@@ -60,7 +60,10 @@ impl Engine {
         // A dead letter that is rejected again returns to its queue, and must still name where it was first sent.
         let first = message.properties.get(ORIGINAL_DESTINATION).filter(|_| address == *source);
         notes.extend(first.map(|first| (ORIGINAL_DESTINATION, first)));
-        let letter = Message { expires: 0, ..message.redirected(address.clone(), self.ids.advance(), &notes) };
+        let mut letter = Message { expires: 0, ..message.redirected(address.clone(), self.ids.advance(), &notes) };
+        if address == *source && first.is_none() {
+            letter.properties.retain(|name| name != ORIGINAL_DESTINATION);
+        }
         // A letter that moves to another account frees its sender's quota, and so must be bounded by the other's.
         let owner = self.owner_account(&address, "");
         let wanted = self.accounts[owner].usage.bytes + letter.size() as u64;
@@ -87,8 +90,7 @@ impl Engine {
         if account.check(Quota::Destinations, Role::Tenant, 2 * account.dead_letter_queues + 1).is_ok() {
             return own;
         }
-        let overflow = self.policy.dead_letter_queue(&format!("T.{}.overflow", account.name));
-        let overflow = overflow.filter(|name| self.policy.owner(name) == Some(&*account.name));
+        let overflow = self.policy.overflow_dead_letter_queue(&account.name);
         // A link must not be given the message that it has just handed back.
         Some(Address::queue(overflow.as_deref().unwrap_or(COMMON_DEAD_LETTER_QUEUE)))
             .filter(|it| it != source)

@@ -84,6 +84,7 @@ impl Engine {
         let client = self.open_client(id)?;
         client.publishing |= !messages.is_empty();
         let account = client.account;
+        let last_queue = self.queues.last_id();
         let (mut plan, mut steps) = (std::mem::take(&mut self.router.plan), 0);
         let outcome = messages.iter().try_for_each(|message| self.plan_for(message, role, &mut plan, &mut steps));
         let outcome = outcome.and_then(|()| self.check_plan(id, &plan, role));
@@ -97,6 +98,9 @@ impl Engine {
                 // A message may be gone already, as when a cumulative acknowledgement has covered it.
                 settles.iter().for_each(|settle| _ = engine.settle(id, settle, None));
             });
+        } else {
+            // A refused send leaves no new queue behind, which a virtual topic might otherwise go on feeding.
+            (last_queue + 1..=self.queues.last_id()).for_each(|queue| self.remove_queue(queue));
         }
         self.steps += steps;
         plan.clear();

@@ -47,6 +47,10 @@ impl Queues {
         self.all.iter_mut()
     }
 
+    pub(super) fn last_id(&self) -> QueueId {
+        self.last_queue
+    }
+
     pub(super) fn next_id(&mut self) -> QueueId {
         self.last_queue += 1;
         self.last_queue

@@ -319,7 +319,8 @@ fn quarantine(id: MessageId, notes: Quarantined<'_>, mut content: Content) -> Ou
     let mut written: Vec<_> = written.iter().map(|(name, value)| (*name, value.as_str())).collect();
     let destination = written.iter().find(|(name, _)| *name == properties::QUARANTINE_DESTINATION).copied();
     written.extend(destination.map(|(_, destination)| (properties::ORIGINAL_DESTINATION, destination)));
-    content.properties.retain(kept_from_bridges);
+    // A `reply-to` that is no single destination travels as a property, and must go too.
+    content.properties.retain(|name| kept_from_bridges(name) && !properties::is_stomp_header(name));
     let content = Content { persistent: true, expires: 0, properties: content.properties.with(&written), ..content };
     let (destination, sender) = (Address::queue(QUARANTINE), Some(notes.bridge.into()));
     let envelope = Envelope { destination, producer: id.producer, sender, stamp: None };

@@ -46,6 +46,7 @@ impl Trust {
         }
         let node = Node::open_with(dir, enrolment)?;
         let enforces = settings.mode() == Mode::Enforce;
+        node.report_enforced(0);
         node.report_enforcement(if enforces { Enforcement::Everything } else { Enforcement::Nothing });
         let server = match settings.mode() {
             Mode::Enforce if settings.require_client_auth() => node.server_config()?,
@@ -62,6 +63,13 @@ impl Trust {
         match self {
             Self::Region { node, settings, .. } => TenantPolicy::new(settings.clone(), node.snapshot().bundle.clone()),
             Self::Files { policy, .. } => policy.clone(),
+        }
+    }
+
+    /// Tells the region that the broker has acted on `policy`.
+    pub(crate) fn report_enforced(&self, policy: &TenantPolicy) {
+        if let Self::Region { node, .. } = self {
+            node.report_enforced(policy.bundle().policies().cursor());
         }
     }
 

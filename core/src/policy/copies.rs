@@ -77,7 +77,16 @@ impl TenantPolicy {
 
     /// The queue for the dead letters of a tenant's temporary destinations, which outlives them.
     pub fn temporary_dead_letter_queue(&self, tenant: &str) -> Option<String> {
-        self.dead_letter_queue(&format!("T.{tenant}.temporary")).filter(|queue| self.owner(queue) == Some(tenant))
+        self.tenant_dead_letter_queue(tenant, "temporary")
+    }
+
+    /// The queue for a tenant's dead letters on a broker that will make no further dead-letter queue for it.
+    pub fn overflow_dead_letter_queue(&self, tenant: &str) -> Option<String> {
+        self.tenant_dead_letter_queue(tenant, "overflow")
+    }
+
+    fn tenant_dead_letter_queue(&self, tenant: &str, name: &str) -> Option<String> {
+        self.dead_letter_queue(&format!("T.{tenant}.{name}")).filter(|queue| self.owner(queue) == Some(tenant))
     }
 
     /// The queue that keeps a message which the far end of a link refused. It always differs from `name`, so that the
