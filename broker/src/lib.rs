@@ -3,11 +3,12 @@
 //! Bytes come in through `transport` (TLS) and `stomp` (the wire format). A front end reaches the `engine`, which
 //! routes, only through an `engine::Connection`, whose operations take addresses that only the `guard` can make. The
 //! guard puts every question of trust and policy to the core. The `store` commits the engine's batches. The `uplink` is
-//! a STOMP client of another broker, built from the same parts.
+//! a STOMP client of another broker, built from the same parts, as is the `client` of the `tenantry` command.
 
 #![forbid(unsafe_code)]
 
 mod address;
+pub mod client;
 mod config;
 mod engine;
 mod guard;

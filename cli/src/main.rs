@@ -5,10 +5,13 @@ mod args;
 mod audit;
 mod broker;
 mod dev;
+mod dial;
 mod explain;
 mod export;
 mod global;
 mod identity;
+mod inspect;
+mod messages;
 mod region;
 mod root;
 mod service;
@@ -46,6 +49,10 @@ enum Command {
     Explain(explain::Args),
     /// Write an identity as PKCS#12, for stock Java clients
     Export(export::Args),
+    #[command(flatten)]
+    Inspect(inspect::Command),
+    #[command(flatten)]
+    Messages(messages::Command),
     /// Read audit logs
     #[command(subcommand)]
     Audit(audit::Command),
@@ -92,6 +99,8 @@ fn main() -> ExitCode {
         Command::Status(args) => status::run(args),
         Command::Explain(args) => explain::run(args),
         Command::Export(args) => export::run(args),
+        Command::Inspect(command) => inspect::run(command),
+        Command::Messages(command) => messages::run(command),
         Command::Audit(command) => audit::run(command),
         Command::Global(command) => global::run(command),
         Command::Root(command) => root::run(command),
