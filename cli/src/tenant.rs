@@ -231,14 +231,14 @@ fn show(region: &Authority, tenant: &Subject) -> Result<()> {
     let Some(record) = region.policy_of(tenant)? else {
         return refuse(format!("tenant '{tenant}' has no policy; `tenantry tenant list` shows those that have"));
     };
-    let Some(rules) = record.rules() else {
+    let Some(text) = region.policy_text(&record)? else {
         return refuse(format!("tenant '{tenant}' was removed by region '{}', and has no policy", record.region));
     };
     note(format!("this is {record}"));
     if let Some(by) = tenant.tenant().map(|tenant| region.suspended_by(tenant)).transpose()?.flatten() {
         note(format!("the tenant is suspended by region '{by}'"));
     }
-    print(rules.to_file(&record.tenant).trim_end())
+    print(text.trim_end())
 }
 
 fn resume(region: &Authority, tenant: &Tenant) -> Result<()> {

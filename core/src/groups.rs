@@ -63,7 +63,8 @@ impl fmt::Display for Group {
 
 serde_as_text!(Group);
 
-/// The groups of one agent, sorted, and at most [`MAX_GROUPS_IN_LEAF`]. It prints and parses as `billing,sensors`.
+/// The groups of one agent, sorted, and at most [`MAX_GROUPS_IN_LEAF`]. It prints and parses as `billing,sensors`,
+/// and is a list in JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Groups(Option<Arc<[Group]>>);
 
@@ -155,4 +156,14 @@ impl fmt::Display for Groups {
     }
 }
 
-serde_as_text!(Groups);
+impl serde::Serialize for Groups {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.iter())
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Groups {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::new(Vec::<Group>::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    }
+}

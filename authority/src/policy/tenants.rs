@@ -106,6 +106,17 @@ impl Authority {
         self.read(|store, view| Ok(governing(&view.bundle_about(store, subject)?, subject).cloned()))
     }
 
+    /// The policy of `record` as a file. That is the one that was applied here, comments included, while it still says
+    /// the same, and otherwise one in a standard layout.
+    pub fn policy_text(&self, record: &PolicyRecord) -> tenantry_core::Result<Option<String>> {
+        let applied = self.store()?.policy_text(&record.tenant)?;
+        let says =
+            |text: &String, rules: &Rules| PolicyFile::parse(text.as_bytes()).is_ok_and(|file| file.rules == *rules);
+        Ok(record
+            .rules()
+            .map(|rules| applied.filter(|it| says(it, rules)).unwrap_or_else(|| rules.to_file(&record.tenant))))
+    }
+
     /// The region that has suspended a tenant, if this or the followed one has.
     pub fn suspended_by(&self, tenant: &Tenant) -> tenantry_core::Result<Option<Region>> {
         self.read(|store, view| {
@@ -249,6 +260,7 @@ impl Batch<'_> {
 impl Change<'_> {
     fn apply_policies(&mut self, files: &[PolicyFile]) -> Result<Vec<Applied>> {
         let applied = compare(self.store, &self.view, files)?;
+        files.iter().try_for_each(|file| self.store.set_policy_text(&file.subject, Some(&file.text)))?;
         let changed = || files.iter().zip(&applied).filter(|(_, applied)| applied.changed);
         self.edit_policies(|batch| {
             changed().try_for_each(|(file, _)| {
@@ -274,6 +286,9 @@ impl Change<'_> {
             let old = batch.own(subject)?;
             let mut new = old.clone();
             edit(&mut new);
+            if new.policy.is_none() {
+                batch.store.set_policy_text(subject, None)?;
+            }
             if new == old { Ok(false) } else { batch.publish(new).map(|()| true) }
         })
     }

@@ -64,6 +64,11 @@ pub(crate) trait PolicyStore {
     /// Replaces a policy, and adds `guests` to the tenants that it concerns. `*` stands for all.
     fn save_policy(&self, policy: &StoredPolicy, guests: &[&str]) -> Result<()>;
 
+    /// The file that the region's own policy for a subject was last applied from.
+    fn policy_text(&self, subject: &Subject) -> Result<Option<String>>;
+
+    fn set_policy_text(&self, subject: &Subject, text: Option<&str>) -> Result<()>;
+
     /// Up to `limit` tenants that share, or once shared, something with `tenant`, in either direction. `*` among them
     /// means that it shares with every tenant. None is ever dropped, so that an agent that was told of their regions
     /// goes on hearing of those regions' revocations.

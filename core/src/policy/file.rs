@@ -26,14 +26,22 @@ pub const MAX_RULES: usize = 4096;
 
 type Value<'a> = Spanned<DeValue<'a>>;
 
-/// A policy file that has been checked.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A policy file that has been checked. It prints in a standard layout, and equals any file that says the same.
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PolicyFile {
     /// Whom it is for.
     pub subject: Subject,
     /// What it says.
     pub rules: Rules,
+    /// The file as it was written, comments included, with no byte-order mark and with Unix line ends.
+    pub text: String,
+}
+
+impl PartialEq for PolicyFile {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.subject, &self.rules) == (&other.subject, &other.rules)
+    }
 }
 
 impl PolicyFile {
@@ -117,7 +125,7 @@ impl Reader<'_> {
                 rules.shares.push(self.share(share, &subject)?);
             }
         }
-        Ok(PolicyFile { subject, rules })
+        Ok(PolicyFile { subject, rules, text: self.text.replace("\r\n", "\n") })
     }
 
     /// Accepts the default of each key whose other value this release cannot enforce.

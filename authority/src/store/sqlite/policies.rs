@@ -1,4 +1,4 @@
-//! The tables `policies` and `policy_audiences`.
+//! The tables `policies`, `policy_audiences` and `policy_texts`.
 
 use rusqlite::{Params, Row};
 use tenantry_core::policy::Subject;
@@ -24,6 +24,7 @@ pub(super) const SCHEMA: &str = "
         PRIMARY KEY (tenant, author, audience)
     ) WITHOUT ROWID;
     CREATE INDEX policy_audiences_by_change ON policy_audiences (audience, changed);
+    CREATE TABLE policy_texts (tenant TEXT PRIMARY KEY, text TEXT NOT NULL);
     ALTER TABLE nodes ADD COLUMN agent_groups TEXT NOT NULL DEFAULT '';
     ALTER TABLE nodes ADD COLUMN enforcement TEXT NOT NULL DEFAULT 'null';
 ";
@@ -107,6 +108,17 @@ impl PolicyStore for Sqlite {
         )?;
         let add = "INSERT OR IGNORE INTO policy_audiences VALUES (?, ?, ?, ?)";
         guests.iter().chain([&tenant]).try_for_each(|it| self.run(add, (&author, tenant, it, changed)).map(drop))
+    }
+
+    fn policy_text(&self, subject: &Subject) -> Result<Option<String>> {
+        self.value("SELECT text FROM policy_texts WHERE tenant = ?", [subject.as_str()])
+    }
+
+    fn set_policy_text(&self, subject: &Subject, text: Option<&str>) -> Result<()> {
+        match text {
+            Some(text) => self.run("REPLACE INTO policy_texts VALUES (?, ?)", [subject.as_str(), text]).map(drop),
+            None => self.run("DELETE FROM policy_texts WHERE tenant = ?", [subject.as_str()]).map(drop),
+        }
     }
 
     fn partners(&self, tenant: &Tenant, limit: u32) -> Result<Vec<Subject>> {
