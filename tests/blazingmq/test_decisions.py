@@ -10,6 +10,7 @@ import pytest
 import tenantry
 
 from harness.blazingmq import AUDIENCE
+from harness.operator import attempt
 from harness.processes import OUT, wait_until
 from harness.signing import Host, base64url, jose_sign
 
@@ -194,6 +195,18 @@ def test_it_enrols_itself_and_learns_of_a_revocation(world, open_gate):
     region.revoke(victim)
     assert "[revoked]" in wait_until(lambda: reason(gate.log_in, node))
     assert gate.log_in(tenantry.Node(region.enroll("acme").dir, refresh=False))
+
+
+def test_a_suspended_or_removed_tenant_is_refused(world, open_gate):
+    region = world.region()
+    gate = open_gate(identityDir=region.enroll("_broker").dir, allowed_tenants="*")
+    acme, globex = (tenantry.Node(region.enroll(tenant).dir, refresh=False) for tenant in ["acme", "globex"])
+    for command, words in [("suspend", "is suspended"), ("resume", ""), ("remove --yes", "[revoked]")]:
+        waited = attempt("tenant", *command.split(), "--dir", region.dir, "acme", "--wait", "60s")
+        assert waited.returncode == 0 and "suspensions and removals, and no other part" in waited.stdout
+        refusal = reason(gate.log_in, acme)
+        assert words in refusal and bool(refusal) == bool(words)
+        assert gate.log_in(globex)
 
 
 # Whether a tenant, a superuser, a client without a login, and one under allow_anonymous may.
