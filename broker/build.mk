@@ -21,7 +21,7 @@ bench-broker: $(VENV)/ready
 	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/broker.py $(PARTS)
 
 test-crashes:
-	STORE_CRASHES=$(CRASHES) cargo test --locked --release --package tenantry-broker --lib survives_every_crash
+	STORE_CRASHES=$(CRASHES) cargo test --locked --workspace --lib survives_every_crash
 
 # Needs `cargo install cargo-fuzz`.
 fuzz-broker:

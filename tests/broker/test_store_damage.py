@@ -181,4 +181,5 @@ def test_a_torn_last_change_of_the_last_release_is_left_out(standalone, wire):
     unpack(2, broker.data)
     flip(broker.data, b"three")
     assert drain(wire(broker.start()), QUEUE) == ["committed", "one", "precious"]
+    assert "is incomplete or damaged, and is left out" in broker.log()
     assert not any(b"precious" in held for name, held in files(broker.data).items() if not name.endswith(".log"))

@@ -124,6 +124,11 @@ impl Legacy {
         } else {
             None
         };
+        // The eight bytes after a slot's digest give the commit that it follows.
+        let next = file.chunks(SLOT).nth(slots.iter().flatten().count()).and_then(|slot| slot.get(32..40));
+        if problem.is_none() && next == Some(&self.commits.to_le_bytes()) {
+            tracing::warn!("the last batch in {RECENT} is incomplete or damaged, and is left out");
+        }
         let mut changes = Recent::new();
         for (_, mut rest) in slots.into_iter().flatten() {
             while let Some((key, length)) = take(&mut rest).zip(take(&mut rest))

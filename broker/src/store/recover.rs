@@ -129,7 +129,8 @@ fn rebuild_manifest(disk: &dyn Disk, mut key: Option<Key>, on_disk: &[SegmentId]
     segments.sort_by_key(|segment| segment.position);
     let ruined = || Fault::Ruined(Damage::new(MANIFEST, None, "it is missing or damaged, and so are the segments"));
     let (key, last) = key.zip(on_disk.last()).ok_or_else(ruined)?;
-    Ok(Manifest { key, is_unfinished: false, next_segment: last + 1, erase_below: 0, segments })
+    // The lost manifest may have ordered an erasure, so this one does too.
+    Ok(Manifest { key, is_unfinished: false, next_segment: last + 1, erase_below: last + 1, segments })
 }
 
 /// How much of the last segment counts, given that `synced` bytes of it are known to.

@@ -128,7 +128,7 @@ impl Store {
                 Claim::Removal => {
                     self.release(bytes, for_reclaiming)?
                         || self.reclaim(Urgency::Desperate)?
-                        || self.release(bytes, 0)?
+                        || self.release_last(bytes)?
                 }
             };
         if !has_freed {
@@ -136,6 +136,13 @@ impl Store {
             self.reserve.smallest_refused = self.reserve.smallest_refused.min(bytes);
         }
         Ok(has_freed)
+    }
+
+    /// Gives removals the room that is meant for reclaiming, when there is nothing to reclaim. During a backup they
+    /// wait instead, because there will be. Enough is kept to delete a segment that they empty.
+    fn release_last(&mut self, bytes: u64) -> io::Result<bool> {
+        let floor = self.log.segment_size / 16 + 24 * self.log.manifest.segments.len() as u64;
+        Ok(self.log.disk.exclude_readers()?.is_some() && self.release(bytes, floor)?)
     }
 
     /// Gives up enough of the reserve for a write of so many bytes and a new manifest, but keeps at least `floor`.

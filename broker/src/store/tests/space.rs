@@ -140,6 +140,20 @@ fn a_full_disk_is_drained_one_acknowledgement_at_a_time_in_any_order() {
 }
 
 #[test]
+fn removals_during_a_backup_of_a_full_disk_leave_the_room_that_reclaiming_needs() {
+    let disk = disk_of(30);
+    let mut store = open(&disk);
+    let count = fill(&mut store, 1..2, 10);
+    let mut keys = (0..count).step_by(2).chain((1..count).step_by(2)).peekable();
+    disk.state().has_reader = true;
+    while keys.next_if(|key| store.write(&[(Owner::Nobody, Change::Remove(1, *key))]).is_ok()).is_some() {}
+    assert!(keys.peek().is_some() && disk.files()["reserve"].len() as u64 > SEGMENT);
+    disk.state().has_reader = false;
+    keys.for_each(|key| store.acknowledge(1, [key]));
+    assert!(open(&disk).keys(1).is_empty());
+}
+
+#[test]
 fn a_full_disk_has_room_to_make_dead_letters() {
     for size in [10, 2 * SEGMENT as usize] {
         let disk = disk_of(12);
