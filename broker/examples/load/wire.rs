@@ -134,9 +134,9 @@ impl Client {
         Ok(frame)
     }
 
-    /// Whether more than the end of a line has arrived and not been read.
+    /// Whether more than the end of a line, or a NATS server's ping, has arrived and not been read.
     pub(crate) fn has_more(&mut self) -> bool {
-        self.stream.conn.reader().into_first_chunk().is_ok_and(|chunk| chunk.len() > 1)
+        self.stream.conn.reader().into_first_chunk().is_ok_and(|chunk| chunk.len() > 1 && !chunk.starts_with(b"PING"))
     }
 
     fn request(&mut self, text: &str, answer: &str) -> Result<()> {

@@ -66,7 +66,7 @@ impl Log {
         let Some(last) = self.manifest.segments.last().copied() else { return Ok(()) };
         let file = self.disk.open(&Segment::name(last.id))?;
         // After a failed sync, the kernel may keep bytes that it will never write unless they are written again.
-        fits(file.write(synced, &file.read(synced, (last.length - synced) as usize)?))?;
+        file.write(synced, &file.read(synced, (last.length - synced) as usize)?)?;
         if is_torn {
             file.truncate(last.length)?;
         }

@@ -66,7 +66,7 @@ impl Store {
             tracing::warn!("the store's last batch was not completed before the broker stopped, and is left out");
         }
         let mut store = Self::from_recovered(disk, recovered, segment_size)?;
-        store.log.resume(synced, is_torn)?;
+        store.with_reserve(segment_size / 8, |store| store.log.resume(synced, is_torn))?;
         store.look_for_room()?;
         Ok(store)
     }
