@@ -67,6 +67,11 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.instance }} refuses persistent messages."
+      - alert: TenantryBrokerStoreDamaged
+        expr: tenantry_broker_store_damaged == 1
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} has a damaged store, and will not start again until it is repaired."
       - alert: TenantryBrokerUplinkDown
         expr: tenantry_broker_uplink_up == 0
         for: 5m

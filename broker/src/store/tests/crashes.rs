@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::disk::{Failure, SimulatedDisk, Sync};
-use super::{Contents, SEGMENT, contents, definition, message};
+use super::{Contents, SEGMENT, contents, definition, message, open};
 use crate::engine::{Definition, Owner, QueueId};
 use crate::message::Message;
 use crate::store::Store;
@@ -251,4 +251,23 @@ fn the_simulation_fails_when_any_one_kind_of_sync_is_left_out() {
 fn a_seed_replays() {
     let outcome = || (0..200).find_map(|seed| Some((seed, Simulation::new(seed, Some(Sync::Append)).run().err()?)));
     assert_eq!(outcome().unwrap(), outcome().unwrap());
+}
+
+#[test]
+fn bytes_that_a_failed_sync_left_in_the_cache_are_not_trusted_until_they_are_written_again() {
+    let disk = SimulatedDisk::new(1);
+    let mut store = open(&disk);
+    store.send(1..2, 0..1, 8);
+    disk.state().planned = Some((1, Failure::Io));
+    let message = &Arc::new(message(1, 8));
+    assert!(store.commit(&[Change::Put { queue: 1, key: 1, message, source: None }]).is_err());
+    for step in 0..4 {
+        let disk = disk.duplicate();
+        disk.restart(false);
+        disk.state().planned = Some((step, Failure::Full));
+        let mut store = open(&disk);
+        store.log.sync_mark().unwrap();
+        disk.restart(true);
+        assert_eq!(open(&disk).keys(1), [0, 1]);
+    }
 }
