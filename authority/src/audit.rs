@@ -15,10 +15,10 @@ use crate::network::Network;
 
 /// The limits below count lines within this time.
 const WINDOW: Duration = Duration::from_secs(600);
-/// For each enrolment, and for each of `enrolled`, `renewed` and `rekeyed`.
+/// The most lines that one node gets within a window, for each of `enrolled`, `renewed` and `rekeyed`.
 const ISSUES_PER_NODE: u32 = 10;
 const REFUSALS_PER_ADDRESS: u32 = 100;
-/// Further addresses share one limit.
+/// The most addresses that get a limit of their own within a window. Further addresses share one limit.
 const ADDRESSES: usize = 50;
 
 pub(crate) struct ServiceLog {

@@ -140,7 +140,8 @@ impl Authority {
         })
     }
 
-    /// Takes an invitation up. Returns the global's name and the tenants that the edge carries, at most `tenants`.
+    /// Joins a global with its invitation. Returns the global's name and the tenants that both ends allow, which are at
+    /// most `tenants`.
     pub fn join(&self, invitation: &str, tenants: &TenantSet) -> tenantry_core::Result<(Region, TenantSet)> {
         let view = self.read(|_, view| Ok(view.clone()))?;
         let role = view.state.role;

@@ -49,7 +49,7 @@ pub struct NodeInfo {
     /// For a broker, the sequence of the record that it last reported.
     #[serde(skip)]
     pub(crate) fetched: u64,
-    /// For a broker, what it last said that it enforces, and the cursor of its policies then.
+    /// For a broker, its latest report: how much of a policy it enforces, and the policy cursor that it has reached.
     #[serde(skip)]
     pub(crate) enforcement: Option<(Enforcement, u64)>,
 }

@@ -1,4 +1,4 @@
-//! Backups, and how a restored region gets back what it published since.
+//! Backups, and how a restored region gets back the revocations and CAs that it published after the backup.
 
 use std::cell::RefCell;
 use std::fs::{self, File, OpenOptions};

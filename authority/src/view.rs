@@ -73,7 +73,8 @@ pub(crate) struct State {
     /// When, in milliseconds, every earlier CA was last distrusted.
     #[serde(default)]
     pub(crate) distrusted_at: u64,
-    /// Until when a node could renew at a region that is restored from a backup with an earlier, longer grace period.
+    /// Revocations stay listed at least until this time. It is set when the grace period is shortened, because a region
+    /// that is restored from an older backup would still let nodes renew under the longer one.
     #[serde(default)]
     pub(crate) earlier_grace_until: u64,
     /// Nodes whose leaf ended before this time stay lapsed, whatever the grace period.

@@ -109,7 +109,8 @@ impl fmt::Display for Address {
     }
 }
 
-/// Values by pattern. The work of a look-up follows the patterns that match a prefix of the name, not their number.
+/// A map from patterns to values. The cost of a look-up grows with the patterns that match a prefix of the name, and
+/// not with the total number of patterns.
 pub(crate) struct Patterns<T> {
     exact: HashMap<Arc<str>, Filed<T>>,
     /// In sorted order, the patterns that share a prefix stand together, so the map can be walked as a trie.
@@ -151,7 +152,8 @@ impl<T: Copy + Ord> Patterns<T> {
         steps: &mut usize,
     ) -> impl Iterator<Item = &(Address, T)> + use<'_, T> {
         let (mut found, kind) = (Vec::from_iter(self.exact.get(&address.name)), address.kind);
-        // Each is the start of some pattern, with what is left of the name after the segments that it matches.
+        // This stack holds the trie nodes still to visit: a prefix of some pattern, and the rest of the name after the
+        // segments that the prefix matches.
         let mut open = Vec::from_iter((!self.wild.is_empty()).then(|| (String::new(), Some(&*address.name))));
         while let Some((prefix, rest)) = open.pop() {
             *steps += 64 + prefix.len();

@@ -90,7 +90,7 @@ impl Message {
         OVERHEAD + self.envelope.destination.name.len() + reply_to + self.properties.packed().len() + self.body.len()
     }
 
-    /// Whether it asks for a reply, and its sender is not of the tenant whose stamp it has.
+    /// Whether it has a `reply-to`, and its sender belongs to another tenant than its destination does.
     pub(crate) fn is_guests_request(&self) -> bool {
         let Envelope { sender: Some(sender), stamp: Some(stamp), .. } = &*self.envelope else { return false };
         self.reply_to.is_some() && sender.split('|').next() != Some(stamp)

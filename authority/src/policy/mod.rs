@@ -22,7 +22,7 @@ use crate::error::Result;
 use crate::store::{Policies, PolicyHead, Store, StoredPolicy};
 use crate::view::{Change, View};
 
-/// The most bytes of policies in one request or reply. It is the most that one of them can have.
+/// The most bytes of policies in one request or reply. It equals the size limit of one policy, so any policy fits.
 const PAGE: usize = <PolicyRecord as statement::Claims>::LIMIT;
 
 /// The policies after the cursor `since` that are `wanted` and fit one page, and whether any are left over.
@@ -104,7 +104,8 @@ impl Batch<'_> {
         self.head.cursor
     }
 
-    /// Stores a record whose signature by `author` has been checked.
+    /// Stores a policy record, after the caller has checked its signature by `author`. `source` is the service that
+    /// sent it, if any.
     fn hold(
         &mut self,
         author: Fingerprint,

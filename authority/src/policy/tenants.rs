@@ -50,7 +50,7 @@ pub struct Preview {
 pub struct Removed {
     /// Its nodes.
     pub nodes: Vec<NodeInfo>,
-    /// The tenants that shared something with it by name.
+    /// The tenants whose shares named it as a guest. It has been removed from those shares.
     pub hosts: Vec<Subject>,
 }
 
@@ -266,7 +266,8 @@ impl Change<'_> {
             changed().try_for_each(|(file, _)| {
                 let mut record = PolicyRecord { policy: Some(file.rules.clone()), ..batch.own(&file.subject)? };
                 if record.removed {
-                    // The name now belongs to a later tenant, which inherits neither the suspension nor the purge.
+                    // The name now belongs to a new tenant, which is not suspended. A broker that has yet to carry out
+                    // the purge must then drop only the messages from before this time.
                     (record.removed, record.suspended) = (false, false);
                     record.purge.iter_mut().for_each(|purge| purge.before = purge.before.or(Some(batch.millis)));
                 }

@@ -20,7 +20,8 @@ use crate::federation::{Answer, Caller, Dismissal, Offer, edges};
 use crate::policy::{PolicyPage, Sender};
 use crate::view::View;
 
-/// A region sends its own record, a page of its policies, and the keys whose records it misses.
+/// The most bytes in a region's `/v1/sync` request. It holds the region's own record, a page of its policies, and the
+/// keys whose records the region lacks.
 const MAX_REGION_OFFER: usize = 2 * Record::LIMIT;
 
 impl View {

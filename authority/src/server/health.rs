@@ -14,7 +14,7 @@ use super::{Service, lock};
 use crate::Authority;
 use crate::error::{Error, Result};
 
-/// The writer thread turns many times a second. After this long without a turn it counts as stuck.
+/// The writer thread reports several times a second. After this long without a report it counts as stuck.
 const STALLED: Duration = Duration::from_secs(10);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 

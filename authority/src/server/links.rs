@@ -82,7 +82,7 @@ struct Session {
     since: u64,
     /// Our cursor, as far as the global has acknowledged; for a region, the sequence of its record.
     pushed: u64,
-    /// The keys whose records the global misses.
+    /// The keys whose records the global lacks, and has asked for.
     wanted: BTreeSet<Fingerprint>,
     /// The revision that the global has heard about.
     told: u64,

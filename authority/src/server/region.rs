@@ -53,7 +53,8 @@ struct Signed {
 type Asker = (u64, Option<Tenant>, Option<PolicyPosition>);
 
 impl Current {
-    /// What a node of `tenant` at the cursor `since` lacks, if anything. One that has `policies` is sent those too.
+    /// The signed update for a node of `tenant` whose bundle is at the cursor `since`, or `None` if it is up to date.
+    /// If the node gave its position in `policies`, the update also holds the tenant policies that it lacks.
     fn update(
         &self,
         service: &Service,
@@ -290,8 +291,8 @@ impl Service {
         self.read(|store| nodes::signer_of(store, &self.view(), leaf))
     }
 
-    /// The signer's enrolment, or `None` if a restore lost that and its leaf still holds. Such a node may follow
-    /// the bundle, so that it misses no revocation, but not renew.
+    /// The signer's enrolment. It is `None` if a restore lost the enrolment and the signer's certificate is still
+    /// valid. Such a node may fetch the bundle, so that it misses no revocation, but may not renew.
     fn known(&self, leaf: &Leaf) -> Result<Option<NodeInfo>> {
         match self.enrolled(leaf) {
             Err(error @ Error::KeyUnknown { .. }) => match self.current().verify(leaf) {

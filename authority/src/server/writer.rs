@@ -80,7 +80,7 @@ fn job<T: Send + 'static>(
 pub(super) struct Writer {
     service: Arc<Service>,
     store: Box<dyn Store>,
-    /// The prune time at `started`.
+    /// The value of [`Self::prune_time`] when the service started.
     first_prune_time: u64,
     started: Instant,
     pruned: Option<Instant>,

@@ -27,7 +27,8 @@ pub(crate) trait Store: Transactions + ServiceStore + TokenStore + NodeStore + P
     /// Fails if what this connection commits would not be there at the next start. It is cheap.
     fn check_attached(&self) -> Result<()>;
 
-    /// Keeps the first release from opening the store, which now holds restrictions that it would ignore.
+    /// Raises the format version, so that release 0.1.0 refuses the store. That release would ignore its policies and
+    /// groups.
     fn bar_first_release(&self) -> Result<()>;
 
     /// Writes a consistent copy to the empty file `to`.
@@ -201,7 +202,7 @@ pub(crate) trait NodeStore {
 
     fn revoke_nodes_of(&self, tenant: &Tenant, now: u64) -> Result<()>;
 
-    /// Keeps a name from every token but those that are made later and name the agent.
+    /// Bars an agent's name. From now on, only a token that is made later and names that agent can enrol it.
     fn bar_name(&self, tenant: &Tenant, agent: &Agent) -> Result<()>;
 
     /// Deletes the nodes that are not revoked and whose leaf ended before `time`.

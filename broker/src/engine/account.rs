@@ -20,7 +20,7 @@ pub(super) const MAX_UNSENT: usize = 256 << 20;
 pub(super) const MAX_IN_FLIGHT: usize = 256 << 20;
 /// With this many bytes waiting for a tenant's sockets, its publishers are paused.
 const MAX_BACKLOG: usize = 256 << 20;
-/// With this many bytes waiting for the next commit, a tenant's publishers are paused.
+/// With this many bytes waiting for the store to sync them, a tenant's publishers are paused.
 const MAX_WRITING: usize = 2 << 20;
 /// The most bindings in one tenant. A binding joins a subscription to a queue that it reads, so a wildcard has many.
 pub(super) const MAX_BINDINGS: usize = 1 << 20;
@@ -57,17 +57,17 @@ pub(super) struct Account {
     pub(super) selectors: usize,
     /// Bytes of waiting queue messages in memory.
     pub(super) cached: usize,
-    /// The most bytes that the reads under way can bring.
+    /// Bytes of memory that are set aside for reads from the store that have not finished.
     pub(super) loading: usize,
     /// Bytes of expired messages that wait to become dead letters on a full disk.
     pub(super) expired_on_full_disk: usize,
     /// Bytes that consumers hold unacknowledged.
     pub(super) in_flight: usize,
-    /// Bytes that need no acknowledgement and wait for sockets.
+    /// Bytes of messages that need no acknowledgement, and wait in its connections' outboxes.
     pub(super) backlog: usize,
     /// Bytes of large messages that are half written to sockets.
     pub(super) unsent: usize,
-    /// Bytes that wait for a commit.
+    /// Bytes of messages that wait for the store to sync them to disk.
     pub(super) writing: usize,
     /// The paused publishers. Those that sent nothing in their last turn are in the first list, and resume first.
     pub(super) paused: [Vec<ClientId>; 2],

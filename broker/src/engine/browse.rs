@@ -65,7 +65,7 @@ impl Engine {
         client.outbox.push(Item::EndOfBrowse(browser.id), &mut self.agenda.wakes);
     }
 
-    /// Gives a browser a page. An empty page means that the lane has no more.
+    /// Gives a browser a page of messages. An empty page means that the current priority has no more.
     pub(super) fn show(&mut self, browser: Subscriber, page: Page) {
         let Some(client) = self.clients.get_mut(&browser.client) else { return };
         let Some(subscription) = client.subscriptions.get_mut(&browser.id) else { return };

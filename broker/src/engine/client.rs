@@ -21,7 +21,8 @@ use crate::message::MessageId;
 /// A tenant may have at most this many connections for each one that the broker can still take. One tenant thus stops
 /// at four fifths of the broker's capacity, and there is always room for a tenant that has few.
 const CONNECTIONS_PER_FREE_ONE: usize = 4;
-/// The routing work after which a turn ends, in selector steps: about 8,000 deliveries.
+/// A turn is one hold of the engine's lock by one connection. It ends after this much routing work, which is about
+/// 8,000 deliveries. Work is counted in steps, the unit in which selectors count the cost of an evaluation.
 pub(super) const TURN_STEPS: usize = 128 << 10;
 
 pub(super) struct Client {
@@ -40,15 +41,17 @@ pub(super) struct Client {
     pub(super) outbox: Outbox,
     /// The latest batch that holds a change of this client's.
     pub(super) batch: u64,
-    /// The latest batch with a change of its that the store may refuse, unless a reply is already waiting to say so.
+    /// The latest batch that holds a change by this client which the store may refuse. It is 0 once a queued reply
+    /// depends on that batch, because that reply will report the refusal.
     pub(super) unanswered: u64,
     /// When the store last refused a change of its.
     pub(super) refused_at: Option<u64>,
-    /// Whether it has sent since it was last found to need no back-pressure.
+    /// Whether it has sent a message since back-pressure was last checked. It stays set while back-pressure applies,
+    /// and the connection is then not read.
     pub(super) publishing: bool,
     /// A congested subscriber that it has sent to.
     pub(super) behind: Option<ClientId>,
-    /// The size of a large message that it has drained and may still be writing.
+    /// The size of a large message that it has taken from its outbox and may still be writing to its socket.
     pub(super) unsent: usize,
     /// Whether it is on its account's list of paused publishers.
     pub(super) paused: bool,
@@ -170,7 +173,8 @@ impl Engine {
         client.ok_or_else(|| ErrorKind::Unavailable.because("the connection is closing; connect again"))
     }
 
-    /// Ends a client's subscriptions and temporary destinations at once. It can still drain its replies, then `why`.
+    /// Ends a client's subscriptions and temporary destinations at once. The client is still sent the replies that wait
+    /// in its outbox, and then the error `why`.
     pub(super) fn close(&mut self, id: ClientId, why: Option<Error>) {
         self.reply(id, None, why.clone().map_or(Ok(()), Err));
         let Ok(client) = self.open_client(id) else { return };

@@ -26,7 +26,7 @@ pub(crate) type Receipt = Option<Box<str>>;
 /// The receipt that marks the place of an [`Answer`] among the replies. No front end's receipt holds a NUL.
 const ANSWER: &str = "\0";
 
-/// The requests that come in large numbers, and so share one hold of the lock.
+/// A request that waits for the connection's next turn, so that many are applied in one hold of the engine's lock.
 enum Request {
     Send(Outgoing),
     /// The members of a composite destination, which are stored together or not at all.
@@ -65,7 +65,8 @@ impl<'a> Connection<'a> {
     pub(crate) fn open(broker: &'a Shared, caller: Caller, account: &str, client_id: Option<&str>) -> Result<Self> {
         let wake = Arc::new(Notify::new());
         let mut engine = broker.engine.lock();
-        // A tenant that has taken over a name must not get in before the purge of the earlier one.
+        // A removed tenant's name may have been given to a new tenant. Taking up the policy first starts the purge of
+        // the old tenant's messages before the new one can connect.
         engine.adopt(broker.guard.trust.policy());
         let joined = engine.connect(account, caller.principal.clone(), client_id, wake.clone());
         if let Some(client) = joined.as_ref().ok().and_then(|(id, _)| engine.clients.get_mut(id)) {
@@ -125,7 +126,8 @@ impl<'a> Connection<'a> {
         !self.pending.is_empty()
     }
 
-    /// Locks the engine, under the current policy. What is done with it goes ahead of any pending request, and a turn must follow.
+    /// Locks the engine, and gives it the current policy. An operation on the result overtakes the pending requests.
+    /// The caller must call [`turn`](Self::turn) afterwards, because the connection is not woken until it has.
     fn engine(&self) -> Locked<'a> {
         let mut engine = self.broker.engine.lock_for(&self.throttle);
         engine.adopt(self.broker.guard.trust.policy());
@@ -206,7 +208,8 @@ impl<'a> Connection<'a> {
     /// Does what an event needs before the front end gets it.
     fn finish(&mut self, event: &mut Event) {
         match event {
-            // A request may have waited for longer than its grant lasts, or through a restart.
+            // The permission to reply is renewed on delivery, because it expires while a request waits in a queue, and
+            // does not survive a restart.
             Event::Message { message, .. } if message.is_guests_request() => {
                 self.grant_reply(&Principal::local(), message)
             }
@@ -341,7 +344,7 @@ impl Connection<'_> {
         self.pending.push_back((request, receipt));
     }
 
-    /// Makes a dead letter of a message that the far end of a link will never take.
+    /// Makes a dead letter of a message that the broker at the other end of the uplink will never accept.
     pub(crate) fn hand_back(&mut self, subscription: SubscriptionId, message: MessageId, cause: &Error) {
         let settle = Settle { subscription: Some(subscription), message, disposition: Disposition::Reject };
         self.pending.push_back((Request::HandBack(settle, cause.to_string().into()), None));
@@ -413,7 +416,8 @@ impl Connection<'_> {
         }
         let started = Instant::now();
         let job = Job::new(request, &self.broker.guard, &self.caller, &self.broker.engine)?;
-        // A list costs as much as the whole broker holds, so a tenant cannot ask for one all the time.
+        // The cost of a list grows with all tenants' queues or connections. The tenant is therefore not read for as
+        // long as the list took, so that it cannot keep the lock busy by asking again and again.
         self.throttle.back_off(Instant::now(), started.elapsed());
         self.answer = Some(Answer::new());
         self.pending.push_back((Request::Inspect(job.into()), receipt.take()));

@@ -24,11 +24,12 @@ pub(super) enum Cause<'a> {
 }
 
 impl Engine {
-    /// Copies a message to its dead-letter queue, and says whether that has to wait for a commit.
+    /// Copies a message to its dead-letter queue, and says whether the copy has to wait for the store to sync it.
     ///
-    /// The tenant's limit on bytes does not apply, where the copy replaces a message that already counted. As on ActiveMQ, a
-    /// message that is not persistent is dropped instead, and so is one for a topic subscription that is not durable.
-    /// What a link hands back is always kept, since no consumer has seen it.
+    /// The tenant's limit on bytes does not apply if the copy is charged to the same account as the message that it
+    /// replaces. As on ActiveMQ, a message that is not persistent is dropped instead, and so is one for a topic
+    /// subscription that is not durable. Those two rules do not apply to a message that a peer broker refused, since no
+    /// consumer has seen it.
     pub(super) fn dead_letter(&mut self, from: QueueId, key: u64, entry: &Entry, cause: Cause<'_>) -> bool {
         let message = &*entry.message;
         let Some(queue) = self.queues.get(&from) else { return false };
@@ -79,8 +80,9 @@ impl Engine {
         is_waiting
     }
 
-    /// The dead-letter queue `own`, or its owner's overflow queue if that has as many as half its limit on
-    /// destinations. A wildcard subscription could otherwise make one for each of any number of topics.
+    /// Chooses between the dead-letter queue `own` and its tenant's `overflow.DLQ`. The second is used if `own` does
+    /// not exist and the tenant's dead-letter queues already make up half of its limit on destinations. A wildcard
+    /// subscription could otherwise make a dead-letter queue for each of any number of topics.
     fn within_limit(&mut self, own: Address, source: &Address) -> Address {
         if self.queues.named.contains_key(&own.name) {
             return own;
@@ -91,13 +93,14 @@ impl Engine {
             return own;
         }
         let overflow = self.policy.overflow_dead_letter_queue(&account.name);
-        // A link must not be given the message that it has just handed back.
+        // The dead letter must not return to the queue that it came from, or a bridge would be given the message that
+        // it has just refused.
         Some(Address::queue(overflow.as_deref().unwrap_or(COMMON_DEAD_LETTER_QUEUE)))
             .filter(|it| it != source)
             .unwrap_or(own)
     }
 
-    /// Ends the messages that have expired.
+    /// Removes the messages that have expired, and makes dead letters of the persistent ones.
     pub(super) fn dead_letter_expired(&mut self) {
         for (queue, key, entry) in std::mem::take(&mut self.agenda.expired) {
             if entry.message.persistent && self.journal.store.is_full {
@@ -123,7 +126,7 @@ impl Engine {
         }
     }
 
-    /// Ends the next few of the messages that expired on a full disk.
+    /// Makes dead letters of the next few messages that expired while the disk was full.
     pub(super) fn dead_letter_some_on_full_disk(&mut self) {
         let mut bytes = 0;
         while bytes < STEP_ON_FULL_DISK

@@ -31,7 +31,8 @@ impl Subscription {
         self.held < self.prefetch && self.held_bytes < MAX_HELD
     }
 
-    /// Puts it on the agenda if queues are waiting for the room that it has just made.
+    /// Call this when the subscription's prefetch has room again. If any queues are blocked on it, they are dispatched
+    /// before the lock is released.
     pub(super) fn note_room(&mut self, subscriber: Subscriber, unblocked: &mut Vec<Subscriber>) {
         if !self.blocked.is_empty() && !std::mem::replace(&mut self.is_unblocking, true) {
             unblocked.push(subscriber);

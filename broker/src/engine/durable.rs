@@ -15,7 +15,7 @@ impl Engine {
     /// Adds a durable subscription. Policy says whom its messages count against. If that differs between its topics,
     /// they count against the subscriber.
     pub(super) fn add_durable(&mut self, name: DurableName, mut filter: TopicFilter) -> QueueId {
-        // The last release stored no holder, and the uplink has none.
+        // A subscription has no holder if release 0.1.0 stored it, or if it is the uplink's own.
         let by_account =
             || Tenant::ordinary(&name.account).map_or(Holder::from(&Principal::local()), Holder::of_tenant);
         let holder = filter.holder.get_or_insert_with(|| by_account().into());
@@ -46,7 +46,8 @@ impl Engine {
     ///
     /// Client ids are shared by a whole tenant, so the client must have the right to read its topics.
     fn idle_durable(&self, client: ClientId, name: &DurableName) -> Result<Option<QueueId>> {
-        // Stores from before names were trimmed may hold one with the space that its client wrote after a colon.
+        // Earlier releases did not trim header values, so a stored client id and name may each start with the space
+        // that the client wrote after the header's colon.
         let padded =
             || DurableName { client: format!(" {}", name.client), name: format!(" {}", name.name), ..name.clone() };
         let id = self.queues.durables.get(name).or_else(|| self.queues.durables.get(&padded())).copied();

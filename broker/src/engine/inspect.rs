@@ -35,7 +35,8 @@ pub(super) struct Replay {
     queue: QueueId,
     /// The next key to look at.
     cursor: u64,
-    /// Dead letters from this position on came after the request, perhaps as the very messages that it sent back.
+    /// The replay stops at this position. Later dead letters arrived after the request, and may be replayed messages
+    /// that were rejected again.
     end: u64,
     total: u64,
     moved: Moved,

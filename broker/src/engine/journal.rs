@@ -1,7 +1,8 @@
 //! Group commit. Changes collect in the open batch while the store writes the one before.
 //!
-//! A batch's messages reach consumers only after its commit. On a full disk the store refuses changes by their
-//! [`Owner`], so that a write which does not fit fails nobody else. What those would have removed goes back.
+//! A batch's messages reach consumers only after its commit. On a full disk the store accepts or refuses the changes of
+//! each [`Owner`] separately, so that a write which does not fit fails no other client. The messages that refused
+//! changes would have removed go back to their queues.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -20,10 +21,11 @@ const FEW: usize = 64;
 /// that those which it had already pipelined do not overtake the refused one.
 const REFUSAL_LASTS: u64 = 1000;
 
-/// Whose change this is. The changes that one owner has in a batch are stored together or not at all.
+/// The party that caused a change, which is not the tenant that owns the destination. The changes that one owner has in
+/// a batch are stored together or not at all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Owner {
-    /// A removal that stands alone. It is never refused.
+    /// The change is a removal that no other change depends on, such as a plain acknowledgement. It is never refused.
     #[default]
     Nobody,
     /// The broker's own work, such as making dead letters of expired messages.
@@ -51,7 +53,8 @@ pub(crate) enum Op {
     },
 }
 
-/// A read of the first `budget` bytes among `keys`, and of at least one message. It follows the batch's writes.
+/// A request to read a queue's messages from disk: the first `budget` bytes among `keys`, and at least one message. The
+/// store reads them after it has written the batch.
 #[derive(Debug)]
 pub(crate) struct Load {
     pub(crate) queue: QueueId,
@@ -218,7 +221,8 @@ impl Engine {
         }
     }
 
-    /// The batch is on disk, but for the changes of the `refused` owners, and `pages` answer its loads.
+    /// Records that the batch is on disk, except for the changes of the `refused` owners. `pages` holds the result of
+    /// each of its reads, in order.
     pub(crate) fn batch_written(&mut self, batch: &Batch, refused: &[Owner], pages: Vec<Page>) {
         let refused: FxHashSet<_> = refused.iter().copied().collect();
         for (_, op) in batch.ops.iter().filter(|(owner, _)| !refused.contains(owner)) {

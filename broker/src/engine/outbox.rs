@@ -34,8 +34,8 @@ pub(super) enum Item {
     Untracked(SubscriptionId, Arc<Message>, usize),
     /// The subscription's next message in flight.
     Tracked(SubscriptionId),
-    /// A reply, which holds back all that follows it until the batch `after` is on disk. It becomes an error if the
-    /// store refuses its client in the batch `depends_on`.
+    /// A reply. It and all later items wait until batch number `after` is on disk. It becomes an error if the store
+    /// refuses this client's changes in batch number `depends_on`.
     Reply {
         after: u64,
         depends_on: u64,
@@ -193,7 +193,8 @@ impl Engine {
 
     /// The bytes that a client may drain, now that it has written all that it took before.
     ///
-    /// Each connection encrypts its own copy of a message, so a tenant's large ones take turns.
+    /// Each connection encrypts its own copy of a message. To bound that memory, a large message waits while its tenant
+    /// has [`MAX_UNSENT`] bytes of other large messages partly written.
     fn begin_drain(&mut self, id: ClientId) -> usize {
         let Some(client) = self.clients.get_mut(&id) else { return 0 };
         let (payer, written) = (client.account, std::mem::take(&mut client.unsent));
@@ -223,7 +224,8 @@ impl Engine {
         0
     }
 
-    /// Drains up to the first item that needs more than the outbox.
+    /// Moves items to `events` until it meets one that needs the engine's other state, such as a message that must be
+    /// acknowledged, and returns that item.
     fn drain_simple(&mut self, id: ClientId, events: &mut Vec<Event>, budget: &mut usize) -> Option<Item> {
         let client = self.clients.get_mut(&id)?;
         let (account, outbox) = (client.account, &mut client.outbox);

@@ -228,7 +228,9 @@ impl Engine {
                 let message = format!("the copies of this would pass {MAX_COPIED} bytes, the limit; send less at once");
                 return Err(ErrorKind::TooLarge.because(message));
             }
-            // These never make a send fail. Their subscribers bear the consequences of being at a limit.
+            // The queue of a non-durable topic subscription, or of a guest's durable one, is not checked against its
+            // tenant's limit here. At that limit, `enqueue_for` closes the first kind of subscriber, and drops the copy
+            // for the second.
             if matches!(queue.purpose, Purpose::Private(_)) || queue.is_guests {
                 continue;
             }

@@ -18,7 +18,7 @@ use crate::message::Message;
 /// The purges of tenants that this broker has carried out, or has begun.
 #[derive(Default)]
 pub(super) struct Purges {
-    /// The number of each name's latest finished purge, and the id under which the store keeps that number.
+    /// For each tenant, the number of its latest finished purge, and the id under which the store keeps that number.
     done: HashMap<Tenant, (u64, QueueId)>,
     /// The number of each purge under way, and the queues that may still hold messages for it.
     begun: HashMap<Tenant, (u64, Vec<QueueId>)>,
@@ -55,7 +55,8 @@ impl Queue {
         }
     }
 
-    /// Messages arrive in order, so a lane holds no more purged ones once a later one has been read from it.
+    /// Whether no purged message is left. Each priority keeps its messages in order of arrival, so it holds no more
+    /// purged ones once a newer message has been read from it.
     fn is_done_purging(&self, now: u64) -> bool {
         let is_past_them = self.backlog.lanes.iter().all(|lane| lane.spilled == 0 || lane.resident > 0);
         is_past_them && self.next_expiry > now && !self.loading && self.writing == 0
@@ -118,8 +119,9 @@ impl Engine {
             // These end with their connections.
             Purpose::Named(_) | Purpose::Private(_) => return false,
         };
-        // A later tenant may have sent to an ordinary queue of the earlier one. A store of the last release does not
-        // say when a queue was made.
+        // If the tenant's name has been reused, only a durable subscription or a virtual topic's queue from before that
+        // time is removed whole, because the new tenant may have sent to an ordinary queue. `created` is 0 in a store
+        // of release 0.1.0, and the queue then counts as new.
         let is_old = |before| queue.collects_from_topics() && (1..before).contains(&queue.created);
         let is_unread = !queue.consumers.values().any(|consumer| consumer.by_name);
         match purge.before {

@@ -1,7 +1,8 @@
 //! A queue: its head in memory, and its tail on disk.
 //!
-//! A message's key is its lane, one for each priority with the highest first, and then its position in order of
-//! arrival. Within a lane, every message from `spilled_from` on is on disk only.
+//! A lane is the list of a queue's messages of one priority, and lane 0 has the highest priority. A message's key is
+//! its lane followed by its position in order of arrival, so keys sort in order of delivery. Within a lane, every
+//! message from `spilled_from` on is on disk only.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -63,7 +64,8 @@ pub(crate) enum Definition {
         #[serde(default)]
         created: u64,
     },
-    /// No queue, but the number of the latest purge of a tenant that this broker has carried out.
+    /// This record defines no queue. It holds the number of the latest purge of a tenant that this broker has carried
+    /// out.
     Purged { tenant: Tenant, number: u64 },
 }
 
@@ -99,21 +101,21 @@ pub(super) struct Lane {
     pub(super) resident: usize,
     pub(super) spilled: u64,
     pub(super) spilled_from: u64,
-    /// Messages on disk only with a key below this may have been delivered before.
+    /// A message that is read back from disk is marked as redelivered if its key is below this.
     pub(super) redelivered_below: u64,
 }
 
-/// A queue's messages in sum, which is all that is known of them at start-up.
+/// The counts and sizes of a queue's messages. At start-up the engine knows only these, and reads the messages later.
 #[derive(Clone, Default)]
 pub(crate) struct Backlog {
     pub(super) lanes: [Lane; LANES],
     pub(super) next_position: u64,
-    /// These two count a message from its acceptance until its removal is on disk.
+    /// `messages` and `bytes` count a message from its acceptance until its removal is on disk.
     pub(super) messages: u64,
     pub(super) bytes: u64,
-    /// Whether a message on disk only may have an expiry.
+    /// Whether any of the messages that are only on disk may have an expiry time.
     pub(super) spilled_expiring: bool,
-    /// No message on disk only is larger.
+    /// An upper bound on the size of the messages that are only on disk.
     largest: usize,
 }
 
@@ -155,7 +157,8 @@ pub(super) struct Queue {
     pub(super) purpose: Purpose,
     pub(super) account: AccountId,
     pub(super) filter: TopicFilter,
-    /// Whether it is a guest's durable subscription, which must never cost the topic's owner anything.
+    /// Whether it is a durable subscription to a topic that another tenant shares. Its messages then count against the
+    /// subscriber's limit on bytes, and it makes no dead letters.
     pub(super) is_guests: bool,
     /// When it was made, in milliseconds since the Unix epoch, or 0 if the store does not say.
     pub(super) created: u64,
@@ -178,7 +181,8 @@ pub(super) struct Queue {
     pub(super) groups: FxHashMap<u64, Subscriber>,
     /// Whether the store has been told of this queue.
     pub(super) on_disk: bool,
-    /// Whether its definition is stored or on its way. The store may have been told of it, and have had no room.
+    /// Whether its current definition is stored, or is in a batch. It can be false while `on_disk` is true, if the
+    /// definition has changed or a full disk refused it.
     pub(super) is_defined: bool,
     /// Messages that wait for a commit.
     pub(super) writing: usize,
@@ -291,7 +295,8 @@ impl Queue {
         Some(entry)
     }
 
-    /// The read that would refill the head, if one is due. A tenant short of memory reads only what `is_wanted` now.
+    /// Returns the next read from disk, if the part of the queue in memory has run low. A tenant that is short of
+    /// memory reads only if `is_wanted`, as when a consumer is waiting.
     pub(super) fn refill(&mut self, id: QueueId, account: &mut Account, is_wanted: bool) -> Option<Load> {
         let lane = self.backlog.lanes.iter().find(|lane| lane.spilled > 0).filter(|_| !self.loading)?;
         let budget = match lane.resident {
@@ -340,7 +345,7 @@ impl Queue {
         }
     }
 
-    /// Has the queue dispatched before the lock is released.
+    /// Schedules the queue to be dispatched before the lock is released.
     pub(super) fn mark(&mut self, id: QueueId, dirty: &mut Vec<QueueId>) {
         if !std::mem::replace(&mut self.dirty, true) {
             dirty.push(id);

@@ -206,7 +206,8 @@ impl Engine {
 
     /// Takes up a queue that the store held. They come in the order of their ids, before anything else happens.
     ///
-    /// An earlier queue of the same name had been deleted, and is there only because damage took the record of that.
+    /// If a queue of the same name has already been restored, it is removed. That one had been deleted, and came back
+    /// only because the record of its deletion was damaged.
     pub(crate) fn restore(&mut self, id: QueueId, definition: Definition, backlog: Backlog) -> Result<()> {
         self.queues.last_queue = id.saturating_sub(1);
         let created = match definition {

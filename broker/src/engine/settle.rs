@@ -106,9 +106,9 @@ impl Engine {
         }
     }
 
-    /// Ends a message that is out of its queue, and says whether that has to wait for a commit.
+    /// Deletes a message that has been taken from its queue, and says whether that has to wait for the store to sync.
     pub(super) fn discard(&mut self, queue: QueueId, key: u64, entry: Entry) -> bool {
-        // The store forgets the messages of a queue that has been deleted by itself.
+        // If the queue has been deleted, no removal is recorded, because the store drops all of its messages with it.
         let stored = entry.stored && self.queues.get(&queue).is_some();
         if stored {
             self.journal.record(Op::Delete { queue, key, entry });

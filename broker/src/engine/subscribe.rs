@@ -66,7 +66,7 @@ pub(super) struct Subscription {
     pub(super) queues: FxHashMap<QueueId, ConsumerId>,
     /// The queues that had a message when its prefetch was full. They are dispatched again once it has room.
     pub(super) blocked: VecDeque<QueueId>,
-    /// Whether it is on the agenda for having room again.
+    /// Whether its blocked queues are already scheduled for dispatch.
     pub(super) is_unblocking: bool,
     /// The messages handed to it that are still in its outbox, in order.
     pub(super) unsent: VecDeque<Delivery>,
@@ -224,7 +224,8 @@ impl Engine {
         let subscriber = Subscriber { client, id };
         let Some(owner) = self.clients.get_mut(&client) else { return };
         let Some(subscription) = owner.subscriptions.remove(&id) else { return };
-        // A client that does not read would otherwise gather these without end.
+        // The subscription's items are removed from the outbox. They would otherwise pile up for a client that keeps
+        // subscribing and unsubscribing, and never reads its socket.
         if !owner.closed && (!subscription.unsent.is_empty() || subscription.browse.is_some()) {
             owner.outbox.items.retain(
                 |item| !matches!(item, Item::Tracked(it) | Item::NextPage(it) | Item::EndOfBrowse(it) if *it == id),

@@ -25,7 +25,7 @@ pub(crate) struct Throttle {
     backoff_until: AtomicU64,
     large_frames: AtomicUsize,
     transaction_bytes: AtomicUsize,
-    /// The bytes of the messages in open transactions, and the most that the tenant's limit allows.
+    /// The bytes of the messages in open transactions. `max_uncommitted` is the most that the tenant's limit allows.
     uncommitted: AtomicUsize,
     max_uncommitted: AtomicUsize,
 }

@@ -60,7 +60,7 @@ impl Engine {
         for (id, queue) in self.queues.iter_mut() {
             let account = &mut self.accounts[queue.account];
             queue.take_expired(*id, self.now, account, &mut self.agenda.expired);
-            // This threshold lies above the one for reading below, so that a page that was read to find its expired
+            // This threshold is higher than the one in `read_ahead`, so that a page that was read to find its expired
             // messages is not evicted at once.
             if account.cached > MAX_RESIDENT / 4 * 3 {
                 queue.evict(account);

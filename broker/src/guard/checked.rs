@@ -116,7 +116,8 @@ impl Guard {
             let message = "this broker publishes no advisories; watch its metrics and its audit log instead";
             return Err(ErrorKind::InvalidArgument.because(message));
         }
-        // A durable subscription collects messages while its client is away, when there is nobody to filter them for.
+        // A bridge's wildcard across tenants is filtered by the tenants that its connection carries. A durable
+        // subscription also collects messages while there is no connection, so it must name one tenant.
         let reason = |who| self.trust.policy().decide(who, Action::Read, address.for_policy()).reason();
         if is_durable && self.enforces() && caller.principal.as_deref().map(reason) == Some(Reason::Filtered) {
             let message = format!("a durable subscription to {} must name one tenant", Quoted(&address.name));
@@ -169,7 +170,8 @@ impl Guard {
         Ok(Deletable(queue))
     }
 
-    /// Looking inside is new with enforcement, so no older client depends on it, and a denial holds in every mode.
+    /// Fails if a request to list, purge or replay is denied, even in audit mode or with security off. Those modes
+    /// protect existing clients, and no client from before Tenantry makes such a request.
     fn require(
         &self,
         caller: &Caller,
@@ -225,7 +227,8 @@ impl Guard {
         self.judge(caller, Action::Write, to, decide).map(drop)
     }
 
-    /// While policy is not enforced, messages are left as they are.
+    /// Checks that the caller may send to `destination`. While policy is not enforced, the result neither stamps its
+    /// messages nor removes their reserved properties.
     pub(crate) fn check_write(
         &self,
         caller: &Caller,

@@ -197,7 +197,8 @@ impl Number {
         }
     }
 
-    /// Division is never whole, as in ActiveMQ. An overflow is unknown.
+    /// Applies an arithmetic operator. As in ActiveMQ, division gives a float even for two integers. An integer
+    /// overflow gives SQL's unknown.
     fn apply(self, sign: u8, other: Self) -> Option<Self> {
         match (self, sign, other) {
             (Self::Integer(a), b'+', Self::Integer(b)) => a.checked_add(b).map(Self::Integer),

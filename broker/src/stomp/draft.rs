@@ -51,7 +51,8 @@ fn number(name: &str, header: Option<&str>) -> Result<Option<u64>> {
 
 /// Refuses a `transformation` header that would need a body to be converted.
 ///
-/// Since only the JSON forms get in or are asked for, every body is already in the form that its reader wants.
+/// JSON transformations need no conversion, because a sender can supply only JSON and a subscriber can ask only for
+/// JSON.
 pub(super) fn check_transformation(value: &str) -> Result<()> {
     let value = value.trim();
     if !value.starts_with("jms-") || value == "jms-byte" || value.ends_with("-json") {

@@ -267,7 +267,8 @@ impl Writer<'_> {
         self.raw(start).raw(itoa::Buffer::new().format(number)).raw("\n")
     }
 
-    /// Appends a header. 1.0 has no escapes, but gets those without which the text would forge a header.
+    /// Appends a header. STOMP 1.0 defines no escapes, but line breaks, and colons in a name, are escaped there too,
+    /// because they would let the text forge another header.
     pub(crate) fn header(&mut self, name: &str, value: &str) -> &mut Self {
         self.escaped(name, true).raw(":").escaped(value, false).raw("\n")
     }

@@ -10,7 +10,8 @@ use tenantry_core::{ErrorKind, Result};
 use crate::address::{Address, Kind};
 use crate::engine::Connection;
 
-/// Each prefix, its type, and whether the name after it is private to the connection. The first four are by [`Kind`].
+/// Each prefix, its type, and whether the name after it is private to the connection. The first four are in the order
+/// of [`Kind`], so that a kind can be used as an index.
 const PREFIXES: [(&str, Kind, bool); 10] = [
     ("/queue/", Kind::Queue, false),
     ("/topic/", Kind::Topic, false),

@@ -234,7 +234,8 @@ impl Pump<'_> {
                 (self.parsed, self.has_frames) = (self.parsed + length, false);
                 break;
             };
-            // These use the engine at once, so they wait for a turn with nothing before them.
+            // These frames are applied at once and not queued, so they must come first in a turn. They would otherwise
+            // overtake the frames before them.
             if count > 0 && matches!(frame.command, "SUBSCRIBE" | "SUB" | "UNSUBSCRIBE" | "UNSUB") {
                 return Ok(());
             }

@@ -22,10 +22,11 @@ pub(super) type Key = [u8; 16];
 pub(super) type SegmentId = u64;
 /// The number of a body that is stored apart from its entries.
 pub(super) type BodyId = u64;
-/// The body of an entry that holds its own.
+/// The body id of an entry whose body is stored in the entry itself, and not in a separate record.
 pub(super) const INLINE: BodyId = 0;
 
-/// The key by which a removal names a queue's definition, when that is replaced. No message has it.
+/// A `Remove` record with this key cancels a queue's earlier definition, when that is replaced. No message has this
+/// key.
 pub(super) const DEFINITION: u64 = u64::MAX;
 
 /// Where a frame starts, in eight bytes because the index holds one for each message.
@@ -53,13 +54,13 @@ impl Place {
 pub(super) enum Record<'a> {
     /// A queue that outlives the process, with its definition as JSON.
     Define { queue: QueueId, json: &'a [u8] },
-    /// The end of the queue whose definition is in segment `target`, and of its messages.
+    /// Deletes the queue whose definition is in segment `target`, with its messages.
     Drop { queue: QueueId, target: SegmentId },
     /// A whole message that entries refer to.
     Body { id: BodyId, message: &'a [u8] },
     /// A message in a queue. If it refers to a body, `message` holds its own headers, or nothing if it has the body's.
     Entry { queue: QueueId, key: u64, body: BodyId, is_durable: bool, message: &'a [u8] },
-    /// The end of the entry that is in segment `target`.
+    /// Deletes the entry that is in segment `target`.
     Remove { queue: QueueId, key: u64, target: SegmentId },
     /// The end of an appended batch, which began at offset `start`.
     Commit { start: u64 },

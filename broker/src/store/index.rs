@@ -77,7 +77,8 @@ pub(super) struct Usage {
     stored: u64,
     /// Those of them that are not removed.
     live: u64,
-    /// Removals that must be kept, because the records that they cancel are still in an earlier segment.
+    /// The bytes of its tombstones (`Remove` and `Drop` records) that must be kept, because the records that they
+    /// cancel are still in an earlier segment.
     removals: u64,
     /// The bytes of removals that later segments keep for the sake of this one.
     removed_by: FxHashMap<SegmentId, u64>,
@@ -241,7 +242,8 @@ impl Index {
         queue.entries.from(0).for_each(|(_, entry)| self.release(entry));
     }
 
-    /// Forgets the bodies that no entry refers to. Until the end of a batch, a later entry of it still may.
+    /// Forgets the bodies that no entry refers to. Call it only at the end of a batch, because a later entry of the
+    /// same batch may still refer to one.
     pub(super) fn sweep(&mut self) {
         for id in std::mem::take(&mut self.unused) {
             if self.bodies.get(id).is_some_and(|body| body.entries == 0) {

@@ -35,7 +35,8 @@ pub(super) struct Log {
     readers: Vec<(SegmentId, Box<dyn File>)>,
 }
 
-/// Makes even a lack of room fatal, at a step where it leaves the files in doubt.
+/// Hides an error's kind, so that even a full disk stops the broker. It is for steps whose failure leaves the files in
+/// an unknown state.
 fn in_doubt(error: io::Error) -> io::Error {
     io::Error::other(error)
 }
@@ -212,8 +213,9 @@ impl Log {
         Ok(())
     }
 
-    /// The mark is written before any receipt goes out, and so survives the death of the process. Syncing it as well
-    /// would double the cost of a batch, so that is left to [`Self::sync_mark`].
+    /// Records in the file `synced` how far the log is synced. That mark is written before any receipt goes out, and so
+    /// survives the death of the process. Syncing it as well would double the cost of a batch, so that is left to
+    /// [`Self::sync_mark`].
     fn write_mark(&mut self) -> io::Result<()> {
         let Some(last) = self.manifest.segments.last() else { return Ok(()) };
         self.is_mark_synced = false;

@@ -1,7 +1,8 @@
 //! Finding out what a data directory holds, and making a store of the present format from it.
 //!
-//! A new or migrated store is built under a manifest that is marked as unfinished. Putting the stub in the place of
-//! `broker.redb` is the one step that makes it the store. If the process ends before that, the work is begun again.
+//! A new or migrated store is built under a manifest that is marked as unfinished. It becomes the store in one step,
+//! when `broker.redb` is replaced by the stub, a database that holds only the format's number. If the process ends
+//! before that, the work is begun again.
 
 use std::io;
 use std::sync::Arc;
@@ -89,7 +90,7 @@ pub(super) fn build(disk: Arc<dyn Disk>, source: Option<(&Legacy, &Recent)>, seg
     let random = tenantry_node::tls::provider().secure_random;
     random.fill(&mut key).map_err(|_| io::Error::other("the system gives no random numbers"))?;
     let manifest = Manifest { key, is_unfinished: true, next_segment: 1, ..Manifest::default() };
-    // On a full disk, the room that the last release kept back may be what lets this through.
+    // The reserve file of release 0.1.0 is deleted first, because on a full disk the migration may need its space.
     found(disk.remove(super::space::RESERVE))?;
     replace_file(&*disk, MANIFEST, &manifest.encode())?;
     disk.write(MARK, &Mark::default().encode())?;
@@ -148,7 +149,8 @@ impl Store {
             legacy.read(recent, |item| flush(self, Some(item)))?;
         }
         flush(self, None)?;
-        // A manifest that lists all that was written protects it from being taken for a torn batch.
+        // Starting a new segment writes a manifest with the full length of the imported data. Damage to that data is
+        // then reported, and is not taken for a write that a crash cut short.
         Ok(self.log.add_segments(&mut Frames::default(), false)?)
     }
 }

@@ -53,7 +53,8 @@ impl Store {
         self.log.manifest.segments.iter().any(|segment| self.must_erase(segment))
     }
 
-    /// Has every message that is removed by now erased from the files, by later steps and even after a restart.
+    /// Schedules every message that has been removed so far to be erased from the files. Later calls of
+    /// [`Self::reclaim`] do that, even after a restart.
     pub(super) fn erase(&mut self) -> io::Result<()> {
         self.with_reserve(0, |store| store.log.add_segments(&mut Frames::default(), true))
     }
@@ -121,7 +122,8 @@ impl Store {
         fits(self.with_reserve(0, |store| store.log.add_segments(&mut Frames::default(), false)))
     }
 
-    /// Replaces segments by what is needed of them. They must be neighbours, unless nothing is.
+    /// Replaces segments by one that holds their live records. The segments must be adjacent in the log, unless none of
+    /// them has a live record.
     ///
     /// If one turns out to be damaged, it is marked and nothing is replaced, unless this is a repair.
     pub(super) fn rewrite(&mut self, old: &[Segment], is_repair: bool) -> io::Result<()> {

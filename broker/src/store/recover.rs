@@ -133,7 +133,7 @@ fn rebuild_manifest(disk: &dyn Disk, mut key: Option<Key>, on_disk: &[SegmentId]
     Ok(Manifest { key, is_unfinished: false, next_segment: last + 1, erase_below: last + 1, segments })
 }
 
-/// How much of the last segment counts, given that `synced` bytes of it are known to.
+/// The committed length of the last segment, given that its first `synced` bytes are known to be committed.
 ///
 /// A batch is begun only when the one before it is synced. So only the last batch can be torn, and any record after a
 /// flaw in an earlier one proves that the flaw is damage.
@@ -270,7 +270,8 @@ impl Replay {
         for ((queue, ..), (at, id)) in std::mem::take(&mut self.lost) {
             self.out.damage[at].problem = self.lost_message(queue, id);
         }
-        // A dropped queue's entries can outlast both its definition and the record of its end.
+        // A deleted queue's entries may remain after its definition and its `Drop` record have both been reclaimed.
+        // Entries with no definition are therefore discarded, unless damage may have destroyed a definition.
         let undefined = self.out.index.queues.iter().filter(|(_, queue)| queue.definition.is_none());
         self.out.orphans = undefined.map(|(id, _)| *id).collect();
         if !self.may_lack_definitions {

@@ -103,7 +103,8 @@ impl Store {
         Ok(())
     }
 
-    /// Whether a write of so many bytes is allowed, and has a chance.
+    /// Whether a write of `bytes` should be tried. It is not if the part of the reserve that `claim` may not use cannot
+    /// be filled, or if it adds data and a write no larger has just been refused.
     pub(super) fn may_try(&mut self, claim: Claim, bytes: u64) -> io::Result<bool> {
         // Room that is free while the reserve is short belongs to the reserve.
         Ok(match claim {

@@ -77,7 +77,8 @@ impl Store {
         self.write_apart(by_owner)
     }
 
-    /// A definition is noted even if it is then refused, and is written with the first message that needs it.
+    /// Keeps each new definition in the index. If a full disk then refuses it, it is written with the first message
+    /// that needs it.
     pub(super) fn note_definitions<'a>(&mut self, changes: impl Iterator<Item = &'a Change<'a>>) -> io::Result<()> {
         for change in changes {
             if let Change::Define(queue, definition) = change {
@@ -148,7 +149,8 @@ impl Store {
         let mut define = |id: QueueId, frames: &mut Frames| {
             let Some(queue) = self.index.queues.get(&id) else { return false };
             if let Some(json) = queue.noted.as_ref().filter(|_| defined.insert(id)) {
-                // The earlier definition would otherwise bring the queue back after its drop has been reclaimed.
+                // The earlier definition is cancelled explicitly. It would otherwise bring a deleted queue back, once
+                // the queue's `Drop` record has been reclaimed.
                 if let Some((target, _)) = queue.defined_in {
                     frames.push_twice(Record::Remove { queue: id, key: DEFINITION, target });
                 }

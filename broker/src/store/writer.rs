@@ -133,7 +133,8 @@ impl Worker {
         let earlier = std::mem::replace(&mut self.state, state);
         match (earlier.is_full, state.is_full) {
             (false, true) => {
-                // The state lasts for a while, so that the sends behind a refused one are refused too.
+                // The next check for free space is put off, so that the disk counts as full for long enough to refuse
+                // the sends that were pipelined behind the refused one.
                 self.latest_upkeep = Instant::now();
                 tracing::error!("the disk of {} is full: sends that do not fit are refused", path.display())
             }

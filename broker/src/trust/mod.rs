@@ -80,7 +80,8 @@ impl Trust {
         }
     }
 
-    /// Judges a chain by an existing PKI's CAs, which the handshake leaves out while policy is not enforced.
+    /// Verifies a chain against an existing PKI's CAs while policy is not enforced, because the TLS handshake then
+    /// accepts any certificate.
     pub(crate) fn check_chain(&self, chain: &[CertificateDer<'_>]) -> Result<()> {
         let (Self::Files { settings, loaded, .. }, [leaf, others @ ..]) = (self, chain) else { return Ok(()) };
         if settings.mode() == Mode::Enforce {

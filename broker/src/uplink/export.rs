@@ -1,6 +1,6 @@
 //! The outbound direction: a local subscriber that sends each message on, and acknowledges it at the peer's RECEIPT.
 //!
-//! Sends are pipelined. When the peer refuses one for a reason that can pass, such as a full quota, it refuses all the
+//! Sends are pipelined. When the peer refuses one for a temporary reason, such as a full quota, it refuses all the
 //! later ones too, and a new connection sends them again in order. A message that the peer will never take becomes a
 //! dead letter here, and the others go on.
 
@@ -31,7 +31,8 @@ pub(super) struct Export<'a, 'f> {
     waiting: VecDeque<Delivery>,
     /// The messages that have been sent and not answered, oldest first, each with its receipt.
     unanswered: VecDeque<(String, Delivery)>,
-    /// The first refusal that can pass. Nothing more is sent, and the connection ends once the others are answered.
+    /// The first temporary refusal, such as a full quota. Nothing more is sent, and the connection ends once the other
+    /// messages are answered.
     refused: Option<Error>,
     ending: Ending,
 }
@@ -172,7 +173,8 @@ impl<'a> Protocol<'a> for Export<'a, '_> {
             _ => _ = self.refused.get_or_insert_with(|| refusal(frame)),
         }
         if !self.waiting.is_empty() {
-            // The reply to this is the next chance to write.
+            // This method cannot write to the socket. An empty request makes the engine call `event`, which sends the
+            // waiting messages.
             self.connection.answer(Ok(()), Some("".into()));
         }
         self.refused.clone().filter(|_| self.unanswered.is_empty()).map_or(Ok(()), Err)

@@ -8,7 +8,8 @@ use tenantry_core::{Error, ErrorKind};
 
 use crate::message::{Message, MessageId};
 
-/// With this many strikes against one message, messages are sent one at a time.
+/// With this many strikes against one message, messages are sent one at a time. The oldest unanswered message gets one
+/// strike when the connection ends with no error, and three when it ends with an error of no stated kind.
 const STRIKES_TO_SEARCH: u32 = 2;
 /// With this many, a message that is larger than any which the peer has confirmed is given up.
 const STRIKES_FOR_LARGE: u32 = 6;

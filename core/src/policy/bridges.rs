@@ -1,4 +1,4 @@
-//! What a bridge may draw and bring, and what becomes of a message that it may not deliver.
+//! What a bridge may subscribe to and send, and what becomes of a message that it may not deliver.
 
 use super::{Action, Decision, Destination, Place, Principal, Reason, TenantPolicy, properties};
 use crate::{Error, ErrorKind, TenantSet};
@@ -7,7 +7,7 @@ use crate::{Error, ErrorKind, TenantSet};
 pub const QUARANTINE: &str = "ActiveMQ.Quarantine";
 /// What replaces a `reply-to` that cannot cross a bridge, so that the reply is refused with that reason.
 pub const NO_REPLY_ACROSS_BRIDGE: &str = "ActiveMQ.NoReplyAcrossBridge";
-/// The most tenants that a bridge's wildcard is spelt out for.
+/// A bridge's `T.*.x` is expanded to one name for each tenant only if it carries at most this many tenants.
 const MAX_NARROWED: usize = 256;
 /// The most characters of a peer's text that one quarantine property repeats.
 const MAX_NOTE: usize = 2048;
@@ -21,7 +21,7 @@ pub struct Stamp<'a> {
     pub sender: Option<&'a str>,
 }
 
-/// Why a bridge's message goes to the [`QUARANTINE`] queue.
+/// The facts that are recorded on a bridge's message when it goes to the [`QUARANTINE`] queue.
 ///
 /// There it is persistent and never expires. It has no stamp and no `reply-to`, its sender is the bridge, its original
 /// destination is where it was going, and it gains these [`properties`](Self::properties).
@@ -59,8 +59,9 @@ impl Quarantined<'_> {
 }
 
 impl TenantPolicy {
-    /// The names under which a bridge may pass on demand for a single name: none, the name itself, or `T.*.x` spelt
-    /// out for each tenant that it carries, so that no other tenant's messages are drawn towards it.
+    /// The names that a bridge may subscribe to in place of `demand`, which is not a composite. There is none if it may
+    /// not read that name. `T.*.x` is expanded to one name for each tenant that the bridge carries, so that no other
+    /// tenant's messages are forwarded to it. Any other name is returned as it is.
     pub fn narrow_demand(&self, bridge: &Principal, demand: Destination<'_>) -> Vec<String> {
         if !self.decide(bridge, Action::Read, demand).is_allowed() {
             return Vec::new();

@@ -89,8 +89,8 @@ impl TenantPolicy {
         self.dead_letter_queue(&format!("T.{tenant}.{name}")).filter(|queue| self.owner(queue) == Some(tenant))
     }
 
-    /// The queue that keeps a message which the far end of a link refused. It always differs from `name`, so that the
-    /// link does not take the same message again: one from `x.DLQ` goes to `x.DLQ.DLQ`.
+    /// The dead-letter queue for a message that the broker at the other end of a bridge refused. It always differs from
+    /// `name`, so that the bridge does not take the same message again: one from `x.DLQ` goes to `x.DLQ.DLQ`.
     pub fn hand_back_queue(&self, name: &str) -> Option<String> {
         let queue = format!("{name}{DEAD_LETTER_SUFFIX}");
         let is_private = |name| !matches!(self.place(name), Place::Shared | Place::Nowhere);

@@ -12,9 +12,10 @@ pub enum Action {
     Read,
     /// Send, or name as `reply-to`.
     Write,
-    /// Create, which follows write or read.
+    /// Create the destination. A client may do so if it may write to it or read it.
     Create,
-    /// Delete or purge, which follows read.
+    /// Delete or purge the destination. A client needs the right to read it, and a group needs the right to write a
+    /// topic too. Another tenant's destination can never be deleted through a share.
     Delete,
 }
 

@@ -61,7 +61,8 @@ impl<'a> Destination<'a> {
         prefixes.iter().find_map(|&(prefix, kind)| Some(Self { kind, name: text.strip_prefix(prefix)? }))
     }
 
-    /// The single destinations that this one stands for, which may be none.
+    /// The members of a composite, or else the destination itself. There may be none. Other comments call a member a
+    /// single destination or a single name; it may still be a wildcard.
     ///
     /// The name is trimmed and loses its `?options`. Any comma makes a composite, whose members are trimmed and may
     /// change type with a prefix such as `topic://`.
@@ -88,8 +89,9 @@ impl<'a> Destination<'a> {
         super::advisory::is_advisory(self)
     }
 
-    /// Whether a subscription to this leaves out `matched`, which it matches. A tenant's or a bridge's takes no
-    /// dead-letter queue unless it asks for those, or it would be given the message that it has just rejected.
+    /// Whether a subscription to this pattern leaves out the queue `matched`, although the pattern matches it. A
+    /// tenant's or a bridge's subscription reads dead-letter queues only if its pattern ends in `.DLQ`. It would
+    /// otherwise be given the message that it has just rejected.
     pub fn skips(self, matched: Destination<'_>, reader: Role) -> bool {
         matched.is_dead_letter_queue()
             && matches!(reader, Role::Tenant | Role::Bridge)

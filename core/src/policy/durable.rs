@@ -24,8 +24,8 @@ enum Made {
 }
 
 impl Holder {
-    /// The holder of a subscription that was stored with only its tenant. It counts as an agent with no group, whose
-    /// names fill every placeholder.
+    /// The holder of a subscription that was stored with only its tenant. It counts as an agent with no group. Its
+    /// region and name are unknown, so `{agent}` and `{region}` in a pattern match any text.
     pub fn of_tenant(tenant: Tenant) -> Self {
         Self(Made::ByTenant(tenant))
     }
@@ -81,8 +81,9 @@ impl TenantPolicy {
     /// Decides whether a durable subscription to `topic` may go on. If it is denied, the broker ends the subscription
     /// and drops what it holds. For a wildcard, it also decides each topic that matches.
     ///
-    /// Only a narrowed right ends one. A tenant that is suspended, or removed without a purge, keeps those on its own
-    /// topics; and a bridge keeps its own, since what it carries is decided whenever it connects.
+    /// A subscription ends only when its holder has lost the right to read the topic. A tenant that is suspended, or
+    /// removed without a purge, keeps its subscriptions to its own topics. A bridge keeps all of its subscriptions,
+    /// because the tenants that it carries are decided whenever it connects.
     pub fn decide_durable(&self, holder: &Holder, topic: Destination<'_>) -> Decision {
         let me = match &holder.0 {
             Made::Locally => return Decision(Reason::Local),
@@ -99,8 +100,9 @@ impl TenantPolicy {
         })
     }
 
-    /// The tenant against whose `bytes` the messages that a durable subscription holds from the single `topic` count:
-    /// a guest pays for its own subscription, and otherwise the topic's owner does.
+    /// The tenant whose `bytes` quota is charged for the messages that a durable subscription holds from `topic`. That
+    /// is the subscriber's tenant, also for a topic that another tenant shares with it. The topic's owner is charged if
+    /// the subscriber is a superuser, a bridge or a local client.
     pub fn durable_account<'a>(&'a self, holder: &'a Holder, topic: &'a str) -> Option<&'a str> {
         let subscriber = holder.tenant().map(Tenant::as_str);
         match self.owner(topic) {

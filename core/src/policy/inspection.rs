@@ -25,7 +25,7 @@ pub enum Inspection<'a> {
 }
 
 impl TenantPolicy {
-    /// Decides one look inside a broker. A bridge is denied every one.
+    /// Decides a request to list, browse, purge or replay. A bridge is denied all of them.
     pub fn decide_inspection(&self, who: &Principal, inspection: Inspection<'_>) -> Decision {
         let single = |action, destination: Destination<'_>| match destination.members().eq([destination]) {
             true if !destination.is_wildcard() => self.decide(who, action, destination),

@@ -14,7 +14,8 @@ use crate::{ErrorKind, Result};
 
 const PREFIX: &str = "ActiveMQ.Tenantry.";
 
-/// A question to a broker, or an order. [`decide_inspection`](super::TenantPolicy::decide_inspection) decides it.
+/// A request to list a broker's queues or connections, or to purge or replay a queue.
+/// [`decide_inspection`](super::TenantPolicy::decide_inspection) decides it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InspectionRequest<'a> {
     /// The queues that the client may read, as [`QueueRow`]s in the order of their names.

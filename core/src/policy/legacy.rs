@@ -27,7 +27,7 @@ fn ancestry(name: &str) -> impl Iterator<Item = &str> {
 impl Legacy {
     /// The tenant that owns `name`, or everything that the wildcard `name` matches.
     pub(super) fn owner(&self, name: &str) -> Option<&Tenant> {
-        // A link that refuses a message from `x.DLQ` hands it back to `x.DLQ.DLQ`, which its tenant must be able to read.
+        // A message from `x.DLQ` that a peer broker refuses goes to `x.DLQ.DLQ`, which its tenant must be able to read.
         let handed_back = || self.names.get(name.trim_end_matches(DEAD_LETTER_SUFFIX));
         let in_subtree = || ancestry(name).find_map(|ancestor| self.subtrees.get(ancestor));
         self.names.get(name).or_else(in_subtree).or_else(handed_back)

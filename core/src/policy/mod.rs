@@ -71,7 +71,7 @@ pub enum Creator<'a> {
     Unknown,
 }
 
-/// Where a single name lies.
+/// The part of the namespace that a name belongs to, which says who owns it.
 enum Place<'a> {
     /// `T.<tenant>.<below>`.
     Subtree {
@@ -119,7 +119,8 @@ impl TenantPolicy {
 
     /// A number that differs whenever rights, limits, suspensions or purges may differ.
     pub fn revision(&self) -> u64 {
-        // Both cursors only rise. The bundle's own counts because regions and their scopes bear on rights.
+        // The sum changes whenever either cursor does, because both only rise. The bundle's cursor is included because
+        // rights also depend on the known regions and their scopes.
         self.bundle.cursor().wrapping_add(self.bundle.policies().cursor())
     }
 
@@ -129,7 +130,7 @@ impl TenantPolicy {
         self.rules(tenant).filter(|_| names::is_tenant(tenant)).map_or(broker, |rules| rules.over(broker))
     }
 
-    /// The latest purge of each name that the broker's own region has ever purged. A broker carries out those whose
+    /// The latest purge of each tenant that the broker's own region has ever purged. A broker carries out those whose
     /// number it has not stored yet, before it admits anyone under this policy.
     pub fn purges(&self) -> impl Iterator<Item = (&Tenant, Purge)> {
         self.bundle.purges()
@@ -189,7 +190,8 @@ impl TenantPolicy {
         }
     }
 
-    /// The reason that follows from the form of a single name, whoever owns it, for an agent or else a bridge.
+    /// Decides the cases that depend only on how a name is written: malformed names, advisory topics, the name that
+    /// replaces a bridged `reply-to`, and wildcards that are not being read. `agent` is `None` for a bridge.
     fn by_form(&self, agent: Option<Client<'_>>, action: Action, member: Destination<'_>) -> Option<Reason> {
         Some(match member.name {
             _ if !member.is_well_formed() => Reason::Malformed,

@@ -51,7 +51,7 @@ impl Pattern {
         !self.is_topic && self.below.ends_with(DEAD_LETTER_SUFFIX)
     }
 
-    /// Whether it spells out that it is for the consumer queues of virtual topics.
+    /// Whether its third segment is `VirtualTopic` itself, as in `Consumer.*.VirtualTopic.x`, and not a wildcard.
     pub(super) fn names_virtual_topic_queues(&self) -> bool {
         !self.is_topic && self.below.split('.').nth(2) == Some("VirtualTopic")
     }
@@ -64,7 +64,7 @@ impl Pattern {
 
     /// Whether every name that `target` can match is matched by this pattern, from the policy of `author`.
     ///
-    /// With no `client`, whose names are then unknown, a placeholder matches any text.
+    /// If `client` is `None`, the agent and its region are unknown, so a placeholder matches any text.
     pub(super) fn covers(&self, author: &str, target: Target<'_>, client: Option<&Identity>) -> bool {
         let tenant = self.tenant().unwrap_or(author);
         if self.is_topic != (target.kind == Kind::Topic) || (tenant != "*" && tenant != target.owner) {

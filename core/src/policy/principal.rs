@@ -57,7 +57,7 @@ pub struct Principal {
 }
 
 impl Principal {
-    /// A client inside the broker's process that is no half of a bridge.
+    /// A client inside the broker's process, other than the local connection of a network bridge.
     pub fn local() -> Self {
         Self { standing: Standing::Local, proof: Proof::None }
     }
@@ -205,7 +205,8 @@ impl TenantPolicy {
 
     /// Judges a live connection again. An error means that the broker must close it.
     ///
-    /// A connection ends as its leaf's last second begins, so that a broker that looks often has closed it in time.
+    /// This fails from the start of the certificate's last valid second, so that a broker that calls it several times a
+    /// second has closed the connection by the time the certificate expires.
     pub fn recheck(&self, who: &Principal, now: u64) -> Result<()> {
         self.check_tenant(who)?;
         match (&who.proof, who.identity()) {

@@ -1,4 +1,6 @@
-//! Answers to a guest's requests: the one way in which a tenant writes to another that shares nothing with it.
+//! Replies across tenants. A guest is a tenant with which another tenant, the owner, shares a destination. When a guest
+//! sends a request there, the owner may send to its `reply-to` for a limited time. That permission is a grant, and is
+//! the one way in which a tenant writes to another that shares nothing with it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -89,7 +91,7 @@ impl ReplyGrants {
         keys.iter().for_each(|key| self.remove(key));
     }
 
-    /// Frees the grants that have ended. They grant nothing either way.
+    /// Frees the memory of expired grants. An expired grant allows nothing, whether or not this has been called.
     pub fn expire(&mut self, now: u64) {
         self.by_guest.retain(|_, of_guest| {
             while let Some(oldest) = of_guest.first_entry().filter(|oldest| oldest.key().0 < now) {
@@ -160,8 +162,8 @@ impl TenantPolicy {
     /// Decides a send to a single name that [`decide`](Self::decide) or [`decide_temporary`](Self::decide_temporary)
     /// has `denied`, and returns that denial unless the send answers a guest.
     ///
-    /// It does so if a grant has not ended, the share still holds, and `who` may read the request's destination. The
-    /// result holds for one message: a broker must not remember it, nor use it for a `reply-to`.
+    /// A send is such an answer if its grant has not expired, the share still holds, and `who` may read the request's
+    /// destination. The result holds for one message: a broker must not remember it, nor use it for a `reply-to`.
     pub fn decide_reply(
         &self,
         denied: Decision,

@@ -24,7 +24,8 @@ impl<'a> Client<'a> {
         Self { tenant: identity.tenant.as_str(), identity: Some(identity), groups }
     }
 
-    /// The names of the groups that bind the agent under `rules`. With none, it has its tenant's whole subtree.
+    /// The groups that limit the agent: those in its certificate, or else the default group if `rules` defines one. An
+    /// agent with no such group may use its tenant's whole subtree.
     fn binding_groups(self, rules: Option<&Rules>) -> impl Iterator<Item = &'a str> + Clone + use<'a> {
         let by_default = self.groups.is_empty() && rules.is_some_and(|it| it.groups.contains_key(Group::DEFAULT));
         self.groups.iter().map(Group::as_str).chain(by_default.then_some(Group::DEFAULT))

@@ -158,7 +158,8 @@ impl Rules {
         rules
     }
 
-    /// The part that the agents of `guest` are told: what it is given, and who else may write what it may read.
+    /// The part of these rules that is sent to the agents of `guest`. It holds the shares that `guest` is given, and
+    /// other tenants' rights to write to destinations that `guest` may read.
     #[must_use]
     pub fn extract_for(&self, guest: &Tenant) -> Self {
         let (given, others): (Vec<_>, Vec<_>) = self.shares.iter().partition(|it| it.with.contains(guest.as_str()));

@@ -21,7 +21,7 @@ use super::{Store, Transaction, Transactions};
 use crate::error::{Error, Result};
 
 pub(crate) const FILE: &str = "authority.db";
-/// "Tnty".
+/// SQLite's `application_id` for this kind of file, which is "Tnty" in ASCII.
 const APPLICATION: u32 = 0x546e_7479;
 /// The format of a store that has never held a policy or a token with groups, and that every release opens.
 const FIRST_VERSION: u32 = 1;
