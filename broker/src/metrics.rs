@@ -35,9 +35,7 @@ const BY_TENANT: [(&str, &str, Figure); 10] = [
     ("delivered_total", "Messages given to clients.", |usage| usage.delivered),
     ("dead_letters_total", "Messages moved to a dead-letter queue.", |usage| usage.dead_letters),
     ("errors_total", "Requests that were answered with an error.", |usage| usage.errors),
-    ("missed_total", "Messages of other tenants' topics that its durable subscriptions had no room for.", |it| {
-        it.missed
-    }),
+    ("missed_total", "Messages of shared topics that it missed, for want of room or of routing time.", |it| it.missed),
 ];
 
 /// Each limit is named after the figure that it limits. A tenant with no limit has no sample.

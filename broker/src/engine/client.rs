@@ -58,6 +58,8 @@ pub(super) struct Client {
     /// Whether it had a send to make in this turn, and made none.
     pub(super) waiting: bool,
     pub(super) closed: bool,
+    /// Why the broker ended a subscription that held acknowledgements of an open transaction, if it just did.
+    pub(super) lost_acknowledgements: Option<Box<Error>>,
     why_closed: Option<Error>,
 }
 
@@ -162,6 +164,7 @@ impl Engine {
             paused: false,
             waiting: false,
             closed: false,
+            lost_acknowledgements: None,
             why_closed: None,
         };
         Ok((self.clients.insert(client), throttle))

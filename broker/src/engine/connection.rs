@@ -139,6 +139,11 @@ impl<'a> Connection<'a> {
     pub(crate) fn turn(&mut self, mut events: Option<&mut Vec<Event>>) -> Status {
         let (mut engine, id, mut is_waiting) = (self.engine(), self.id, false);
         self.revision = engine.revision.unwrap_or_default();
+        if let Some(why) = engine.clients.get_mut(&id).and_then(|client| client.lost_acknowledgements.take()) {
+            let committing =
+                self.pending.iter().filter_map(|it| if let Request::Commit(it) = &it.0 { Some(&**it) } else { None });
+            self.transactions.iter().chain(committing).for_each(|it| it.doom_if_acknowledging(&why));
+        }
         while let Some((request, receipt)) = self.pending.pop_front() {
             let is_send = matches!(request, Request::Send(_));
             let may_go = match request {

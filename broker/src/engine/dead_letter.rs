@@ -39,7 +39,7 @@ impl Engine {
             return false;
         }
         // A guest could otherwise fill the owner's quota with dead letters, one for each of its subscriptions.
-        if queue.is_guests || queue.is_purged(message) {
+        if self.is_guests_copy(queue, source) || queue.is_purged(message) {
             return false;
         }
         let name = match source.kind.is_temporary() {
@@ -84,7 +84,8 @@ impl Engine {
     /// not exist and the tenant's dead-letter queues already make up half of its limit on destinations. A wildcard
     /// subscription could otherwise make a dead-letter queue for each of any number of topics.
     fn within_limit(&mut self, own: Address, source: &Address) -> Address {
-        if self.queues.named.contains_key(&own.name) {
+        // The limit already bounds the queues, and so theirs. An inbox's dead letters must also stay with its agent.
+        if source.kind.is_queue() || self.queues.named.contains_key(&own.name) {
             return own;
         }
         let account = self.owner_account(&own, "");

@@ -1,5 +1,6 @@
 //! Sending: find every place that a message goes to, check the limits of all of them, and only then deliver.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tenantry_core::policy::{Action, CopyKind, Holder, QUARANTINE, Quarantined, Quota, Role};
@@ -19,6 +20,8 @@ use crate::selector::Selector;
 const MAX_STEPS: usize = 16 << 20;
 /// The most bytes that one send or commit may add to queues, since other tenants wait for the same sync.
 const MAX_COPIED: usize = 1 << 30;
+/// The most work for one message and one guest tenant's subscriptions.
+const MAX_GUEST_STEPS: usize = 1 << 20;
 /// What one delivery counts as.
 const DELIVERY_STEPS: usize = 16;
 /// Bytes that may wait for a topic subscriber that acknowledges, past which it is closed.
@@ -46,9 +49,22 @@ impl Router {
 /// Where the messages with one envelope go.
 struct Route {
     envelope: Arc<Envelope>,
-    hops: Vec<(Target, Option<Arc<Selector>>)>,
+    hops: Vec<Hop>,
+    /// The subscribers of other tenants, which read through a share, by their account.
+    guests: BTreeMap<AccountId, Vec<Hop>>,
     /// The queues of a virtual topic, which each get a copy under their own name.
     copies: Vec<VirtualCopy>,
+}
+
+type Hop = (Target, Option<Arc<Selector>>);
+
+/// The routing work of one send or commit so far, in selector steps.
+#[derive(Default)]
+struct Work {
+    own: usize,
+    /// What each guest's subscriptions took. A guest must not be able to make the owner's send fail, so this is bounded
+    /// apart, and a guest that passes its bound misses messages.
+    guests: BTreeMap<AccountId, usize>,
 }
 
 struct VirtualCopy {
@@ -85,8 +101,8 @@ impl Engine {
         client.publishing |= !messages.is_empty();
         let account = client.account;
         let last_queue = self.queues.last_id();
-        let (mut plan, mut steps) = (std::mem::take(&mut self.router.plan), 0);
-        let outcome = messages.iter().try_for_each(|message| self.plan_for(message, role, &mut plan, &mut steps));
+        let (mut plan, mut work) = (std::mem::take(&mut self.router.plan), Work::default());
+        let outcome = messages.iter().try_for_each(|message| self.plan_for(message, role, &mut plan, &mut work));
         let outcome = outcome.and_then(|()| self.check_plan(id, &plan, role));
         if outcome.is_ok() {
             self.accounts[account].usage.received += messages.len() as u64;
@@ -102,14 +118,15 @@ impl Engine {
             // A refused send leaves no new queue behind, which a virtual topic might otherwise go on feeding.
             (last_queue + 1..=self.queues.last_id()).for_each(|queue| self.remove_queue(queue));
         }
-        self.steps += steps;
+        self.steps += work.own + work.guests.values().sum::<usize>();
         plan.clear();
         plan.shrink_to(4096);
         self.router.plan = plan;
         outcome
     }
 
-    fn plan_for(&mut self, message: &Arc<Message>, role: Role, plan: &mut Plan, steps: &mut usize) -> Result<()> {
+    fn plan_for(&mut self, message: &Arc<Message>, role: Role, plan: &mut Plan, work: &mut Work) -> Result<()> {
+        let steps = &mut work.own;
         if !self.router.route.as_ref().is_some_and(|route| Arc::ptr_eq(&route.envelope, &message.envelope)) {
             self.router.route = Some(self.find_route(&message.envelope, role, steps)?);
             if *steps > MAX_STEPS {
@@ -124,6 +141,20 @@ impl Engine {
             }
             if selector.as_ref().is_none_or(|selector| selector.matches(message, 0, steps)) {
                 plan.push((*target, message.clone()));
+            }
+        }
+        for (guest, hops) in &route.guests {
+            let spent = work.guests.entry(*guest).or_default();
+            let limit = MAX_STEPS.min(*spent + MAX_GUEST_STEPS);
+            for (target, selector) in hops {
+                *spent += DELIVERY_STEPS;
+                if *spent > limit {
+                    self.accounts[*guest].usage.missed += 1;
+                    break;
+                }
+                if selector.as_ref().is_none_or(|selector| selector.matches(message, 0, spent)) {
+                    plan.push((*target, message.clone()));
+                }
             }
         }
         for VirtualCopy { queue, address, stamp } in &route.copies {
@@ -149,7 +180,8 @@ impl Engine {
             Kind::Topic => None,
             Kind::TempQueue | Kind::TempTopic => self.queues.temporary(address)?,
         };
-        let mut route = Route { envelope: envelope.clone(), hops: Vec::new(), copies: Vec::new() };
+        let mut route =
+            Route { envelope: envelope.clone(), hops: Vec::new(), guests: BTreeMap::new(), copies: Vec::new() };
         if let Some(queue) = queue {
             route.hops.push((Target::Queue(queue), None));
             return Ok(route);
@@ -179,8 +211,38 @@ impl Engine {
         }
         route.hops.sort_unstable_by_key(|(target, _)| *target);
         route.hops.dedup_by_key(|(target, _)| *target);
+        for hop in std::mem::take(&mut route.hops) {
+            match self.guest_behind(hop.0, address) {
+                Some(guest) => route.guests.entry(guest).or_default().push(hop),
+                None => route.hops.push(hop),
+            }
+        }
         route.copies = self.virtual_copies(envelope);
         Ok(route)
+    }
+
+    /// Whether a client is an agent of another tenant than the one that owns `address`.
+    pub(super) fn is_guest(&self, client: ClientId, address: &Address) -> bool {
+        let Some(client) = self.clients.get(&client).filter(|it| it.role() == Role::Tenant) else { return false };
+        let owner = self.policy.owner(&address.name).filter(|_| self.enforces() && !address.kind.is_temporary());
+        owner.is_some_and(|owner| *owner != *self.accounts[client.account].name)
+    }
+
+    /// Whether `queue` holds the messages of `topic` for a guest. A composite may also name the guest's own topics.
+    pub(super) fn is_guests_copy(&self, queue: &Queue, topic: &Address) -> bool {
+        queue.is_guests && self.policy.owner(&topic.name) != Some(&self.accounts[queue.account].name)
+    }
+
+    /// The account of a topic's subscriber, if that subscriber is a guest.
+    fn guest_behind(&self, target: Target, topic: &Address) -> Option<AccountId> {
+        match target {
+            Target::Direct(it) => {
+                self.clients.get(&it.client).filter(|_| self.is_guest(it.client, topic)).map(|it| it.account)
+            }
+            Target::Queue(id) => {
+                self.queues.get(&id).filter(|queue| self.is_guests_copy(queue, topic)).map(|queue| queue.account)
+            }
+        }
     }
 
     /// The queues that a virtual topic feeds. Policy decides each, since their names may belong to other tenants.
@@ -222,16 +284,16 @@ impl Engine {
         let (mut wanted, mut total, mut quarantined) = (Vec::<(AccountId, u64)>::new(), 0, 0);
         for (target, message) in plan {
             let Target::Queue(id) = target else { continue };
-            let Some(queue) = self.queues.get(id) else { continue };
+            // A guest's queue never makes a send fail. Its own tenant's limit bounds it.
+            let is_checked = |queue: &&Queue| !self.is_guests_copy(queue, &message.envelope.destination);
+            let Some(queue) = self.queues.get(id).filter(is_checked) else { continue };
             total += message.size();
             if total > MAX_COPIED {
                 let message = format!("the copies of this would pass {MAX_COPIED} bytes, the limit; send less at once");
                 return Err(ErrorKind::TooLarge.because(message));
             }
-            // The queue of a non-durable topic subscription, or of a guest's durable one, is not checked against its
-            // tenant's limit here. At that limit, `enqueue_for` closes the first kind of subscriber, and drops the copy
-            // for the second.
-            if matches!(queue.purpose, Purpose::Private(_)) || queue.is_guests {
+            // A topic subscriber that is not durable is closed at its limit, and the send goes ahead.
+            if matches!(queue.purpose, Purpose::Private(_)) {
                 continue;
             }
             let account = &self.accounts[queue.account];
@@ -289,9 +351,9 @@ impl Engine {
                 return self.close_slow(subscriber.client);
             }
         }
+        let is_guests = self.is_guests_copy(queue, &message.envelope.destination);
         let account = &mut self.accounts[queue.account];
-        if queue.is_guests
-            && account.check(Quota::Bytes, Role::Tenant, account.usage.bytes + message.size() as u64).is_err()
+        if is_guests && account.check(Quota::Bytes, Role::Tenant, account.usage.bytes + message.size() as u64).is_err()
         {
             account.usage.missed += 1;
             return;

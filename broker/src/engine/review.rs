@@ -91,8 +91,13 @@ impl Engine {
 
     /// Ends a subscription and tells its client why, ahead of any message that still waits for it.
     fn end_subscription(&mut self, Subscriber { client, id }: Subscriber, why: Error) {
+        let subscription = self.subscription(Subscriber { client, id });
+        let is_in_transaction = subscription.is_some_and(|it| it.sent.values().any(|delivery| !delivery.counts));
         self.unsubscribe(client, id);
         if let Some(client) = self.clients.get_mut(&client) {
+            if is_in_transaction {
+                client.lost_acknowledgements = Some(why.clone().into());
+            }
             client.outbox.items.push_front(Item::Ended(id, why.into()));
             client.outbox.wake(&mut self.agenda.wakes);
         }

@@ -148,13 +148,19 @@ impl Engine {
             topics.iter().for_each(|topic| self.router.topics.insert(topic, Target::Direct(subscriber)));
         } else if durable.is_none() && !topics.is_empty() {
             let queue = self.add_queue(Purpose::Private(subscriber), account);
+            let is_guests = topics.iter().any(|topic| self.is_guest(client, topic));
+            self.queues.get_mut(&queue).into_iter().for_each(|queue| queue.is_guests = is_guests);
             let except = request.no_local.then_some(client);
             self.set_filter(queue, TopicFilter { topics, selector: request.selector, except, holder: None });
             subscription.own_queue = Some(queue);
         }
         let own_queue = subscription.own_queue.map(|queue| (queue, true));
         self.open_client(client)?.subscriptions.insert(subscriber.id, subscription);
-        addresses.iter().filter(is_queue_wildcard).for_each(|it| self.router.wildcards.insert(it, subscriber));
+        for address in &addresses {
+            if self.waits_for_queues(client, address) {
+                self.router.wildcards.insert(address, subscriber);
+            }
+        }
         queues.into_iter().chain(own_queue).for_each(|(queue, by_name)| self.attach(subscriber, queue, by_name));
         self.router.forget_route();
         Ok(subscriber.id)
@@ -172,6 +178,14 @@ impl Engine {
         self.accounts[account].check_new_subscription(role)
     }
 
+    /// Whether a subscription to `address` makes no queue, and is joined to each that matches as it appears.
+    ///
+    /// A guest's is treated like a wildcard, so that a right to read cannot use up the owner's limit on destinations.
+    fn waits_for_queues(&self, client: ClientId, address: &Address) -> bool {
+        let is_guests = || self.is_guest(client, address) && !address.is_virtual_topic_queue();
+        address.kind == Kind::Queue && (address.is_wildcard() || is_guests())
+    }
+
     /// The queues that a request reads now, each with whether it was named. Named ones come first.
     fn queues_for(&mut self, client: ClientId, request: &Subscribe) -> Result<Vec<(QueueId, bool)>> {
         // A bridge's demand stores nothing, so it may create a queue whatever the limit of that queue's owner.
@@ -179,7 +193,7 @@ impl Engine {
         let mut queues = Vec::new();
         for address in &request.addresses {
             match address.kind {
-                Kind::Queue if address.is_wildcard() || request.browse => {
+                Kind::Queue if request.browse || self.waits_for_queues(client, address) => {
                     let matching = self.queues.matching(address).into_iter();
                     queues.extend(
                         matching.filter(|(_, it)| self.reaches(client, address, it)).map(|(id, _)| (id, false)),

@@ -38,6 +38,13 @@ pub(super) struct Transaction {
 }
 
 impl Transaction {
+    /// Makes the commit fail if the transaction holds an acknowledgement.
+    pub(super) fn doom_if_acknowledging(&self, why: &Error) {
+        if !self.settles.is_empty() {
+            self.failure.get_or_init(|| why.clone());
+        }
+    }
+
     /// Fails if any operation within the transaction was refused.
     pub(super) fn check(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |why| Err(why.clone().context("the transaction is rolled back")))
@@ -59,6 +66,7 @@ impl Transactions {
         }
         let mut bytes = TransactionBytes::new(self.throttle.clone());
         bytes.add(OVERHEAD + name.len())?;
+        bytes.add_limited(if self.is_limited { OVERHEAD + name.len() } else { 0 })?;
         let (messages, settles, failure) = Default::default();
         self.open.insert(name.into(), Transaction { messages, settles, bytes, failure });
         Ok(())
@@ -93,6 +101,10 @@ impl Transactions {
         let (is_first, failure) = (transaction.settles.len() == 1, transaction.failure.clone());
         self.acknowledging += usize::from(is_first);
         Ok(failure)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Transaction> {
+        self.open.values()
     }
 
     pub(super) fn any_acknowledges(&self) -> bool {
