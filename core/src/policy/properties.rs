@@ -14,6 +14,8 @@ pub const FAILURE_CAUSE: &str = "dlqDeliveryFailureCause";
 pub const ORIGINAL_DESTINATION: &str = "original-destination";
 /// When a dead letter would have expired.
 pub const ORIGINAL_EXPIRATION: &str = "originalExpiration";
+/// The id that a copy or a dead letter had, where ActiveMQ would have taken it for a duplicate under that id.
+pub const ORIGINAL_MESSAGE_ID: &str = "originalMessageId";
 /// Where a quarantined message was going.
 pub const QUARANTINE_DESTINATION: &str = "tenantry_destination";
 /// The stamp that a quarantined message came with.
@@ -26,7 +28,7 @@ pub const QUARANTINE_REASON: &str = "tenantry_reason";
 const NATIVE_AMQP: &str = "JMS_AMQP_NATIVE";
 
 /// The properties that only brokers write. See [`is_reserved`].
-pub const RESERVED: [&str; 12] = [
+pub const RESERVED: [&str; 13] = [
     TENANT,
     SENDER,
     RELAYED_SENDER,
@@ -34,6 +36,7 @@ pub const RESERVED: [&str; 12] = [
     FAILURE_CAUSE,
     ORIGINAL_DESTINATION,
     ORIGINAL_EXPIRATION,
+    ORIGINAL_MESSAGE_ID,
     QUARANTINE_DESTINATION,
     QUARANTINE_CLAIMED_TENANT,
     QUARANTINE_BRIDGE,
@@ -79,7 +82,7 @@ pub fn is_reserved(name: &str) -> bool {
 /// Whether a bridge's message may keep this [reserved](is_reserved) property, which the broker before it wrote. The
 /// stamp and the sender are settled by [`relayed_stamp`](super::TenantPolicy::relayed_stamp) instead.
 pub fn crosses_bridges(name: &str) -> bool {
-    [PATH, FAILURE_CAUSE, ORIGINAL_DESTINATION, ORIGINAL_EXPIRATION].contains(&name)
+    [PATH, FAILURE_CAUSE, ORIGINAL_DESTINATION, ORIGINAL_EXPIRATION, ORIGINAL_MESSAGE_ID].contains(&name)
 }
 
 /// Whether a STOMP consumer would take a property for one of the frame's own headers.
