@@ -2,6 +2,7 @@
 
 use tenantry_core::bundle::ServerRegion;
 use tenantry_core::{Identity, Region, cert};
+use tenantry_node::wire::Enforcement;
 use tenantry_node::{Node, now};
 
 use crate::convert::Bytes;
@@ -41,6 +42,16 @@ natives! {
 
     "nodeHealth" fn health(node: Held<Node>) -> () {
         node.health()
+    }
+
+    "nodeReportEnforcement" fn report_enforcement(node: Held<Node>, enforcing: bool) -> () {
+        node.report_enforcement(if enforcing { Enforcement::Everything } else { Enforcement::Nothing });
+        Ok(())
+    }
+
+    "nodeReportEnforced" fn report_enforced(node: Held<Node>, cursor: i64) -> () {
+        node.report_enforced(cursor.cast_unsigned());
+        Ok(())
     }
 
     "nodeRefresh" fn refresh(node: Held<Node>) -> () {

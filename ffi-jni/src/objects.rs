@@ -77,8 +77,8 @@ impl Constructor {
 macro_rules! java_objects {
     ($($(#[$doc:meta])* $class:literal struct $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
         $(#[$doc])*
-        struct $name {
-            $($field: $type,)*
+        pub(crate) struct $name {
+            $(pub(crate) $field: $type,)*
         }
 
         impl crate::convert::Element for $name {

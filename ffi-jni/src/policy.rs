@@ -13,13 +13,13 @@ use crate::convert::Bytes;
 use crate::handles::{Held, Maybe};
 
 /// Settings, under whichever bundle is current.
-enum Policy {
+pub(crate) enum Policy {
     Following(Arc<Settings>, Held<Node>),
     Fixed(TenantPolicy),
 }
 
 impl Policy {
-    fn current(&self) -> TenantPolicy {
+    pub(crate) fn current(&self) -> TenantPolicy {
         match self {
             Self::Following(settings, node) => TenantPolicy::new(settings.clone(), node.snapshot().bundle.clone()),
             Self::Fixed(policy) => policy.clone(),
@@ -52,9 +52,14 @@ java_objects! {
     }
 }
 
-fn answer(decision: Decision, who: &Principal, action: Action, what: &str) -> Verdict {
+pub(crate) fn answer(decision: Decision, who: &Principal, action: Action, what: &str) -> Verdict {
     let reason = decision.reason().to_string();
     Verdict { allowed: decision.is_allowed(), reason, line: decision.line(who, action, what) }
+}
+
+/// Who made a temporary destination: the asking connection, another one, or nobody known.
+pub(crate) fn creator(own: bool, other: &Maybe<Principal>) -> Creator<'_> {
+    if own { Creator::ThisConnection } else { other.0.as_deref().map_or(Creator::Unknown, Creator::Other) }
 }
 
 fn admitted(who: Principal) -> Admitted {
@@ -111,10 +116,9 @@ natives! {
         wanted: i32,
         name: String,
         own: bool,
-        creator: Maybe<Principal>,
+        made_by: Maybe<Principal>,
     ) -> Verdict {
-        let other = creator.0.as_deref().map_or(Creator::Unknown, Creator::Other);
-        let (action, creator) = (action(wanted)?, if own { Creator::ThisConnection } else { other });
+        let (action, creator) = (action(wanted)?, creator(own, &made_by));
         Ok(answer(policy.current().decide_named_temporary(&who, action, &name, creator), &who, action, &name))
     }
 
@@ -166,6 +170,10 @@ natives! {
 
     "maySeeClient" fn may_see_client(policy: Held<Policy>, who: Held<Principal>, client: Held<Principal>) -> bool {
         Ok(policy.current().may_see(&who, AdvisorySubject::Client(&client)))
+    }
+
+    "maySeeTemporary" fn may_see_temporary(policy: Held<Policy>, who: Held<Principal>, made_by: Held<Principal>) -> bool {
+        Ok(policy.current().may_see(&who, AdvisorySubject::Temporary(&made_by)))
     }
 
     "maySeeDestination" fn may_see_destination(

@@ -64,11 +64,12 @@ def test_a_message_that_finds_the_quarantine_full_does_not_stop_the_rest(tenant,
     assert answers(wire, tenant.queue, [10]) == ["ok"]
 
 
-def test_an_uplinks_properties_neither_rewrite_a_body_nor_forge_a_stamp(tenant, uplink, name):
+@pytest.mark.parametrize("header", ["transformation", "tenantry_transformation"])
+def test_an_uplinks_properties_neither_rewrite_a_body_nor_forge_a_stamp(tenant, uplink, name, header):
     tenant.jms.subscribe(tenant.queue)
     body = '{"map":[{"entry":[{"string":["a","b"]}]}]}'
     headers = {"cresco_tenant": name, "tenantry_user": "who", "JMS_AMQP_NATIVE": "true", " cresco_tenant": "forged"}
-    uplink().send(tenant.queue, body, transformation="jms-map-json", **headers)
+    uplink().send(tenant.queue, body, **{header: "jms-map-json"}, **headers)
     message = tenant.jms.receive()
     assert message.text == body
     expected = {

@@ -105,3 +105,14 @@ def test_mqtt(world, site, connect, name):
     assert payload == b"while away"
     globex.publish(f"T/globex/{name}", "marker")
     assert globex.messages.get(timeout=30) == b"marker"
+
+
+@pytest.mark.only("stomp")
+def test_a_durable_subscription_to_a_composite_gets_each_members_copy(connect, name):
+    subscriber, sender = connect("acme", client_id=name), connect("acme")
+    wanted = f"/topic/T.acme.{name}.a.>,/topic/T.acme.{name}.b"
+    subscriber.subscribe(wanted, durable="d")
+    sender.send(f"/topic/T.acme.{name}.a.x,/topic/T.acme.{name}.b", "both", persistent=True)
+    first, second = subscriber.receive().headers, subscriber.receive().headers
+    assert (first["destination"], second["destination"]) == (f"/topic/T.acme.{name}.a.x", f"/topic/T.acme.{name}.b")
+    assert second["originalMessageId"] == first["message-id"]

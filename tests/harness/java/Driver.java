@@ -7,8 +7,12 @@ import java.lang.management.ManagementFactory;
 import java.nio.charset.StandardCharsets;
 import java.util.Collections;
 import java.util.HashMap;
+import java.util.List;
 import java.util.Map;
+import java.util.stream.Collectors;
 import javax.management.ObjectName;
+import javax.management.openmbean.CompositeData;
+import javax.management.openmbean.TabularData;
 import org.apache.activemq.broker.BrokerFactory;
 import org.apache.activemq.broker.BrokerService;
 
@@ -63,9 +67,11 @@ public final class Driver {
       case "probe":
         return Probes.run(CLIENTS.get(client).connection, request);
       case "attribute":
-        return ManagementFactory.getPlatformMBeanServer()
-            .getAttribute(
-                new ObjectName(request.path("bean").asText()), request.path("name").asText());
+        Object value =
+            ManagementFactory.getPlatformMBeanServer()
+                .getAttribute(
+                    new ObjectName(request.path("bean").asText()), request.path("name").asText());
+        return value instanceof TabularData table ? rowsOf(table) : value;
       case "add_bridge":
         broker.startNetworkConnector(
             broker.addNetworkConnector(request.path("uri").asText()), null);
@@ -80,5 +86,15 @@ public final class Driver {
       default:
         return CLIENTS.get(client).run(request);
     }
+  }
+
+  private static List<Map<String, Object>> rowsOf(TabularData table) {
+    return table.values().stream()
+        .map(CompositeData.class::cast)
+        .map(
+            row ->
+                row.getCompositeType().keySet().stream()
+                    .collect(Collectors.toMap(key -> key, row::get)))
+        .toList();
   }
 }

@@ -54,6 +54,7 @@ final class JmsClient {
   private final MessageProducer anonymous;
   private final BlockingQueue<Message> received = new LinkedBlockingQueue<>();
   private final Map<String, MessageConsumer> consumers = new HashMap<>();
+  private final BlockingQueue<String> denials = new LinkedBlockingQueue<>();
   private final CountDownLatch closed = new CountDownLatch(1);
 
   JmsClient(JsonNode request) throws Exception {
@@ -74,7 +75,15 @@ final class JmsClient {
             .getConnectionId()
             .setValue(request.get("connection_id").asText());
       }
-      connection.setExceptionListener(error -> closed.countDown());
+      connection.setExceptionListener(
+          error -> {
+            // The broker reports an asynchronous denial this way, and leaves the connection open.
+            if (error.getCause() instanceof SecurityException) {
+              denials.add(error.getMessage());
+            } else {
+              closed.countDown();
+            }
+          });
       if (request.hasNonNull("client_id")) {
         connection.setClientID(request.get("client_id").asText());
       }
@@ -121,6 +130,14 @@ final class JmsClient {
     long timeout = (long) (request.path("timeout").asDouble() * 1000);
     switch (request.path("op").asText()) {
       case "send" -> send(destination, request);
+      case "requests" -> {
+        for (int i = 0; i < request.path("times").asInt(); i++) {
+          Message message = session.createMessage();
+          message.setJMSReplyTo(session.createTemporaryQueue());
+          anonymous.send(
+              destination, message, DeliveryMode.NON_PERSISTENT, Message.DEFAULT_PRIORITY, 0);
+        }
+      }
       case "subscribe" -> subscribe(destination, request);
       case "cancel" -> consumers.remove(name(destination)).close();
       case "unsubscribe" -> session.unsubscribe(request.path("name").asText());
@@ -134,6 +151,9 @@ final class JmsClient {
       }
       case "temporary" -> {
         return name(session.createTemporaryQueue());
+      }
+      case "wait_denial" -> {
+        return denials.poll(timeout, TimeUnit.MILLISECONDS);
       }
       case "wait_closed" -> {
         return closed.await(timeout, TimeUnit.MILLISECONDS);

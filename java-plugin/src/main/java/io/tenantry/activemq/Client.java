@@ -9,11 +9,14 @@ import io.tenantry.internal.Verdict;
 import java.io.IOException;
 import java.util.Map;
 import java.util.Optional;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.TimeUnit;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.TransportConnection;
 import org.apache.activemq.command.ActiveMQDestination;
 import org.apache.activemq.command.ActiveMQQueue;
+import org.apache.activemq.command.ConnectionError;
 import org.apache.activemq.command.ConsumerId;
 import org.apache.activemq.command.ConsumerInfo;
 import org.apache.activemq.network.DemandForwardingBridgeSupport;
@@ -25,6 +28,9 @@ import org.apache.activemq.network.DemandForwardingBridgeSupport;
 final class Client {
   static final String UNIDENTIFIED = "unidentified";
   private static final int MAX_CACHED_DESTINATIONS = 256;
+
+  /** How long a STOMP connection that is being closed stays open for its last ERROR frame. */
+  private static final long LAST_WORDS_MILLIS = 200;
 
   /** What the core said about one single destination. */
   static final class Answers {
@@ -45,7 +51,7 @@ final class Client {
     /** Whether the bridge vouches for the senders of messages with that claim. */
     boolean keepsSender;
 
-    Quotas.Usage usage;
+    Usage usage;
     Optional<ActiveMQQueue> consumerQueues;
 
     Answers(Client creator) {
@@ -90,6 +96,13 @@ final class Client {
   /** What an uplink was refused for a reason that may pass, or null. */
   volatile Exception stalledBy;
 
+  /** The client id as the client gave it, or null if the broker made one up. */
+  final String givenClientId;
+
+  /** Its tenant's use, which {@link Quotas} looks up once. */
+  volatile Usage usage;
+
+  final Consumers consumers = new Consumers();
   final ConnectionContext context;
   final Protocol protocol;
   final Transactions transactions;
@@ -110,6 +123,7 @@ final class Client {
     this.who = who;
     this.bridge = Internals.bridgeOf(connection.getTransport());
     this.context = context;
+    this.givenClientId = id.equals(context.getClientId()) ? null : context.getClientId();
     this.protocol = Protocol.of(connection.getTransport());
     this.transactions = new Transactions(context);
     this.isNetworkBridge = is(Role.BRIDGE) && protocol == Protocol.OPENWIRE;
@@ -153,7 +167,8 @@ final class Client {
     return closedBecause;
   }
 
-  synchronized void close(String reason) {
+  synchronized void close(RuntimeException lapse) {
+    String reason = lapse.getMessage();
     if (closedBecause == null) {
       closedBecause = reason;
       guard.report.closing(this, reason);
@@ -163,7 +178,16 @@ final class Client {
           // A bridge dials again after a failure, and stays down if its local half merely stops.
           bridge.serviceRemoteException(cause);
         }
-        connection.stopAsync(cause);
+        if (protocol != Protocol.STOMP) {
+          connection.stopAsync(cause);
+          return;
+        }
+        // A STOMP client can be told why. Its commands are ignored from now on.
+        ConnectionError error = new ConnectionError();
+        error.setException(new SecurityException(reason, lapse));
+        connection.dispatchAsync(error);
+        CompletableFuture.delayedExecutor(LAST_WORDS_MILLIS, TimeUnit.MILLISECONDS)
+            .execute(() -> connection.stopAsync(cause));
       }
     }
   }
@@ -235,6 +259,29 @@ final class Client {
     return verdict;
   }
 
+  /**
+   * Whether a single destination that is otherwise denied may take this client's answer to a guest
+   * just now.
+   */
+  boolean mayReply(ActiveMQDestination single) {
+    return guard.hasPolicies() && is(Role.TENANT) && guard.rules.mayReply(who, uri(single)).allowed;
+  }
+
+  /** Like {@link #require} for writing, but also allows the answer to a guest's request. */
+  void requireSend(ActiveMQDestination destination) {
+    if (destination.isComposite()) {
+      require(Action.WRITE, destination);
+      return;
+    }
+    Answers answers = answers(destination);
+    boolean fresh = answers.verdicts[Action.WRITE.ordinal()] == null;
+    if (who == null
+        || decide(answers, Action.WRITE, destination).allowed
+        || !mayReply(destination)) {
+      report(answers, Action.WRITE, destination, fresh);
+    }
+  }
+
   /** Reports a denial of any member, and throws it unless in audit mode. */
   void require(Action action, ActiveMQDestination destination) {
     if (destination.isComposite()) {
@@ -251,7 +298,12 @@ final class Client {
     }
   }
 
-  void require(Answers answers, Action action, ActiveMQDestination single) {
+  private void require(Answers answers, Action action, ActiveMQDestination single) {
+    report(answers, action, single, answers.verdicts[action.ordinal()] == null);
+  }
+
+  /** The decision is fresh if it had not been asked for before this command. */
+  private void report(Answers answers, Action action, ActiveMQDestination single, boolean fresh) {
     if (who == null) {
       if (!answers.reported) {
         answers.reported = true;
@@ -265,7 +317,6 @@ final class Client {
       }
       return;
     }
-    boolean fresh = answers.verdicts[action.ordinal()] == null;
     Verdict verdict = decide(answers, action, single);
     // Only an enforced denial is reported every time. Anything else is reported once.
     if (verdict.allowed

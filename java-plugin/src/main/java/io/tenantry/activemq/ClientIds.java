@@ -48,6 +48,13 @@ final class ClientIds {
     return durable == null ? null : durable.getConsumerInfo().getDestination();
   }
 
+  /** Whether some durable subscription reads both of two destinations. */
+  boolean shareDurable(ActiveMQDestination one, ActiveMQDestination other) {
+    return one.isTopic()
+        && other.isTopic()
+        && durables().values().stream().anyMatch(it -> it.matches(one) && it.matches(other));
+  }
+
   void scope(Client client, ConnectionContext context, ConnectionInfo info) throws Exception {
     String id = info.getClientId();
     if (id == null) {

@@ -2,31 +2,45 @@ package io.tenantry.activemq;
 
 import io.tenantry.Action;
 import io.tenantry.internal.Principal.Role;
+import java.util.stream.Stream;
 import org.apache.activemq.broker.Broker;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.ConsumerBrokerExchange;
+import org.apache.activemq.broker.region.DurableTopicSubscription;
 import org.apache.activemq.broker.region.Subscription;
 import org.apache.activemq.command.ActiveMQDestination;
 import org.apache.activemq.command.ConsumerControl;
 import org.apache.activemq.command.ConsumerId;
 import org.apache.activemq.command.ConsumerInfo;
+import org.apache.activemq.command.MessageAck;
 import org.apache.activemq.command.MessageDispatch;
 import org.apache.activemq.command.MessageDispatchNotification;
 import org.apache.activemq.command.MessagePull;
 import org.apache.activemq.command.RemoveSubscriptionInfo;
 import org.apache.activemq.command.Response;
 import org.apache.activemq.state.ConnectionState;
+import org.apache.activemq.util.SubscriptionKey;
 
 /** Checks the commands that add, steer and remove consumers. */
 final class ConsumerFilter extends ClientFilter {
   private final ClientIds clientIds;
   private final Quotas quotas;
+  private final Subscriptions subscriptions;
+  private final Inspections inspections;
   private final Demand demand;
 
-  ConsumerFilter(Broker next, Guard guard, ClientIds clientIds, Quotas quotas) {
+  ConsumerFilter(
+      Broker next,
+      Guard guard,
+      ClientIds clientIds,
+      Quotas quotas,
+      Subscriptions subscriptions,
+      Inspections inspections) {
     super(next, guard);
     this.clientIds = clientIds;
     this.quotas = quotas;
+    this.subscriptions = subscriptions;
+    this.inspections = inspections;
     demand = new Demand(guard);
   }
 
@@ -38,7 +52,10 @@ final class ConsumerFilter extends ClientFilter {
       clientIds.freeConsumerId(context, info);
     }
     if (client == null || client.isLocal()) {
-      return super.addConsumer(context, info);
+      return add(client, context, info);
+    }
+    if (inspections.handle(client, info)) {
+      return null;
     }
     // Even a bridge subscribes under its own ids, as subscriptions are keyed by them broker-wide.
     if (guard.enforcing && !ownId && client.is(Role.BRIDGE)) {
@@ -57,19 +74,85 @@ final class ConsumerFilter extends ClientFilter {
 
   private Subscription subscribe(Client client, ConnectionContext context, ConsumerInfo info)
       throws Exception {
+    long generation = guard.generation();
     client.require(Action.READ, info.getDestination());
+    if (info.isDurable()) {
+      requireExistingDurable(client, context, info.getSubscriptionName());
+    }
     if (guard.enforcing) {
+      // A wildcard may match queues that the client may not read, and must not hold them.
+      if (info.isExclusive() && hasWildcardBeyondItsRights(client, info.getDestination())) {
+        info.setExclusive(false);
+      }
       // Only a bridge may set these fields.
       info.setNetworkSubscription(false);
       info.setBrokerPath(null);
       info.getNetworkConsumerIds().clear();
       info.setClientId(info.getClientId() == null ? null : context.getClientId());
     }
+    Subscription subscription;
     try {
       quotas.admitConsumer(client, context, info);
-      return super.addConsumer(context, info);
+      subscription = add(client, context, info);
     } catch (Exception refusal) {
       quotas.releaseConsumer(client, info);
+      throw refusal;
+    }
+    // A review that ran since the decision did not yet know this consumer.
+    if (guard.enforcing && generation != guard.generation()) {
+      subscriptions.review(client);
+    }
+    return subscription;
+  }
+
+  private boolean hasWildcardBeyondItsRights(Client client, ActiveMQDestination destination) {
+    return client.is(Role.TENANT)
+        && Stream.of(Client.members(destination))
+            .filter(ActiveMQDestination::isPattern)
+            .anyMatch(
+                it ->
+                    !client.who.tenant.equals(guard.rules.owner(it.getPhysicalName()))
+                        || !guard.rules.decideConnections(client.who, null).allowed);
+  }
+
+  /**
+   * A tenant's agents share its client ids. So before one resumes, replaces or deletes a durable
+   * subscription, it needs the right to read what that subscription holds.
+   */
+  private void requireExistingDurable(Client client, ConnectionContext context, String name) {
+    ActiveMQDestination topic = clientIds.topicOf(context.getClientId(), name);
+    if (topic != null && client.is(Role.TENANT) && guard.enforcing) {
+      client.require(Action.READ, topic);
+    }
+  }
+
+  /**
+   * Hands the broker a consumer that has passed its checks. The client is null for the broker's
+   * own.
+   */
+  private Subscription add(Client client, ConnectionContext context, ConsumerInfo info)
+      throws Exception {
+    if (client == null) {
+      return super.addConsumer(context, info);
+    }
+    SubscriptionKey key =
+        info.isDurable() && client.who != null
+            ? new SubscriptionKey(context.getClientId(), info.getSubscriptionName())
+            : null;
+    DurableTopicSubscription existing = key == null ? null : clientIds.durables().get(key);
+    // ActiveMQ refuses to hand over a subscription that is in use, unless links may be stolen.
+    if (key != null
+        && (existing == null || !existing.isActive() || context.isAllowLinkStealing())) {
+      guard.journal.hold(key, client.who.asHolder(), existing == null);
+    }
+    try {
+      Subscription subscription = super.addConsumer(context, info);
+      client.consumers.open.put(info.getConsumerId(), info);
+      return subscription;
+    } catch (Exception refusal) {
+      if (key != null && !clientIds.durables().containsKey(key)) {
+        subscriptions.forget(key);
+      }
       throw refusal;
     }
   }
@@ -86,7 +169,7 @@ final class ConsumerFilter extends ClientFilter {
       narrowed.setDestination(null);
     }
     bridge.narrowed.put(info.getConsumerId(), narrowed);
-    return narrowed.getDestination() == null ? null : super.addConsumer(context, narrowed);
+    return narrowed.getDestination() == null ? null : add(bridge, context, narrowed);
   }
 
   /**
@@ -101,15 +184,36 @@ final class ConsumerFilter extends ClientFilter {
   @Override
   public void removeConsumer(ConnectionContext context, ConsumerInfo info) throws Exception {
     Client client = guard.client(context);
-    ConsumerInfo added = info;
-    if (client != null) {
-      quotas.releaseConsumer(client, info);
-      added = client.narrowed.getOrDefault(info.getConsumerId(), info);
-      client.narrowed.remove(info.getConsumerId());
+    if (client == null) {
+      super.removeConsumer(context, info);
+      return;
     }
-    if (added.getDestination() != null) {
-      added.setLastDeliveredSequenceId(info.getLastDeliveredSequenceId());
-      super.removeConsumer(context, added);
+    ConsumerId id = info.getConsumerId();
+    synchronized (client.consumers) {
+      quotas.releaseConsumer(client, info);
+      client.narrowed.remove(id);
+      client.consumers.ended.remove(id);
+      client.consumers.inspections.remove(id);
+      ConsumerInfo added = client.consumers.open.remove(id);
+      if (added != null) {
+        added.setLastDeliveredSequenceId(info.getLastDeliveredSequenceId());
+        super.removeConsumer(context, added);
+      }
+    }
+  }
+
+  @Override
+  public void acknowledge(ConsumerBrokerExchange exchange, MessageAck ack) throws Exception {
+    Client client = guard.client(exchange.getConnectionContext());
+    if (client == null || !client.consumers.isDetached(ack.getConsumerId())) {
+      super.acknowledge(exchange, ack);
+      return;
+    }
+    // The messages have gone back to their queue, so a client that waits for the outcome is
+    // refused.
+    String denial = client.consumers.ended.get(ack.getConsumerId());
+    if (denial != null && (ack.isResponseRequired() || ack.isInTransaction())) {
+      throw new SecurityException(denial);
     }
   }
 
@@ -125,15 +229,23 @@ final class ConsumerFilter extends ClientFilter {
       if (neverAdded || client.is(Role.BRIDGE) && !mayUseDurable(client, context, name)) {
         return;
       }
+      requireExistingDurable(client, context, name);
     }
     super.removeSubscription(context, info);
+    subscriptions.forget(new SubscriptionKey(info.getClientId(), info.getSubscriptionName()));
   }
 
   @Override
   public void preProcessDispatch(MessageDispatch dispatch) {
+    // The plugin's own messages lie on no destination, which the broker would need for its
+    // statistics.
+    if (dispatch instanceof OwnDispatch) {
+      return;
+    }
     super.preProcessDispatch(dispatch);
     if (guard.enforcing) {
       demand.leaving(dispatch);
+      guard.replies.delivering(dispatch);
     }
   }
 
@@ -146,7 +258,9 @@ final class ConsumerFilter extends ClientFilter {
       client.requireOwn(pull.getConsumerId().getConnectionId());
       return null;
     }
-    return super.messagePull(context, pull);
+    return client != null && client.consumers.isDetached(pull.getConsumerId())
+        ? null
+        : super.messagePull(context, pull);
   }
 
   @Override
@@ -157,6 +271,10 @@ final class ConsumerFilter extends ClientFilter {
       if (!guard.enforcing) {
         super.processConsumerControl(exchange, control);
       }
+      return;
+    }
+    if (client.consumers.isDetached(control.getConsumerId())) {
+      Inspections.sendAnswer(client, control.getConsumerId());
       return;
     }
     if (guard.enforcing) {
@@ -176,6 +294,11 @@ final class ConsumerFilter extends ClientFilter {
       super.processConsumerControl(exchange, control);
     } finally {
       client.changingPrefetch = false;
+    }
+    // ActiveMQ wakes only the destination that has the consumer's very name.
+    ActiveMQDestination destination = control.getDestination();
+    if (guard.enforcing && (destination.isPattern() || destination.isComposite())) {
+      Subscriptions.wakeQueues(next, destination);
     }
   }
 

@@ -70,7 +70,7 @@ final class Copies {
     final long generation = guard.generation();
     final CopyKind kind;
     final Verdict verdict;
-    final Quotas.Usage owner;
+    final Usage owner;
 
     /** Null if the target belongs to no tenant, where a copy keeps its stamp. */
     final Stamp stamp;
@@ -148,7 +148,7 @@ final class Copies {
     /** Null if the broker itself is sending, as when a scheduled message comes due. */
     private final Client sender;
 
-    private Map<Quotas.Usage, Long> reserved = Map.of();
+    private Map<Usage, Long> reserved = Map.of();
 
     Copying(Source source, ProducerBrokerExchange exchange, long size) {
       this.source = source;
@@ -196,7 +196,7 @@ final class Copies {
     /** Leaves out the queues that may get no copy, and charges for the rest before any gets one. */
     Set<Destination> consumerQueues(Set<Destination> matching) {
       Set<Destination> targets = new LinkedHashSet<>();
-      Map<Quotas.Usage, Long> totals = new HashMap<>();
+      Map<Usage, Long> totals = new HashMap<>();
       for (Destination queue : matching) {
         Route route = source.routeTo(queue, CopyKind.VIRTUAL_TOPIC);
         if (route.isOpen()) {
@@ -210,7 +210,7 @@ final class Copies {
       return targets;
     }
 
-    private void reserve(Quotas.Usage owner, long bytes) {
+    private void reserve(Usage owner, long bytes) {
       quotas.charge(sender, owner, source.getActiveMQDestination(), bytes);
       if (reserved.isEmpty()) {
         reserved = new HashMap<>();

@@ -1,5 +1,7 @@
 package io.tenantry.activemq;
 
+import io.tenantry.internal.Names;
+import io.tenantry.internal.Principal.Role;
 import java.io.IOException;
 import java.nio.charset.StandardCharsets;
 import java.util.Objects;
@@ -9,6 +11,7 @@ import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.ConsumerBrokerExchange;
 import org.apache.activemq.broker.ProducerBrokerExchange;
 import org.apache.activemq.broker.region.BaseDestination;
+import org.apache.activemq.broker.region.Destination;
 import org.apache.activemq.broker.region.DurableTopicSubscription;
 import org.apache.activemq.broker.region.MessageReference;
 import org.apache.activemq.broker.region.Subscription;
@@ -26,7 +29,7 @@ import org.apache.activemq.util.BrokerSupport;
  * each copy of a message its own.
  */
 final class DeadLetterFilter extends ClientFilter {
-  private static final String ORIGINAL_MESSAGE_ID = "originalMessageId";
+  private static final String ORIGINAL_MESSAGE_ID = Names.CORE.originalMessageIdProperty;
 
   /** The subscription whose message this thread is turning into a dead letter. */
   private final ThreadLocal<Subscription> rejectedBy = new ThreadLocal<>();
@@ -55,6 +58,9 @@ final class DeadLetterFilter extends ClientFilter {
       TenantDeadLetterStrategy.install(
           (BaseDestination) reference.getRegionDestination(), guard.rules);
     }
+    if (guard.enforcing && isGuestsOfTopic(reference, subscription)) {
+      return false;
+    }
     Client client = context == null ? null : guard.client(context);
     Client outerClient = guard.actingFor.get();
     Subscription outerSubscription = rejectedBy.get();
@@ -69,6 +75,27 @@ final class DeadLetterFilter extends ClientFilter {
       guard.actingFor.set(outerClient);
       rejectedBy.set(outerSubscription);
     }
+  }
+
+  /**
+   * What a guest's subscription to a topic rejects is dropped, since a dead letter would count
+   * against the owner.
+   */
+  private boolean isGuestsOfTopic(MessageReference reference, Subscription subscription) {
+    DurableDispatch topic =
+        reference == null || subscription == null
+            ? null
+            : DurableDispatch.of(reference.getRegionDestination());
+    if (topic == null || !guard.hasPolicies()) {
+      return false;
+    }
+    Client reader = guard.client(subscription.getContext());
+    ActiveMQDestination name =
+        ((Destination) reference.getRegionDestination()).getActiveMQDestination();
+    return topic.isGuest(subscription)
+        || reader != null
+            && reader.is(Role.TENANT)
+            && !reader.who.tenant.equals(reader.stampFor(name).tenant);
   }
 
   /**
@@ -117,18 +144,26 @@ final class DeadLetterFilter extends ClientFilter {
   private static void giveOwnId(
       Message deadLetter, ActiveMQDestination source, Subscription subscription)
       throws IOException {
-    MessageId original = deadLetter.getMessageId();
     Object subscriber =
         subscription instanceof DurableTopicSubscription
             ? ((DurableTopicSubscription) subscription).getSubscriptionKey()
             : subscription.getConsumerInfo().getConsumerId();
-    String copy = original.getProducerId() + "\n" + source + "\n" + subscriber;
+    giveOwnId(deadLetter, source + "\n" + subscriber);
+  }
+
+  /**
+   * Gives a copy an id that follows from its old one and from what sets it apart from the other
+   * copies.
+   */
+  static void giveOwnId(Message message, String distinction) throws IOException {
+    MessageId original = message.getMessageId();
+    String copy = original.getProducerId() + "\n" + distinction;
     ConnectionId connection =
         new ConnectionId("ID:" + UUID.nameUUIDFromBytes(copy.getBytes(StandardCharsets.UTF_8)));
     ProducerId producer = new ProducerId(new SessionId(connection, 1), 1);
-    if (deadLetter.getProperty(ORIGINAL_MESSAGE_ID) == null) {
-      deadLetter.setProperty(ORIGINAL_MESSAGE_ID, original.toString());
+    if (message.getProperty(ORIGINAL_MESSAGE_ID) == null) {
+      message.setProperty(ORIGINAL_MESSAGE_ID, original.toString());
     }
-    deadLetter.setMessageId(new MessageId(producer, original.getProducerSequenceId()));
+    message.setMessageId(new MessageId(producer, original.getProducerSequenceId()));
   }
 }

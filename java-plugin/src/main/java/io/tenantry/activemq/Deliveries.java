@@ -131,8 +131,12 @@ final class Deliveries implements MessageAuthorizationPolicy {
       return false;
     }
     return subject.isTemporary()
-        ? !message && !subject.isComposite() && maySee(guard.creatorOf(subject))
+        ? !message && !subject.isComposite() && maySeeTemporaryOf(guard.creatorOf(subject))
         : rules.maySee(client.who, subject.isTopic(), subject.getPhysicalName(), message);
+  }
+
+  private boolean maySeeTemporaryOf(Client creator) {
+    return creator != null && rules.maySeeTemporaryOf(client.who, creator.who);
   }
 
   private boolean maySee(Client other) {

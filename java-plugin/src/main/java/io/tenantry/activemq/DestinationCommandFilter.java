@@ -1,7 +1,6 @@
 package io.tenantry.activemq;
 
 import io.tenantry.Action;
-import java.util.Set;
 import org.apache.activemq.advisory.AdvisorySupport;
 import org.apache.activemq.broker.Broker;
 import org.apache.activemq.broker.ConnectionContext;
@@ -12,6 +11,16 @@ import org.apache.activemq.command.DestinationInfo;
 
 /** Checks the creation and deletion of destinations. */
 final class DestinationCommandFilter extends ClientFilter {
+  /**
+   * After a change of prefetch, ActiveMQ 5.17 looks up the consumer's destination to wake it, and
+   * would create one that is literally named like the wildcard or composite. This stands in for it.
+   */
+  private static final Destination NOTHING_TO_WAKE =
+      new DestinationFilter(null) {
+        @Override
+        public void wakeup() {}
+      };
+
   private final Quotas quotas;
 
   DestinationCommandFilter(Broker next, Guard guard, Quotas quotas) {
@@ -33,7 +42,7 @@ final class DestinationCommandFilter extends ClientFilter {
     if (guard.enforcing
         && client.changingPrefetch
         && (destination.isPattern() || destination.isComposite())) {
-      return wakingAllOf(destination);
+      return NOTHING_TO_WAKE;
     }
     if (destination.isTemporary()) {
       // The command that names a temporary destination has been checked, so only the quota is left.
@@ -41,7 +50,11 @@ final class DestinationCommandFilter extends ClientFilter {
         quotas.admitDestination(client, destination);
       }
     } else if (!client.isLocal() && !isRouting(client, context)) {
-      if (guard.enforcing) {
+      // ActiveMQ files a durable subscription to a composite under a topic of that name, which gets
+      // no messages. The client's right to read each member is enough for that.
+      boolean filing =
+          destination.isComposite() && client.subscribingThread == Thread.currentThread();
+      if (guard.enforcing && !filing) {
         client.require(Action.CREATE, destination);
       }
       quotas.admitDestination(client, destination);
@@ -56,20 +69,6 @@ final class DestinationCommandFilter extends ClientFilter {
    */
   private boolean isRouting(Client client, ConnectionContext context) {
     return client == guard.actingFor.get() || context != client.context;
-  }
-
-  /**
-   * After a change of prefetch, ActiveMQ 5.17 looks up the consumer's destination to wake it, and
-   * would create one that is literally named like the wildcard or composite. This stands in for it.
-   */
-  private Destination wakingAllOf(ActiveMQDestination pattern) {
-    Set<Destination> matching = getDestinations(pattern);
-    return new DestinationFilter(null) {
-      @Override
-      public void wakeup() {
-        matching.forEach(Destination::wakeup);
-      }
-    };
   }
 
   @Override

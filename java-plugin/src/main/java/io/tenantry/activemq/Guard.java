@@ -8,12 +8,15 @@ import io.tenantry.internal.Rules;
 import io.tenantry.internal.Settings;
 import io.tenantry.internal.Settings.Mode;
 import java.security.cert.X509Certificate;
+import java.util.Collection;
+import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.concurrent.ConcurrentHashMap;
-import java.util.concurrent.Executors;
 import java.util.concurrent.ScheduledExecutorService;
+import java.util.concurrent.ScheduledThreadPoolExecutor;
 import java.util.concurrent.TimeUnit;
+import java.util.function.LongConsumer;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.command.ActiveMQDestination;
 import org.apache.activemq.command.ConnectionId;
@@ -21,8 +24,10 @@ import org.apache.activemq.command.ConnectionInfo;
 
 /** Admits connections, knows the live ones, and closes those whose certificate no longer holds. */
 final class Guard {
-  private static final long WATCH_MILLIS = 50;
+  private static final long WATCH_MILLIS = 20;
+
   private static final long FLUSH_SECONDS = 5;
+  private static final List<String> REFUSED_AFTER_HANDSHAKE = List.of("denied", "unavailable");
 
   final Settings settings;
   final boolean enforcing;
@@ -38,6 +43,8 @@ final class Guard {
 
   final PropertyRules properties;
   final Uplinks uplinks;
+  final Replies replies;
+  final Journal journal;
 
   /**
    * The client whose checked message this thread is handling. Whatever the broker does meanwhile
@@ -47,32 +54,50 @@ final class Guard {
 
   private final Principal local = Principal.local();
   private final Map<String, Client> clients = new ConcurrentHashMap<>();
-  private final ScheduledExecutorService watcher =
-      Executors.newSingleThreadScheduledExecutor(
-          task -> {
-            Thread thread = new Thread(task, "Tenantry watcher");
-            thread.setDaemon(true);
-            return thread;
-          });
+  private final ScheduledExecutorService watcher = daemonThread("Tenantry watcher");
   private volatile long generation;
+
+  private volatile long policyCursor;
   private long watchedSecond;
 
-  Guard(Settings settings, Handle node, Report report) {
+  Guard(Settings settings, Handle node, Report report, Journal journal) {
     this.settings = settings;
     this.enforcing = settings.mode == Mode.ENFORCE;
     this.node = node;
     this.rules = new Rules(settings, node);
     this.properties = new PropertyRules(rules);
     this.uplinks = new Uplinks(rules);
+    this.replies = new Replies(this);
+    this.journal = journal;
     this.report = report;
     this.ownIdentity = node == null ? local.identity : node.call(Native::nodeIdentity);
+    readPolicy();
   }
 
-  /** Starts watching, and runs {@code alongside} as often. */
-  void start(Runnable alongside) {
+  static ScheduledExecutorService daemonThread(String name) {
+    ScheduledThreadPoolExecutor executor =
+        new ScheduledThreadPoolExecutor(
+            1,
+            task -> {
+              Thread thread = new Thread(task, name);
+              thread.setDaemon(true);
+              return thread;
+            });
+    executor.setExecuteExistingDelayedTasksAfterShutdownPolicy(false);
+    return executor;
+  }
+
+  /**
+   * Starts watching. It runs {@code alongside} often, and {@code policyChanged} with the policy
+   * cursor when the generation changes.
+   */
+  void start(Runnable alongside, LongConsumer policyChanged) {
     watcher.scheduleWithFixedDelay(alongside, 0, WATCH_MILLIS, TimeUnit.MILLISECONDS);
-    watcher.scheduleWithFixedDelay(this::watch, 0, WATCH_MILLIS, TimeUnit.MILLISECONDS);
+    watcher.scheduleWithFixedDelay(
+        () -> watch(policyChanged), 0, WATCH_MILLIS, TimeUnit.MILLISECONDS);
     watcher.scheduleWithFixedDelay(report::flush, FLUSH_SECONDS, FLUSH_SECONDS, TimeUnit.SECONDS);
+    watcher.scheduleWithFixedDelay(
+        rules::expireGrants, FLUSH_SECONDS, FLUSH_SECONDS, TimeUnit.SECONDS);
   }
 
   void stop() throws InterruptedException {
@@ -90,6 +115,16 @@ final class Guard {
     return generation;
   }
 
+  /** Whether the broker has its region's tenant policies, and there is at least one. */
+  boolean hasPolicies() {
+    return policyCursor > 0;
+  }
+
+  /** How far the watcher has followed the region's tenant policies. */
+  long policyCursor() {
+    return policyCursor;
+  }
+
   /** Judges a chain during a handshake. Audit mode reports it once the client has connected. */
   void checkHandshake(X509Certificate[] chain) {
     try {
@@ -97,6 +132,11 @@ final class Guard {
         rules.admit(chain);
       }
     } catch (TenantryException refusal) {
+      // The certificate itself is good, as with a suspended tenant. TLS could not say why the
+      // connection is refused, so that is left to the client's first command.
+      if (REFUSED_AFTER_HANDSHAKE.contains(refusal.kind())) {
+        return;
+      }
       report.refused(chain, null, refusal.getMessage());
       throw refusal;
     }
@@ -184,16 +224,28 @@ final class Guard {
         : client(name.substring(0, colon));
   }
 
-  int connections() {
-    return clients.size();
+  Collection<Client> clients() {
+    return clients.values();
   }
 
-  private void watch() {
-    long second = System.currentTimeMillis() / 1000;
+  /**
+   * The generation is read first, so that a change which arrives meanwhile is seen on the next
+   * round.
+   */
+  private void readPolicy() {
     long current = node == null ? 0 : node.call(Native::nodeGeneration);
-    boolean changed = current != generation;
+    policyCursor = rules.policyCursor();
+    generation = current;
+  }
+
+  private void watch(LongConsumer policyChanged) {
+    long second = System.currentTimeMillis() / 1000;
+
+    boolean changed = node != null && node.call(Native::nodeGeneration) != generation;
+    if (changed) {
+      readPolicy();
+    }
     if (changed || second != watchedSecond) {
-      generation = current;
       watchedSecond = second;
       for (Client client : clients.values()) {
         if (client.who != null && (changed || client.who.notAfter <= second)) {
@@ -201,15 +253,19 @@ final class Guard {
         }
       }
     }
+    if (changed) {
+      policyChanged.accept(policyCursor);
+    }
   }
 
-  private void recheck(Client client) {
+  /** Closes a connection that has lost its right to be open. */
+  void recheck(Client client) {
     try {
       if (client.who != null && !client.isLocal()) {
         rules.recheck(client.who);
       }
     } catch (RuntimeException lapse) {
-      client.close(lapse.getMessage());
+      client.close(lapse);
     }
   }
 }

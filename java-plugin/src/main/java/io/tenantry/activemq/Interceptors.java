@@ -2,6 +2,7 @@ package io.tenantry.activemq;
 
 import java.util.ArrayList;
 import java.util.List;
+import org.apache.activemq.advisory.AdvisorySupport;
 import org.apache.activemq.broker.Broker;
 import org.apache.activemq.broker.BrokerService;
 import org.apache.activemq.broker.ConnectionContext;
@@ -11,6 +12,7 @@ import org.apache.activemq.broker.region.Destination;
 import org.apache.activemq.broker.region.DestinationFilter;
 import org.apache.activemq.broker.region.DestinationInterceptor;
 import org.apache.activemq.broker.region.RegionBroker;
+import org.apache.activemq.broker.region.Topic;
 import org.apache.activemq.broker.region.virtual.CompositeDestinationFilter;
 import org.apache.activemq.broker.region.virtual.MappedQueueFilter;
 import org.apache.activemq.broker.region.virtual.MirroredQueue;
@@ -65,6 +67,13 @@ final class Interceptors {
       if (destination instanceof BaseDestination) {
         quotas.created(destination);
       }
+      ActiveMQDestination name = destination.getActiveMQDestination();
+      if (guard.enforcing
+          && destination instanceof Topic
+          && !name.isTemporary()
+          && !AdvisorySupport.isAdvisoryTopic(name)) {
+        DurableDispatch.install((Topic) destination, guard, quotas);
+      }
       if (!(destination instanceof Copies.Source)) {
         return destination;
       }
@@ -78,7 +87,11 @@ final class Interceptors {
 
     @Override
     public void remove(Destination destination) {
-      quotas.removed(destination.getActiveMQDestination());
+      ActiveMQDestination name = destination.getActiveMQDestination();
+      quotas.removed(name);
+      if (name.isTemporary()) {
+        guard.replies.removed(name);
+      }
     }
 
     @Override

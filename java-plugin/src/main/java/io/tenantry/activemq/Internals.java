@@ -115,6 +115,14 @@ final class Internals {
     set(format.getClass(), format, "transformer", "jms");
   }
 
+  static void dropRetained(Topic topic) {
+    set(
+        RetainedMessageSubscriptionRecoveryPolicy.class,
+        topic.getSubscriptionRecoveryPolicy(),
+        "retainedMessage",
+        null);
+  }
+
   /** The bridge that an in-process connection is a half of, or null. */
   static DemandForwardingBridgeSupport bridgeOf(Transport transport) {
     VMTransport half = transport.narrow(VMTransport.class);

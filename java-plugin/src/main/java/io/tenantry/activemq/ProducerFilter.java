@@ -20,6 +20,7 @@ import org.apache.activemq.command.ProducerInfo;
 final class ProducerFilter extends ClientFilter {
   private static final String STOMP_REPLY_TO = "reply-to";
 
+  private final ClientIds clientIds;
   private final Quotas quotas;
   private final Schedule schedule;
   private final Imports imports;
@@ -27,8 +28,9 @@ final class ProducerFilter extends ClientFilter {
   /** Whether the broker has {@code populateJMSXUserID} on. */
   private final boolean brokerNamesSenders;
 
-  ProducerFilter(Broker next, Guard guard, Quotas quotas) {
+  ProducerFilter(Broker next, Guard guard, ClientIds clientIds, Quotas quotas) {
     super(next, guard);
+    this.clientIds = clientIds;
     this.quotas = quotas;
     this.schedule = new Schedule(next.getBrokerService());
     this.imports = new Imports(this, guard, quotas, schedule);
@@ -41,10 +43,25 @@ final class ProducerFilter extends ClientFilter {
     if (client != null) {
       client.requireOwn(info.getProducerId().getConnectionId());
       if (info.getDestination() != null) {
-        client.require(Action.WRITE, info.getDestination());
+        client.requireSend(info.getDestination());
       }
     }
-    super.addProducer(context, info);
+
+    if (client != null && info.getDestination() != null && !info.getDestination().isTemporary()) {
+      for (ActiveMQDestination member : Client.members(info.getDestination())) {
+        quotas.admitDestination(client, member);
+      }
+    }
+    // The broker now creates the destination. That needs no further right, since it may be a
+    // guest's
+    // inbox, which the client may only answer to.
+    Client outer = guard.actingFor.get();
+    guard.actingFor.set(client == null || client.is(Role.BRIDGE) ? outer : client);
+    try {
+      super.addProducer(context, info);
+    } finally {
+      guard.actingFor.set(outer);
+    }
   }
 
   @Override
@@ -135,6 +152,10 @@ final class ProducerFilter extends ClientFilter {
     exchange.setMutable(true);
     List<Message> copies = new ArrayList<>();
     for (ActiveMQDestination member : message.getDestination().getCompositeDestinations()) {
+      // A queue keeps one message of each id, and stalls on a second that is not persistent.
+      if (member.isQueue() && copies.stream().anyMatch(it -> it.getDestination().equals(member))) {
+        continue;
+      }
       Message copy = message.copy();
       copy.setMemoryUsage(null);
       copy.setOriginalDestination(message.getDestination());
@@ -147,7 +168,11 @@ final class ProducerFilter extends ClientFilter {
   private void check(Client client, Message message) throws IOException {
     client.requireOwn(message.getProducerId().getConnectionId());
     client.requireOwn(message.getMessageId().getProducerId().getConnectionId());
-    client.require(Action.WRITE, message.getDestination());
+    long generation = guard.generation();
+    client.requireSend(message.getDestination());
+    if (message.getTransactionId() != null) {
+      client.transactions.sent(message.getTransactionId(), message.getDestination(), generation);
+    }
     if (message.getReplyTo() != null) {
       client.require(Action.WRITE, message.getReplyTo());
     }
@@ -184,6 +209,15 @@ final class ProducerFilter extends ClientFilter {
     if (brokerNamesSenders) {
       Internals.setUserName(exchange.getConnectionContext(), message.getUserID());
     }
+    // ActiveMQ's own time of arrival starts again when a message comes due or becomes a dead
+    // letter.
+    // A purge needs the first one, and this field is otherwise unused.
+    boolean mayOutlast = message.isPersistent() || schedule.delayMillis(message) > 0;
+    message.setArrival(mayOutlast ? System.currentTimeMillis() : 0);
+    guard.replies.sent(client, message);
+    if (message.isPersistent() && repeatsEarlierMember(message)) {
+      DeadLetterFilter.giveOwnId(message, message.getDestination().toString());
+    }
     Runnable reservation = quotas.reservationFor(client, message);
     next.send(exchange, message);
     reservation.run();
@@ -208,5 +242,20 @@ final class ProducerFilter extends ClientFilter {
       Internals.setUserName(exchange.getConnectionContext(), message.getUserID());
     }
     next.send(exchange, message);
+  }
+
+  /**
+   * Whether this copy for a composite's member would reach a durable subscription that an earlier
+   * member's copy reaches too. Under the same id, that subscription would drop it as a duplicate.
+   */
+  private boolean repeatsEarlierMember(Message copy) {
+    ActiveMQDestination composite = copy.getOriginalDestination();
+    ActiveMQDestination member = copy.getDestination();
+    return composite != null
+        && composite.isComposite()
+        && copy.getBrokerPath() == null
+        && Stream.of(composite.getCompositeDestinations())
+            .takeWhile(it -> !it.equals(member))
+            .anyMatch(earlier -> clientIds.shareDurable(earlier, member));
   }
 }

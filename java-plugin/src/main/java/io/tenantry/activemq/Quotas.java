@@ -3,15 +3,14 @@ package io.tenantry.activemq;
 import io.tenantry.Action;
 import io.tenantry.internal.Limit;
 import io.tenantry.internal.Names;
+import io.tenantry.internal.Native;
 import io.tenantry.internal.Principal.Quota;
 import io.tenantry.internal.Principal.Role;
-import io.tenantry.internal.Settings;
 import java.io.IOException;
+import java.util.Collection;
 import java.util.HashMap;
-import java.util.HashSet;
 import java.util.Map;
 import java.util.Optional;
-import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 import org.apache.activemq.advisory.AdvisorySupport;
 import org.apache.activemq.broker.Broker;
@@ -28,28 +27,7 @@ import org.apache.activemq.util.SubscriptionKey;
 /** Counts what each tenant uses, and refuses what is past a limit to the clients that it binds. */
 final class Quotas {
   static final ActiveMQQueue QUARANTINE = new ActiveMQQueue(Names.CORE.quarantineQueue);
-  private static final long SECOND = 1_000_000_000;
   private static final Runnable NOTHING = () -> {};
-
-  /**
-   * One tenant's use. It is its own lock, and takes none of the broker's locks while it holds that
-   * one.
-   */
-  static final class Usage {
-    final Set<Client> connections = new HashSet<>();
-
-    /** Consumer ids, and the keys of durable subscriptions, which count while offline too. */
-    final Set<Object> subscriptions = new HashSet<>();
-
-    /** The names of its destinations, and of those that are about to be created. */
-    final Set<ActiveMQDestination> names = new HashSet<>();
-
-    final Map<ActiveMQDestination, Destination> destinations = new ConcurrentHashMap<>();
-    final StoredBytes bytes = new StoredBytes(destinations.values());
-
-    /** When the messages admitted so far would have been sent at the full rate. */
-    double spentUntil = System.nanoTime() - SECOND;
-  }
 
   /**
    * The cause of a refusal at a limit. The refusal itself is a plain SecurityException, because an
@@ -69,22 +47,22 @@ final class Quotas {
 
   private final Broker broker;
   private final Guard guard;
-  private final Settings limits;
   private final ClientIds clientIds;
   private final Schedule schedule;
   private final Map<String, Usage> tenants = new ConcurrentHashMap<>();
   private final Map<ActiveMQDestination, Usage> owners = new ConcurrentHashMap<>();
-  private final Usage quarantine = new Usage();
+  private final Usage quarantine;
 
-  /** Stands for the owner of the destinations that belong to no tenant. It is never charged. */
-  private final Usage nobody = new Usage();
+  /** Stands for the owner of the destinations that belong to no tenant. It has no limits. */
+  private final Usage nobody;
 
   Quotas(Broker broker, Guard guard, ClientIds clientIds) {
     this.broker = broker;
     this.guard = guard;
-    this.limits = guard.settings;
     this.clientIds = clientIds;
     this.schedule = new Schedule(broker.getBrokerService());
+    this.quarantine = new Usage(guard, null);
+    this.nobody = new Usage(guard, null);
   }
 
   static boolean isOverLimit(Exception refusal) {
@@ -102,24 +80,35 @@ final class Quotas {
         .durables()
         .forEach(
             (key, durable) -> {
-              Usage usage = ownerOf(Client.members(durable.getConsumerInfo().getDestination())[0]);
+              Usage owner = ownerOf(Client.members(durable.getActiveMQDestination())[0]);
+              String holder = Native.holderTenant(guard.journal.holderOf(key));
+              Usage usage = holder == null ? owner : usageOfTenant(holder);
               if (usage != nobody && !ClientIds.belongsToBridge(key)) {
-                add(usage, usage.subscriptions, key, Long.MAX_VALUE);
+                usage.add(usage.subscriptions, key, null);
+              }
+              for (Destination topic : durable.getDestinations()) {
+                // Asking makes a guest's subscription count against that guest.
+                Optional.ofNullable(DurableDispatch.of(topic)).ifPresent(it -> it.isGuest(durable));
               }
             });
   }
 
+  Collection<Usage> tenants() {
+    return tenants.values();
+  }
+
   void admitConnection(Client client) {
-    if (limits.connections != null && client.isBoundBy(Quota.CONNECTIONS)) {
+    if (client.isBoundBy(Quota.CONNECTIONS)) {
       Usage usage = usage(client);
-      if (!add(usage, usage.connections, client, limits.connections.maximum)) {
-        refuse(client, Action.WRITE, null, limits.connections);
+      Limit limit = usage.limits().connections;
+      if (!usage.add(usage.connections, client, limit)) {
+        refuse(client, Action.WRITE, null, limit);
       }
     }
   }
 
   void releaseConnection(Client client) {
-    if (limits.connections != null && client.isBoundBy(Quota.CONNECTIONS)) {
+    if (client.isBoundBy(Quota.CONNECTIONS)) {
       Usage usage = usage(client);
       synchronized (usage) {
         usage.connections.remove(client);
@@ -128,47 +117,55 @@ final class Quotas {
   }
 
   void admitConsumer(Client client, ConnectionContext context, ConsumerInfo info) {
-    if (!client.isBoundBy(Quota.SUBSCRIPTIONS)) {
+    if (!client.isBoundBy(Quota.SUBSCRIPTIONS) || Consumers.isImplicit(info)) {
       return;
     }
+    Usage usage = usage(client);
     ActiveMQDestination wanted = info.getDestination();
     // Subscribing to an advisory topic creates it, and no other path counts advisory topics.
     if (AdvisorySupport.isAdvisoryTopic(wanted)
         && !wanted.isComposite()
         && !wanted.isPattern()
         && Deliveries.subjectOf(wanted) != null) {
-      claimName(client, usage(client), wanted);
+      claimName(client, usage, wanted);
     }
-    // The JMS client opens this consumer by itself on every connection, so it is not counted.
-    boolean implicit =
-        wanted.equals(AdvisorySupport.TEMP_DESTINATION_COMPOSITE_ADVISORY_TOPIC)
-            && info.getConsumerId().getSessionId() == -1
-            && info.getConsumerId().getValue() == 1
-            && !info.isDurable();
-    if (limits.subscriptions != null && !implicit) {
-      Usage usage = usage(client);
-      Object key =
-          info.isDurable()
-              ? new SubscriptionKey(context.getClientId(), info.getSubscriptionName())
-              : info.getConsumerId();
-      if (!add(usage, usage.subscriptions, key, limits.subscriptions.maximum)) {
-        synchronized (usage) {
-          usage.subscriptions.removeIf(
-              it -> it instanceof SubscriptionKey && !clientIds.durables().containsKey(it));
-        }
-        if (!add(usage, usage.subscriptions, key, limits.subscriptions.maximum)) {
-          refuse(client, Action.READ, wanted, limits.subscriptions);
-        }
+    Object key =
+        info.isDurable()
+            ? new SubscriptionKey(context.getClientId(), info.getSubscriptionName())
+            : info.getConsumerId();
+    Limit limit = usage.limits().subscriptions;
+    if (!usage.add(usage.subscriptions, key, limit)) {
+      dropDeletedDurables(usage);
+      if (!usage.add(usage.subscriptions, key, limit)) {
+        refuse(client, Action.READ, wanted, limit);
       }
     }
   }
 
+  /** ActiveMQ has ways to delete a durable subscription that no plugin sees. */
+  void dropDeletedDurables(Usage usage) {
+    synchronized (usage) {
+      usage.subscriptions.removeIf(
+          it -> it instanceof SubscriptionKey && !clientIds.durables().containsKey(it));
+    }
+    usage.asGuest.entrySet().removeIf(it -> clientIds.durables().get(it.getKey()) != it.getValue());
+  }
+
   void releaseConsumer(Client client, ConsumerInfo info) {
-    if (limits.subscriptions != null && client.isBoundBy(Quota.SUBSCRIPTIONS)) {
+    if (client.isBoundBy(Quota.SUBSCRIPTIONS)) {
       Usage usage = usage(client);
       synchronized (usage) {
         usage.subscriptions.remove(info.getConsumerId());
       }
+    }
+  }
+
+  /** The tenant is the holder's, or null. */
+  void releaseDurable(String tenant, SubscriptionKey key) {
+    Usage usage = usageOfTenant(tenant);
+    usage.asGuest.remove(key);
+    synchronized (usage) {
+      usage.subscriptions.remove(key);
     }
   }
 
@@ -177,53 +174,66 @@ final class Quotas {
    * since its demand adds no message and a refusal would close it.
    */
   void admitDestination(Client client, ActiveMQDestination single) {
-    if (limits.destinations != null && !client.is(Role.BRIDGE)) {
+    if (!client.is(Role.BRIDGE)) {
       claimName(client, usage(client, single), single);
     }
   }
 
+  /** The rate counts against the sender, and all else against each destination's owner. */
   void admitMessage(Client client, Message message) throws IOException {
-    if (limits.rate == null && limits.bytes == null && limits.destinations == null) {
+    ActiveMQDestination destination = message.getDestination();
+    if (destination.isComposite()) {
+      admitToEach(client, destination, message);
       return;
     }
-    ActiveMQDestination destination = message.getDestination();
-    for (ActiveMQDestination member : Client.members(destination)) {
-      Usage usage = usage(client, member);
-      if (limits.rate != null
-          && client.isBoundBy(Quota.RATE)
-          && !spend(usage == nobody ? usage(client) : usage)) {
-        refuse(client, Action.WRITE, member, limits.rate);
-      }
-      if (!member.isTemporary()) {
-        claimName(client, usage, member);
-      }
+    spend(client, destination);
+    Usage usage = usage(client, destination);
+    if (!destination.isTemporary()) {
+      claimName(client, usage, destination);
     }
-    if (limits.bytes != null) {
-      admitBytes(client, destination, message);
-    }
-  }
-
-  /**
-   * A virtual topic's copies are usually charged as they are made. They are charged in advance
-   * where it would then be too late to refuse: for a scheduled message, and for a composite
-   * destination, whose members get the message all or none.
-   */
-  private void admitBytes(Client client, ActiveMQDestination destination, Message message)
-      throws IOException {
-    if (!destination.isComposite()) {
-      Usage usage = usage(client, destination);
+    if (countsBytes(usage)) {
+      // A scheduled message is charged for its copies now, since they cannot be refused later.
       long size =
           schedule.delayMillis(message) > 0
               ? sizeWithCopies(client, message, destination)
               : message.getSize();
       charge(clearsRetained(usage, destination, message) ? null : client, usage, destination, size);
-      return;
     }
+  }
+
+  /**
+   * Charges for every member and every copy in advance, so that all of them get the message or none
+   * does.
+   */
+  private void admitToEach(Client client, ActiveMQDestination composite, Message message) {
     Map<Usage, Long> totals = new HashMap<>();
-    for (ActiveMQDestination member : destination.getCompositeDestinations()) {
-      totals.merge(usage(client, member), sizeWithCopies(client, message, member), Long::sum);
+    for (ActiveMQDestination member : composite.getCompositeDestinations()) {
+      spend(client, member);
+      Usage usage = usage(client, member);
+      if (!member.isTemporary()) {
+        claimName(client, usage, member);
+      }
+      if (countsBytes(usage)) {
+        totals.merge(usage, sizeWithCopies(client, message, member), Long::sum);
+      }
     }
-    totals.forEach((usage, total) -> charge(client, usage, destination, total));
+    totals.forEach((usage, total) -> charge(client, usage, composite, total));
+  }
+
+  /** Charges for a message that the broker is about to send to a topic at a client's request. */
+  void admitCopiesOf(Client client, Message message, ActiveMQDestination topic) {
+    charge(client, usage(client, topic), topic, sizeWithCopies(client, message, topic));
+  }
+
+  private void spend(Client client, ActiveMQDestination single) {
+    if (client.isBoundBy(Quota.RATE)) {
+      Usage sender = usage(client);
+      Limit rate = sender.limits().rate;
+      if (rate != null && !sender.spend(rate)) {
+        refuse(client, Action.WRITE, single, rate);
+      }
+      sender.sent.increment();
+    }
   }
 
   /** The bytes that a message takes at a destination, or in all the queues that it feeds. */
@@ -250,9 +260,6 @@ final class Quotas {
    * transaction or in the scheduler, where no destination holds it.
    */
   Runnable reservationFor(Client client, Message message) throws IOException {
-    if (limits.bytes == null) {
-      return NOTHING;
-    }
     ActiveMQDestination single = message.getDestination();
     TransactionId transaction = message.getTransactionId();
     long delay = schedule.delayMillis(message);
@@ -261,54 +268,47 @@ final class Quotas {
       return NOTHING;
     }
     Usage usage = usage(client, single);
+    if (!countsBytes(usage)) {
+      return NOTHING;
+    }
     long size = delay > 0 ? sizeWithCopies(client, message, single) : message.getSize();
     return () -> {
-      if (usage != nobody
-          && !client.transactions.reserve(transaction, usage.bytes, size, delay)
-          && delay > 0) {
+      if (!client.transactions.reserve(transaction, usage.bytes, size, delay) && delay > 0) {
         usage.bytes.reserveFor(size, delay);
       }
     };
   }
 
   boolean countsBytes(Usage usage) {
-    return limits.bytes != null && usage != nobody;
+    return usage.limits().bytes != null;
   }
 
   /** Counts bytes against a tenant. The client is null if nobody could be told of a refusal. */
   void charge(Client client, Usage usage, ActiveMQDestination sentTo, long size) {
-    if (!countsBytes(usage)) {
+    Limit limit = usage.limits().bytes;
+    if (limit == null) {
       return;
     }
     if (client == null || !client.isBoundBy(Quota.BYTES)) {
       usage.bytes.add(size);
-    } else if (!usage.bytes.tryAdd(size, limits.bytes.maximum)) {
-      refuse(
-          client,
-          Action.WRITE,
-          sentTo,
-          limits.bytes,
-          client.is(Role.BRIDGE) && size > limits.bytes.maximum);
+    } else if (!usage.bytes.tryAdd(size, limit.maximum)) {
+      refuse(client, Action.WRITE, sentTo, limit, client.is(Role.BRIDGE) && size > limit.maximum);
     }
   }
 
   void admitToQuarantine(Client bridge, Message message) {
-    if (!quarantine.bytes.tryAdd(message.getSize(), limits.quarantine.maximum)) {
-      refuse(bridge, Action.WRITE, QUARANTINE, limits.quarantine, true);
+    Limit limit = guard.settings.quarantine;
+    if (!quarantine.bytes.tryAdd(message.getSize(), limit.maximum)) {
+      refuse(bridge, Action.WRITE, QUARANTINE, limit, true);
     }
   }
 
   /** The destination is the broker's own queue or topic, with no filter around it. */
   void created(Destination destination) {
     ActiveMQDestination name = destination.getActiveMQDestination();
-    Usage usage = nobody;
-    if (name.equals(QUARANTINE)) {
-      usage = quarantine;
-    } else if (limits.destinations != null || limits.bytes != null) {
-      usage = owners.getOrDefault(name, ownerOf(name));
-    }
+    Usage usage = name.equals(QUARANTINE) ? quarantine : owners.getOrDefault(name, ownerOf(name));
     if (usage != nobody) {
-      add(usage, usage.names, name, Long.MAX_VALUE);
+      usage.add(usage.names, name, null);
       usage.destinations.put(name, destination);
       owners.put(name, usage);
     }
@@ -326,18 +326,15 @@ final class Quotas {
 
   /** Counts a destination that the client's command is about to create, unless it exists. */
   private void claimName(Client client, Usage usage, ActiveMQDestination name) {
-    if (limits.destinations == null
-        || usage == nobody
-        || !client.isBoundBy(Quota.DESTINATIONS)
-        || owners.containsKey(name)) {
+    Limit limit = usage.limits().destinations;
+    if (limit == null || !client.isBoundBy(Quota.DESTINATIONS) || owners.containsKey(name)) {
       return;
     }
-    long maximum = limits.destinations.maximum;
-    if (add(usage, usage.names, name, maximum)
-        || dropUnused(usage) && add(usage, usage.names, name, maximum)) {
+    if (usage.add(usage.names, name, limit)
+        || dropUnused(usage) && usage.add(usage.names, name, limit)) {
       owners.put(name, usage);
     } else {
-      refuse(client, Action.WRITE, name, limits.destinations);
+      refuse(client, Action.WRITE, name, limit);
     }
   }
 
@@ -350,33 +347,18 @@ final class Quotas {
     }
   }
 
-  private static <T> boolean add(Usage usage, Set<T> set, T item, long limit) {
-    synchronized (usage) {
-      return set.contains(item) || set.size() < limit && set.add(item);
-    }
-  }
-
-  /** Counts one message against the rate, which allows a burst of one second's worth. */
-  private boolean spend(Usage usage) {
-    long now = System.nanoTime();
-    synchronized (usage) {
-      double until =
-          Math.max(usage.spentUntil, now - SECOND) + (double) SECOND / limits.rate.maximum;
-      if (until > now + 1) {
-        return false;
-      }
-      usage.spentUntil = until;
-      return true;
-    }
-  }
-
   /** The tenant is null for a destination that has no owner. */
   Usage usageOfTenant(String tenant) {
-    return tenant == null ? nobody : tenants.computeIfAbsent(tenant, unused -> new Usage());
+    return tenant == null
+        ? nobody
+        : tenants.computeIfAbsent(tenant, unused -> new Usage(guard, tenant));
   }
 
   private Usage usage(Client client) {
-    return usageOfTenant(client.who.tenant);
+    if (client.usage == null) {
+      client.usage = usageOfTenant(client.who.tenant);
+    }
+    return client.usage;
   }
 
   private Usage usage(Client client, ActiveMQDestination single) {

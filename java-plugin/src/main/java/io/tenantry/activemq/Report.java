@@ -8,7 +8,9 @@ import io.tenantry.internal.Settings.Mode;
 import io.tenantry.internal.Tls;
 import io.tenantry.internal.Verdict;
 import java.security.cert.X509Certificate;
+import java.util.Objects;
 import java.util.concurrent.atomic.LongAdder;
+import org.apache.activemq.command.ActiveMQDestination;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
@@ -116,6 +118,35 @@ final class Report {
         auditOnly ? "would_deny" : "denied", null, broker, null, "WRITE", target, verdict.reason)) {
       LOG.warn("{}{}", prefix(), verdict.line);
     }
+  }
+
+  /** A durable subscription did not get a message, because its guest is at a limit. */
+  void missed(String holder, ActiveMQDestination topic, String reason) {
+    deniedToHolder(
+        "LIMIT", holder, topic, "a durable subscription misses messages, since " + reason);
+  }
+
+  void endedDurable(String holder, ActiveMQDestination topic, String reason) {
+    deniedToHolder("DENY", holder, topic, "a durable subscription is deleted: " + reason);
+  }
+
+  private void deniedToHolder(
+      String verdict, String holder, ActiveMQDestination topic, String reason) {
+    denials.increment();
+    String tenant = Objects.toString(Native.holderTenant(holder), Client.UNIDENTIFIED);
+    if (record("denied", null, tenant, null, "READ", Client.uri(topic), reason)) {
+      LOG.warn("{} for tenant {} : {}", verdict, tenant, reason);
+    }
+  }
+
+  /** A client has purged or replayed a queue. */
+  void changed(Client client, String action, String destination, String outcome) {
+    record("changed", null, client.identity(), client.remote, action, destination, outcome);
+  }
+
+  void purgedTenant(String broker, String tenant) {
+    record("changed", null, broker, null, "purge", null, "tenant " + tenant);
+    LOG.info("Tenantry has purged tenant '{}'", tenant);
   }
 
   void flush() {

@@ -1,5 +1,7 @@
 package io.tenantry.activemq;
 
+import javax.management.openmbean.TabularData;
+
 /**
  * The plugin's state, at {@code io.tenantry:type=Plugin,broker="<name>"}. Counts run from the
  * broker's start.
@@ -34,4 +36,13 @@ public interface StatusMBean {
 
   /** Questions that were put to the native core. A steady producer adds none. */
   long getNativeDecisions();
+
+  /** How far the broker has followed its region's tenant policies, or 0 if it has none. */
+  long getPolicyCursor();
+
+  /**
+   * A row for each tenant that the broker has met, with its use beside each limit. A limit of -1 is
+   * none.
+   */
+  TabularData getTenants();
 }

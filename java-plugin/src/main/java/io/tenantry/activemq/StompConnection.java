@@ -73,6 +73,10 @@ final class StompConnection extends TransportFilter {
 
   private void dispatch(MessageDispatch dispatch) throws IOException {
     Client client = client();
+    if (client != null && client.closedBecause() != null) {
+      // The message is not acknowledged, so it returns to its queue when the connection has closed.
+      return;
+    }
     if (client != null && client.isUplink()) {
       if (!Uplinks.canCarry(dispatch.getMessage())) {
         reject(dispatch);

@@ -19,6 +19,15 @@ import org.apache.activemq.transport.stomp.StompTransportFilter;
  * itself inside a transaction.
  */
 final class StompFrames extends TransportFilter {
+  /**
+   * An uplink sends a transformation header under this name, in case the broker has no plugin to
+   * shield it.
+   */
+  private static final String RELAYED_TRANSFORMATION = "tenantry_transformation";
+
+  private static final String[] TRANSFORMATION_HEADERS = {
+    RELAYED_TRANSFORMATION, Stomp.Headers.TRANSFORMATION
+  };
   private static final String ERROR_KIND = "tenantry_error";
 
   private final StompTransportFilter adapter;
@@ -66,8 +75,12 @@ final class StompFrames extends TransportFilter {
   public void onCommand(Object command) {
     StompFrame frame = (StompFrame) command;
     // The adapter would parse the body by this header. In an uplink's frame it is only a property.
-    boolean relayed = frame.getHeaders().containsKey(Stomp.Headers.TRANSFORMATION) && isUplink();
-    transformation = relayed ? frame.getHeaders().remove(Stomp.Headers.TRANSFORMATION) : null;
+    transformation = null;
+    for (String header : TRANSFORMATION_HEADERS) {
+      if (frame.getHeaders().containsKey(header) && isUplink()) {
+        transformation = frame.getHeaders().remove(header);
+      }
+    }
     String name = frame.getHeaders().get(Stomp.Headers.TRANSACTION);
     if (name == null || !isPartOfTransaction(frame.getAction())) {
       super.onCommand(command);

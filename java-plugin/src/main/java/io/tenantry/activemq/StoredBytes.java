@@ -1,21 +1,17 @@
 package io.tenantry.activemq;
 
-import java.io.IOException;
-import java.io.UncheckedIOException;
-import java.util.Collection;
 import java.util.TreeMap;
-import org.apache.activemq.broker.region.Destination;
-import org.apache.activemq.broker.region.DestinationStatistics;
-import org.apache.activemq.command.Message;
+import java.util.function.LongSupplier;
 
 /**
- * Estimates the bytes that a set of destinations holds. It is its own lock, and takes none of the
- * broker's locks while it holds that one.
+ * Estimates the bytes that the broker holds for one tenant. It is its own lock, and takes none of
+ * the broker's locks while it holds that one.
  *
  * <p>Consumers are not watched. The estimate grows with each message, and the destinations are
  * measured only when it reaches the limit.
  */
 final class StoredBytes {
+  private static final long UNKNOWN = Long.MAX_VALUE / 2;
   private static final long MEASURE_INTERVAL_NANOS = 50_000_000;
 
   /**
@@ -24,12 +20,12 @@ final class StoredBytes {
    */
   private static final long SCHEDULER_LAG_MILLIS = 1000;
 
-  private final Collection<Destination> destinations;
+  private final LongSupplier measure;
 
   /**
    * The last measurement plus what has been added since. It starts high, to force a measurement.
    */
-  private long estimate = Long.MAX_VALUE / 2;
+  private long estimate = UNKNOWN;
 
   /**
    * Bytes that a measurement would miss: uncommitted and scheduled messages, and copies being made.
@@ -42,9 +38,23 @@ final class StoredBytes {
   private long measuredAt;
   private boolean wasFull;
 
-  /** The collection is a live view. */
-  StoredBytes(Collection<Destination> destinations) {
-    this.destinations = destinations;
+  StoredBytes(LongSupplier measure) {
+    this.measure = measure;
+  }
+
+  /** Has the next message measure what is held. */
+  synchronized void forgetEstimate() {
+    estimate = UNKNOWN;
+    wasFull = false;
+  }
+
+  /** What is held and reserved now. */
+  long total() {
+    long held = measure.getAsLong();
+    synchronized (this) {
+      releaseLapsed();
+      return held + reserved;
+    }
   }
 
   /** Counts bytes that cannot be refused. */
@@ -54,11 +64,16 @@ final class StoredBytes {
 
   /** Counts the bytes and returns true, unless they would pass the limit. */
   boolean tryAdd(long size, long limit) {
+    return tryAdd(size, limit, false);
+  }
+
+  /** The same, for bytes that a measurement may already include. */
+  boolean tryAdd(long size, long limit, boolean alreadyHeld) {
     long now = System.nanoTime();
     long before;
     long reservedBefore;
     synchronized (this) {
-      if (estimate + size <= limit) {
+      if (estimate < UNKNOWN && estimate + size <= limit) {
         estimate += size;
         return true;
       }
@@ -69,7 +84,7 @@ final class StoredBytes {
       releaseLapsed();
       reservedBefore = reserved;
     }
-    long held = destinations.stream().mapToLong(StoredBytes::heldBy).sum();
+    long held = Math.max(0, measure.getAsLong() - (alreadyHeld ? size : 0));
     synchronized (this) {
       estimate = held + reservedBefore + Math.max(0, estimate - before);
       measuredAt = now;
@@ -103,27 +118,9 @@ final class StoredBytes {
     }
   }
 
-  /**
-   * Takes the largest of three views, since a backlog may be in memory, in the store or spooled to
-   * disk.
-   */
-  private static long heldBy(Destination destination) {
-    DestinationStatistics statistics = destination.getDestinationStatistics();
-    long queued =
-        destination.getActiveMQDestination().isQueue()
-            ? (long)
-                (statistics.getMessages().getCount() * statistics.getMessageSize().getAverageSize())
-            : 0;
-    Message retained = Internals.retainedBy(destination);
-    try {
-      long stored =
-          destination.getMessageStore() == null
-              ? 0
-              : destination.getMessageStore().getMessageSize();
-      long backlog = Math.max(destination.getMemoryUsage().getUsage(), Math.max(queued, stored));
-      return backlog + (retained == null ? 0 : retained.getSize());
-    } catch (IOException unreadable) {
-      throw new UncheckedIOException(unreadable);
-    }
+  /** Releases every scheduled message's bytes, because the jobs have been deleted. */
+  synchronized void releaseScheduled() {
+    reservedUntil.values().forEach(size -> reserved -= size);
+    reservedUntil.clear();
   }
 }

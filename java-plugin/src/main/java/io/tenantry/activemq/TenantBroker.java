@@ -13,14 +13,24 @@ import org.apache.activemq.command.SessionInfo;
 final class TenantBroker extends ClientFilter {
   private final ClientIds clientIds;
   private final Quotas quotas;
+  private final Purges purges;
+  private final PolicyFollower follower;
   private final Status status;
   private final Connectors connectors;
 
-  private TenantBroker(Broker next, Guard guard, ClientIds clientIds, Quotas quotas) {
+  private TenantBroker(
+      Broker next,
+      Guard guard,
+      ClientIds clientIds,
+      Quotas quotas,
+      Subscriptions subscriptions,
+      Purges purges) {
     super(next, guard);
     this.clientIds = clientIds;
     this.quotas = quotas;
-    status = new Status(guard);
+    this.purges = purges;
+    follower = new PolicyFollower(guard, subscriptions, purges);
+    status = new Status(guard, quotas);
     connectors = new Connectors(next.getBrokerService(), guard);
   }
 
@@ -28,24 +38,30 @@ final class TenantBroker extends ClientFilter {
   static Broker install(Broker broker, Guard guard) {
     ClientIds clientIds = new ClientIds(broker);
     Quotas quotas = new Quotas(broker, guard, clientIds);
+    Subscriptions subscriptions = new Subscriptions(broker, guard, clientIds, quotas);
+    Purges purges = new Purges(broker, guard, clientIds, quotas, subscriptions);
     Copies copies = new Copies(guard, quotas);
     Interceptors.install(broker, guard, quotas, copies);
     Broker chain = copies.filter(broker);
     chain = new DeadLetterFilter(chain, guard);
     chain = new DestinationCommandFilter(chain, guard, quotas);
-    chain = new ConsumerFilter(chain, guard, clientIds, quotas);
-    chain = new ProducerFilter(chain, guard, quotas);
+    chain =
+        new ConsumerFilter(
+            chain, guard, clientIds, quotas, subscriptions, new Inspections(broker, guard, quotas));
+    chain = new ProducerFilter(chain, guard, clientIds, quotas);
     // This one comes before the producers' filter, so that it sees that filter's refusals.
     chain = new TransactionFilter(chain, guard);
-    return new TenantBroker(chain, guard, clientIds, quotas);
+    return new TenantBroker(chain, guard, clientIds, quotas, subscriptions, purges);
   }
 
   @Override
   public void start() throws Exception {
     connectors.start();
     super.start();
+    guard.journal.forgetAllBut(clientIds.durables().keySet());
     quotas.start();
-    guard.start(connectors::catchUp);
+    follower.start();
+    guard.start(connectors::catchUp, follower::policyChanged);
     status.register(getBrokerService());
     Report.LOG.info("Tenantry guards broker '{}' as {}", getBrokerName(), guard.ownIdentity);
   }
@@ -53,6 +69,7 @@ final class TenantBroker extends ClientFilter {
   @Override
   public void stop() throws Exception {
     try {
+      follower.stop();
       super.stop();
     } finally {
       connectors.stop();
@@ -65,6 +82,10 @@ final class TenantBroker extends ClientFilter {
   public void addConnection(ConnectionContext context, ConnectionInfo info) throws Exception {
     Client client = guard.admit(context, info);
     try {
+      if (guard.enforcing && client.is(Role.TENANT)) {
+        // A later tenant of the same name must never meet what an earlier one left.
+        purges.catchUp(client.who.tenant);
+      }
       quotas.admitConnection(client);
       if (guard.enforcing) {
         clientIds.scope(client, context, info);

@@ -52,9 +52,10 @@ public final class TenantryPlugin implements BrokerPlugin {
       return next;
     }
     Native.logTo(Report::fromNode);
+    Journal journal = new Journal(service);
     Report report = new Report(settings, auditFile(service));
     Handle node = identityDir == null ? null : Handle.node(identityDir, nodeOptions);
-    return TenantBroker.install(next, new Guard(settings, node, report));
+    return TenantBroker.install(next, new Guard(settings, node, report, journal));
   }
 
   private Settings settings() {

@@ -5,6 +5,7 @@ import org.apache.activemq.broker.Broker;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.ConsumerBrokerExchange;
 import org.apache.activemq.broker.ProducerBrokerExchange;
+import org.apache.activemq.command.ActiveMQDestination;
 import org.apache.activemq.command.LocalTransactionId;
 import org.apache.activemq.command.Message;
 import org.apache.activemq.command.MessageAck;
@@ -88,7 +89,7 @@ final class TransactionFilter extends ClientFilter {
       throws Exception {
     check(context, id);
     Client client = client(context);
-    Exception refusal = client == null ? null : client.transactions.refusalIn(id);
+    Exception refusal = client == null ? null : refusalIn(client, id);
     boolean committed = false;
     try {
       if (refusal != null) {
@@ -103,6 +104,25 @@ final class TransactionFilter extends ClientFilter {
     } finally {
       end(context, id, committed);
     }
+  }
+
+  /**
+   * Why a transaction may not commit, or null. Its sends are decided again if policy may have
+   * changed since.
+   */
+  private Exception refusalIn(Client client, TransactionId id) {
+    try {
+      for (ActiveMQDestination destination :
+          client.transactions.allowedEarlier(id, guard.generation())) {
+        // A temporary destination whose creator has gone takes its messages with it either way.
+        if (!destination.isTemporary() || guard.creatorOf(destination) != null) {
+          client.requireSend(destination);
+        }
+      }
+    } catch (SecurityException denial) {
+      client.transactions.markRollbackOnly(id, denial);
+    }
+    return client.transactions.refusalIn(id);
   }
 
   @Override

@@ -4,7 +4,9 @@ import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.stream.Collectors;
 import org.apache.activemq.broker.ConnectionContext;
+import org.apache.activemq.command.ActiveMQDestination;
 import org.apache.activemq.command.TransactionId;
 
 /** What the plugin knows about one connection's open transactions. */
@@ -26,6 +28,12 @@ final class Transactions {
   private final Map<TransactionId, Exception> refusals = new HashMap<>();
   private final Map<TransactionId, List<Uncommitted>> uncommitted = new HashMap<>();
 
+  /**
+   * Where each transaction has sent messages, with the generation under which that was first
+   * allowed.
+   */
+  private final Map<TransactionId, Map<ActiveMQDestination, Long>> destinations = new HashMap<>();
+
   Transactions(ConnectionContext context) {
     this.context = context;
   }
@@ -40,6 +48,25 @@ final class Transactions {
     if (isOpen(id)) {
       refusals.putIfAbsent(id, refusal);
     }
+  }
+
+  synchronized void sent(TransactionId id, ActiveMQDestination destination, long generation) {
+    if (isOpen(id)) {
+      destinations
+          .computeIfAbsent(id, unused -> new HashMap<>())
+          .putIfAbsent(destination, generation);
+    }
+  }
+
+  /**
+   * The destinations of a transaction's sends that were allowed under another generation than this
+   * one.
+   */
+  synchronized List<ActiveMQDestination> allowedEarlier(TransactionId id, long generation) {
+    return destinations.getOrDefault(id, Map.of()).entrySet().stream()
+        .filter(it -> it.getValue() != generation)
+        .map(Map.Entry::getKey)
+        .collect(Collectors.toList());
   }
 
   /** The first refusal in a transaction, or null if it may commit. */
@@ -61,6 +88,7 @@ final class Transactions {
 
   synchronized void end(TransactionId id, boolean committed) {
     refusals.remove(id);
+    destinations.remove(id);
     for (Uncommitted message : uncommitted.getOrDefault(id, List.of())) {
       if (committed && message.delayMillis > 0) {
         message.account.reserveFor(message.size, message.delayMillis);
@@ -74,5 +102,6 @@ final class Transactions {
   synchronized void abandon() {
     List.copyOf(uncommitted.keySet()).forEach(id -> end(id, false));
     refusals.clear();
+    destinations.clear();
   }
 }

@@ -11,6 +11,10 @@ public final class Names {
 
   public final String failureCauseProperty;
 
+  public final String originalExpirationProperty;
+
+  public final String originalMessageIdProperty;
+
   public final String quarantineQueue;
 
   /** It replaces a reply-to that cannot cross a bridge. */
@@ -23,12 +27,16 @@ public final class Names {
       String tenantProperty,
       String relayedSenderProperty,
       String failureCauseProperty,
+      String originalExpirationProperty,
+      String originalMessageIdProperty,
       String quarantineQueue,
       String noReplyQueue,
       String frameBreaks) {
     this.tenantProperty = tenantProperty;
     this.relayedSenderProperty = relayedSenderProperty;
     this.failureCauseProperty = failureCauseProperty;
+    this.originalExpirationProperty = originalExpirationProperty;
+    this.originalMessageIdProperty = originalMessageIdProperty;
     this.quarantineQueue = quarantineQueue;
     this.noReplyQueue = noReplyQueue;
     this.frameBreaks = frameBreaks;

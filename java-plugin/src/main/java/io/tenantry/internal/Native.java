@@ -43,6 +43,10 @@ public final class Native {
 
   public static native void nodeHealth(long node);
 
+  public static native void nodeReportEnforcement(long node, boolean enforcing);
+
+  public static native void nodeReportEnforced(long node, long cursor);
+
   public static native void nodeRefresh(long node);
 
   public static native void nodeRenew(long node, boolean rekey);
@@ -155,6 +159,59 @@ public final class Native {
   static native String temporaryDeadLetterQueue(long policy, String tenant);
 
   static native String handBackQueue(long policy, String name);
+
+  static native boolean maySeeTemporary(long policy, long who, long creator);
+
+  static native long policyCursor(long policy);
+
+  static native Limits limits(long policy, String tenant);
+
+  static native Purge[] purges(long policy, String tenant);
+
+  static native String holderOf(long who);
+
+  /** The holder of a durable subscription of which only the broker-wide client id is known. */
+  public static native String holderOfClientId(String id);
+
+  /** Null for a bridge or a local client. */
+  public static native String holderTenant(String holder);
+
+  static native DurableVerdict decideDurable(long policy, String holder, String topic);
+
+  static native long grantsNew();
+
+  static native boolean grantReply(
+      long policy,
+      long grants,
+      long from,
+      String sender,
+      String request,
+      String replyTo,
+      long creator);
+
+  static native Verdict mayReply(long policy, long grants, long who, String destination);
+
+  static native void grantsForget(long grants, String temporary);
+
+  static native void grantsExpire(long grants);
+
+  /** Null for an ordinary topic. */
+  public static native InspectionRequest inspectionRequest(String topic);
+
+  static native Verdict decideList(long policy, long who, String queue);
+
+  static native Verdict decidePurge(long policy, long who, String queue);
+
+  static native Verdict decideReplay(long policy, long who, String queue, String to);
+
+  static native Verdict decideConnections(long policy, long who, long other);
+
+  public static native String queueRow(String name, long messages, long bytes, long consumers);
+
+  public static native String connectionRow(
+      String identity, String address, String clientId, long subscriptions);
+
+  public static native String movedRow(long messages, long left, String reason);
 
   public static native long auditOpen(String path);
 

@@ -61,6 +61,11 @@ public final class Principal {
     return quotas.contains(quota);
   }
 
+  /** The form in which a broker stores who made a durable subscription. */
+  public String asHolder() {
+    return handle.call(Native::holderOf);
+  }
+
   /** The broker-wide form of a client id. */
   public String scopeClientId(String id) {
     return handle.call(who -> Native.scopeClientId(who, id));

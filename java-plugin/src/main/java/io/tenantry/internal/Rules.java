@@ -29,6 +29,7 @@ public final class Rules implements AutoCloseable {
   }
 
   private final Handle policy;
+  private final Handle grants = new Handle(Native.grantsNew());
   private final LongAdder questions = new LongAdder();
 
   /** The node is null for a broker that keeps an existing PKI. */
@@ -66,10 +67,8 @@ public final class Rules implements AutoCloseable {
     return ask(
         who,
         (rules, me) ->
-            creator == null
-                ? Native.decideTemporary(rules, me, wanted, name, own, 0)
-                : creator.handle.call(
-                    other -> Native.decideTemporary(rules, me, wanted, name, own, other)));
+            withNumberOf(
+                creator, other -> Native.decideTemporary(rules, me, wanted, name, own, other)));
   }
 
   public Verdict decide(Principal who, Operation operation, String what) {
@@ -153,6 +152,90 @@ public final class Rules implements AutoCloseable {
     return ask(rules -> Native.handBackQueue(rules, name));
   }
 
+  public boolean maySeeTemporaryOf(Principal who, Principal creator) {
+    return ask(
+        who, (rules, me) -> creator.handle.call(other -> Native.maySeeTemporary(rules, me, other)));
+  }
+
+  /**
+   * How far the broker has followed its region's tenant policies. It is 0 until it has all of them,
+   * if there are any.
+   */
+  public long policyCursor() {
+    return policy.call(Native::policyCursor);
+  }
+
+  public Limits limits(String tenant) {
+    return ask(rules -> Native.limits(rules, tenant));
+  }
+
+  /** The latest purge of one tenant, if it has any, or of each if the tenant is null. */
+  public Purge[] purges(String tenant) {
+    return policy.call(rules -> Native.purges(rules, tenant));
+  }
+
+  public DurableVerdict decideDurable(String holder, String topic) {
+    return ask(rules -> Native.decideDurable(rules, holder, topic));
+  }
+
+  /**
+   * Lets the readers of a shared destination answer a guest's request, and says whether it was one.
+   * The creator is that of a temporary reply-to, or null.
+   */
+  public boolean grantReply(
+      Principal from, String sender, String request, String replyTo, Principal creator) {
+    return ask(
+        from,
+        (rules, me) ->
+            grants.call(
+                all ->
+                    withNumberOf(
+                        creator,
+                        other ->
+                            Native.grantReply(rules, all, me, sender, request, replyTo, other))));
+  }
+
+  /**
+   * Decides whether a send that is otherwise denied answers a guest. The verdict holds for one
+   * message.
+   */
+  public Verdict mayReply(Principal who, String destination) {
+    return ask(
+        who, (rules, me) -> grants.call(all -> Native.mayReply(rules, all, me, destination)));
+  }
+
+  public void forgetGrantsFor(String temporary) {
+    grants.run(all -> Native.grantsForget(all, temporary));
+  }
+
+  public void expireGrants() {
+    grants.run(Native::grantsExpire);
+  }
+
+  public Verdict decideList(Principal who, String queue) {
+    return ask(who, (rules, me) -> Native.decideList(rules, me, queue));
+  }
+
+  public Verdict decidePurge(Principal who, String queue) {
+    return ask(who, (rules, me) -> Native.decidePurge(rules, me, queue));
+  }
+
+  /** With a null destination, decides whether the client may replay that queue at all. */
+  public Verdict decideReplay(Principal who, String queue, String destination) {
+    return ask(who, (rules, me) -> Native.decideReplay(rules, me, queue, destination));
+  }
+
+  /** Decides whether a client sees another's connection, or with null whether it may ask at all. */
+  public Verdict decideConnections(Principal who, Principal other) {
+    return ask(
+        who, (rules, me) -> withNumberOf(other, it -> Native.decideConnections(rules, me, it)));
+  }
+
+  /** The native library takes the number 0 for no principal. */
+  private static <T> T withNumberOf(Principal principal, LongFunction<T> call) {
+    return principal == null ? call.apply(0) : principal.handle.call(call);
+  }
+
   /** How many questions about operations and messages have crossed JNI. */
   public long questions() {
     return questions.sum();
@@ -170,5 +253,6 @@ public final class Rules implements AutoCloseable {
   @Override
   public void close() {
     policy.close();
+    grants.close();
   }
 }

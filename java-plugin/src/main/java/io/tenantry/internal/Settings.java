@@ -3,7 +3,7 @@ package io.tenantry.internal;
 import java.util.List;
 import java.util.Map;
 
-/** A broker's settings, as the core has checked and read them. A limit is null if it is not set. */
+/** A broker's settings, as the core has checked and read them. */
 public final class Settings {
   /** Whether policy is enforced. */
   public enum Mode {
@@ -16,13 +16,8 @@ public final class Settings {
   public final boolean logAllow;
   public final boolean requireClientAuth;
   public final boolean regionalCa;
-  public final Limit connections;
-  public final Limit subscriptions;
-  public final Limit destinations;
-  public final Limit bytes;
-  public final Limit rate;
 
-  /** The bytes that the quarantine queue holds. This limit is always set. */
+  /** The bytes that the quarantine queue holds. */
   public final Limit quarantine;
 
   public final List<String> warnings;
@@ -34,11 +29,6 @@ public final class Settings {
       boolean logAllow,
       boolean requireClientAuth,
       boolean regionalCa,
-      Limit connections,
-      Limit subscriptions,
-      Limit destinations,
-      Limit bytes,
-      Limit rate,
       Limit quarantine,
       String[] warnings) {
     this.handle = new Handle(handle);
@@ -46,11 +36,6 @@ public final class Settings {
     this.logAllow = logAllow;
     this.requireClientAuth = requireClientAuth;
     this.regionalCa = regionalCa;
-    this.connections = connections;
-    this.subscriptions = subscriptions;
-    this.destinations = destinations;
-    this.bytes = bytes;
-    this.rate = rate;
     this.quarantine = quarantine;
     this.warnings = List.of(warnings);
   }
