@@ -86,6 +86,7 @@ reasons! {
         Forward: "a forward that the operator configured",
         GroupRight: "a right of one of the agent's groups",
         Share: "a share that the owner gives to the agent's tenant",
+        PoliciesPending: "a durable subscription is kept until the broker has all of its region's policies",
         Reply: "the answer to a guest's request",
     }
     deny {

@@ -83,7 +83,8 @@ impl TenantPolicy {
     ///
     /// A subscription ends only when its holder has lost the right to read the topic. A tenant that is suspended, or
     /// removed without a purge, keeps its subscriptions to its own topics. A bridge keeps all of its subscriptions,
-    /// because the tenants that it carries are decided whenever it connects.
+    /// because the tenants that it carries are decided whenever it connects. No subscription ends while some policies
+    /// are missing, because the one that allows it may be among those.
     pub fn decide_durable(&self, holder: &Holder, topic: Destination<'_>) -> Decision {
         let me = match &holder.0 {
             Made::Locally => return Decision(Reason::Local),
@@ -93,6 +94,9 @@ impl TenantPolicy {
         };
         if self.is_superuser(holder) {
             return Decision(Reason::Superuser);
+        }
+        if self.bundle.policies().is_incomplete() {
+            return Decision(Reason::PoliciesPending);
         }
         Decision::for_each(topic, |member| match self.for_agent(me, Action::Read, topic, member) {
             Reason::Removed if self.owner(member.name) == Some(me.tenant) => Reason::OwnSubtree,

@@ -152,6 +152,12 @@ fn no_tenant_is_admitted_while_policies_that_were_in_force_are_missing() {
     let without_file = Bundle::from_json(&whole.to_json().unwrap()).unwrap();
     assert_eq!(["acme|east|a1", "cresco-system|east|root"].map(|who| admits(&without_file, who)), [false, true]);
 
+    let guest = Holder::from(&mesh.admit(&policy(&[], Bundle::clone(&whole)), "globex|east|g1"));
+    let keeps = |bundle: &Bundle, topic| {
+        policy(&[], bundle.clone()).decide_durable(&guest, Destination::topic(topic)).is_allowed()
+    };
+    assert!(keeps(&whole, "T.acme.news") && keeps(&without_file, "T.acme.news") && !keeps(&whole, "T.acme.secret"));
+
     let stored = without_file.load_policies(Policies::default(), whole.policies().changes_since(0)).unwrap();
     let loaded = without_file.clone().with_policies(stored);
     assert!(admits(&loaded, "acme|east|a1") && loaded.policy_of("acme") == whole.policy_of("acme"));
