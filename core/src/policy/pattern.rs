@@ -151,6 +151,13 @@ impl FromStr for Pattern {
         if !(Destination { kind, name }).is_well_formed() {
             return Err(refuse("use non-empty segments, '*' only as a whole segment, and '>' only as the last one"));
         }
+        // These would be valid names that nobody uses, so the right would silently cover nothing.
+        if name.split(['.', '/']).any(|level| level == "#" || level == "+") {
+            return Err(refuse("for MQTT's '/', '+' and '#', write '.', '*' and '>'"));
+        }
+        if name.contains("${") {
+            return Err(refuse("write {agent} and {region} with no '$'"));
+        }
         if let Some(problem) = name.split('.').find_map(placeholder_problem) {
             return Err(refuse(problem));
         }
