@@ -10,7 +10,9 @@ import pytest
 from harness.clients import Refused
 from harness.processes import PATIENCE, TENANTRY, wait_until
 
-pytestmark = pytest.mark.only("stomp", "standalone")
+pytestmark = pytest.mark.only("stomp")
+# One test of each request runs on every version of ActiveMQ, since the plugin uses its internals for them.
+one_version = pytest.mark.only("6.2.7|standalone")
 
 ROOT = "cresco-system"
 GROUPS = """
@@ -77,6 +79,7 @@ def poison(wire):
     return poison
 
 
+@one_version
 def test_a_body_comes_back_as_it_was_sent(shell, owner):
     agent, queue = shell(owner), f"T.{owner}.q"
     bodies = [bytes(range(256)) * 1000, b"", b"two\r\nlines\n", "h\u00e9\0".encode()]
@@ -91,6 +94,7 @@ def test_a_body_comes_back_as_it_was_sent(shell, owner):
     assert agent.depths() == {}
 
 
+@one_version
 def test_receive_takes_no_more_than_it_was_asked_for_and_has_written(shell, wire, owner):
     agent, queue = shell(owner), f"/queue/T.{owner}.q"
     wire(owner).send_all(queue, ["a", "b\n", "c", "d", "e"], persistent=True)
@@ -107,6 +111,7 @@ def test_receive_takes_no_more_than_it_was_asked_for_and_has_written(shell, wire
     assert agent("receive", queue, "--timeout", "1s") == b""
 
 
+@one_version
 def test_receive_follows_a_topic_until_its_identity_is_revoked(site, shell, owner):
     reader, writer = shell(owner, "reader"), shell(owner)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -123,6 +128,7 @@ def test_receive_follows_a_topic_until_its_identity_is_revoked(site, shell, owne
     assert "revoked" in reader.fails("queue", "list")
 
 
+@one_version
 def test_a_peers_text_never_reaches_a_terminal_raw(shell, wire, owner):
     agent, queue = shell(owner), f"T.{owner}.q\u202e"
     wire(owner, **{"client-id": "a\x1b[2Jb"}).send(f"/queue/{queue}", "a\x1b[2Jb\x9b", persistent=True)
@@ -135,6 +141,7 @@ def test_a_peers_text_never_reaches_a_terminal_raw(shell, wire, owner):
             assert rb"a\u{1b}[2Jb" in output and output.isascii() and b"\x1b" not in output
 
 
+@one_version
 def test_an_agent_sees_only_the_queues_that_it_may_read(site, shell, wire, poison, owner, guest):
     share = f'[[share]]\nwith = ["{guest}"]\nread = ["/queue/orders.>"]\nwrite = ["/queue/secret"]\n'
     site.region.apply({owner: GROUPS + share})
@@ -220,6 +227,19 @@ def test_replay_needs_the_right_to_write(site, shell, wire, poison, owner):
     assert not {"original-destination", "dlqDeliveryFailureCause"} & back[0].headers.keys()
 
 
+@one_version
+def test_a_topics_dead_letter_goes_back_to_the_topic_and_a_temporary_queues_stays(shell, wire, poison, owner):
+    client, topic = wire(owner, **{"client-id": "c"}), f"/topic/T.{owner}.news"
+    client.subscribe(topic, {"ack": "client-individual", "activemq.subscriptionName": "d"})
+    client.send(topic, "again", persistent=True)
+    client.request("NACK", {"id": client.receive().headers["ack"]})
+    poison(owner, "/temp-queue/replies", ["stays"])
+    assert b"replayed 1 message " in shell(owner)("queue", "replay", f"T.{owner}.news.DLQ")
+    assert client.receive().text == "again"
+    assert "1 message could not go back" in shell(owner).fails("queue", "replay", f"T.{owner}.temporary.DLQ")
+    assert shell(owner).depths() == {f"T.{owner}.temporary.DLQ": 1}
+
+
 def test_a_forged_header_does_not_steer_a_replay(shell, wire, poison, owner, guest):
     root, client, jobs, letters = shell(ROOT), wire(owner), f"T.{owner}.jobs", f"T.{owner}.jobs.DLQ"
     for target in (f"T.{guest}.victim", f"T.{owner}.victim"):
@@ -232,6 +252,7 @@ def test_a_forged_header_does_not_steer_a_replay(shell, wire, poison, owner, gue
     assert not [queue for queue in root.depths() if queue.endswith(".victim")]
 
 
+@one_version
 def test_a_backlog_that_is_larger_than_the_brokers_cache(shell, poison, owner):
     agent, jobs, letters = shell(owner), f"T.{owner}.jobs", f"T.{owner}.jobs.DLQ"
     bodies = [f"{number:03}".ljust(100_000, "x") for number in range(64)]
@@ -243,6 +264,7 @@ def test_a_backlog_that_is_larger_than_the_brokers_cache(shell, poison, owner):
     assert (agent.depths(), agent.peek(jobs)) == ({}, [])
 
 
+@one_version
 def test_peek_says_when_it_does_not_show_everything(shell, wire, owner):
     client, queue = wire(owner), f"/queue/T.{owner}.q"
     client.send_all(queue, map(str, range(450)))
@@ -252,12 +274,14 @@ def test_peek_says_when_it_does_not_show_everything(shell, wire, owner):
 
 
 @pytest.mark.setup("named")
+@one_version
 def test_a_broker_cannot_look_inside_another(shell):
     for command in ("queue list", "connections", "queue purge T.acme.q", "queue replay T.acme.q.DLQ"):
         assert "cannot look inside" in shell("_broker", "peer").fails(*command.split())
 
 
 @pytest.mark.setup("limited")
+@one_version
 def test_a_tenant_at_its_limits_can_still_list_purge_and_replay(shell, wire, poison, owner):
     agent, jobs, letters, large = shell(owner), f"T.{owner}.jobs", f"T.{owner}.jobs.DLQ", "x" * 42_000
     poison(owner, f"/queue/{jobs}", [large] * 2)
