@@ -111,3 +111,12 @@ def test_open_transactions_are_bounded_by_the_tenants_limit(standalone, wire):
     second.request("BEGIN", {"transaction": "again"})
     send_binary(second, QUEUE, 2_000_000, 1, transaction="again")
     second.request("COMMIT", {"transaction": "again"})
+
+
+def test_empty_transactions_count_against_the_tenants_limit(standalone, wire):
+    client = wire(standalone(tenant_max_bytes=2_000_000).start())
+    client.write(b"".join(frame("BEGIN", {"transaction": number}) for number in range(7000)))
+    client.request("ABORT", {"transaction": 0})
+    client.write(b"".join(frame("BEGIN", {"transaction": number}) for number in range(7000, 8000)))
+    with pytest.raises(Refused, match="tenant_max_bytes"):
+        client.answer()
