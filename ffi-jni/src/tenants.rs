@@ -69,6 +69,11 @@ natives! {
         Ok(holder.parse::<Holder>()?.tenant().map(ToString::to_string))
     }
 
+    "holderIsBridge" fn holder_is_bridge(holder: String) -> bool {
+        let holder: Holder = holder.parse()?;
+        Ok(holder.tenant().is_none() && holder != Holder::from(&Principal::local()))
+    }
+
     "decideDurable" fn decide_durable(policy: Held<Policy>, holder: String, topic: String) -> DurableVerdict {
         let (policy, holder) = (policy.current(), holder.parse()?);
         let decision = policy.decide_durable(&holder, Destination::topic(&topic));

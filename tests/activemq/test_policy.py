@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from broker.wire import Wire
 
 from harness.activemq import DEBIAN
 from harness.clients import Refused
@@ -86,6 +87,59 @@ def test_a_jms_client_is_told_why_its_consumer_has_ended(site, connect, name):
     visitor.subscribe(f"/queue/T.{name}.work")
     site.region.apply({name: ""})
     assert f"DENY READ 'T.{name}.work'" in visitor.call("wait_denial", timeout=30)
+
+
+def test_a_commit_is_refused_if_it_acknowledges_for_a_subscription_that_has_ended(world, site, connect, name):
+    guest, queue = f"guest-{name}", f"/queue/T.{name}.work"
+    site.region.apply({name: share(guest, read="/queue/work")})
+    owner, visitor = connect(name), world.closing(Wire(site.broker, site.identity(guest, "a1")))
+    visitor.subscribe(queue, ack="client-individual")
+    owner.send(queue, "job", persistent=True)
+    visitor.request("BEGIN", {"transaction": "t"})
+    visitor.request("ACK", {"id": visitor.receive().headers["ack"], "transaction": "t"})
+    site.region.apply({name: ""})
+    assert visitor.read()[0] == "ERROR"
+    with pytest.raises(Refused, match="rolled back.*DENY READ"):
+        visitor.request("COMMIT", {"transaction": "t"})
+    owner.subscribe(queue)
+    assert owner.receive().text == "job"
+
+
+@only_on_6
+def test_a_guest_pays_for_the_destinations_that_it_makes_by_reading(site, connect, name):
+    guest, limit = f"guest-{name}", "[limits]\ndestinations = 2\n"
+    site.region.apply({name: limit + share(guest, read="/topic/news.>"), guest: limit})
+    owner, visitor = connect(name), connect(guest)
+    for topic in "ab":
+        visitor.subscribe(f"/topic/T.{name}.news.{topic}")
+    with pytest.raises(Refused, match="destinations=2"):
+        visitor.subscribe(f"/topic/T.{name}.news.c")
+    owner.send(f"/queue/T.{name}.own", "still room")
+    owner.send(f"/topic/T.{name}.news.a", "now the owner's")
+    assert visitor.receive().text == "now the owner's"
+    visitor.subscribe(f"/topic/T.{name}.news.c")
+    with pytest.raises(Refused, match="destinations=2"):
+        owner.send(f"/topic/T.{name}.news.b", "one too many")
+
+
+@only_on_6
+def test_no_agent_takes_over_an_uplinks_durable_subscription_nor_a_guest_a_local_clients(world, site, connect, name):
+    guest, topic = f"guest-{name}", f"/topic/T.{name}.news"
+    site.region.apply({name: share(guest, read="/topic/news")})
+    holders = {
+        name: lambda: world.stomp(site.broker, site.broker.identity, client_id=f"by-{name}"),
+        guest: lambda: world.closing(site.broker.local(client_id=f"by-{guest}")),
+    }
+    for intruder, dial in holders.items():
+        holder = dial()
+        holder.subscribe(topic, durable="d")
+        holder.close()
+        connect(name).send(topic, "kept", persistent=True)
+        with pytest.raises(Refused, match="No durable subscription"):
+            connect(intruder, client_id=f"by-{intruder}").call("unsubscribe", name="d")
+        holder = dial()
+        holder.subscribe(topic, durable="d")
+        assert holder.receive().text == "kept"
 
 
 @only_on_6

@@ -45,7 +45,7 @@ final class Client {
     /** The stamp of a bridge's last allowed message, or null before the first. */
     Stamp relayedStamp;
 
-    /** The tenant that this message claimed, or null if it claimed none. */
+    /** The tenant that the bridge's last allowed message claimed, or null if it claimed none. */
     String claimedTenant;
 
     /** Whether the bridge vouches for the senders of messages with that claim. */
@@ -81,7 +81,10 @@ final class Client {
    */
   final boolean isNetworkBridge;
 
-  /** A bridge's consumers, as they were narrowed. One with no destination was left out. */
+  /**
+   * A bridge's consumers, each with its destination reduced to the tenants that the bridge carries.
+   * One with a null destination was never added to the broker.
+   */
   final Map<ConsumerId, ConsumerInfo> narrowed = new ConcurrentHashMap<>(1);
 
   /** Whether it is a bridge that has subscribed to a wildcard. */
@@ -93,7 +96,10 @@ final class Client {
   /** Whether the broker is handling this client's change of a consumer's prefetch. */
   volatile boolean changingPrefetch;
 
-  /** What an uplink was refused for a reason that may pass, or null. */
+  /**
+   * The temporary refusal, such as a full quota, that an uplink has had, or null. Its later
+   * messages get the same refusal, so that they do not overtake the refused one.
+   */
   volatile Exception stalledBy;
 
   /** The client id as the client gave it, or null if the broker made one up. */
@@ -109,7 +115,7 @@ final class Client {
 
   private final Guard guard;
 
-  /** The bridge in this process that the connection is a half of, or null. */
+  /** The network bridge in this process that uses this as its local connection, or null. */
   private final DemandForwardingBridgeSupport bridge;
 
   private volatile Cache cache = new Cache(-1);

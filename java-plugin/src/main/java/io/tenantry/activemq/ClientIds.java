@@ -1,10 +1,13 @@
 package io.tenantry.activemq;
 
 import io.tenantry.Action;
+import io.tenantry.internal.Native;
+import io.tenantry.internal.Principal.Role;
 import java.util.List;
 import java.util.Map;
 import java.util.UUID;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.stream.Stream;
 import org.apache.activemq.broker.Broker;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.region.DurableTopicSubscription;
@@ -21,6 +24,7 @@ import org.apache.activemq.util.SubscriptionKey;
 
 /** Keeps client ids, and the durable subscriptions that they name, apart by tenant. */
 final class ClientIds {
+  private final Guard guard;
   private final TopicRegion topics;
 
   /**
@@ -29,13 +33,20 @@ final class ClientIds {
    */
   private final Map<String, Client> unprefixed = new ConcurrentHashMap<>();
 
-  ClientIds(Broker next) {
+  ClientIds(Broker next, Guard guard) {
+    this.guard = guard;
     topics = (TopicRegion) ((RegionBroker) next.getAdaptor(RegionBroker.class)).getTopicRegion();
   }
 
-  static boolean belongsToBridge(SubscriptionKey durable) {
-    return !durable.getClientId().contains("|")
-        && durable.getSubscriptionName().startsWith("NC-DS_");
+  /**
+   * One that is older than the plugin's journal is known by the names that network bridges and
+   * uplinks use.
+   */
+  boolean belongsToBridge(SubscriptionKey durable) {
+    return Native.holderIsBridge(guard.journal.holderOf(durable))
+        || !durable.getClientId().contains("|")
+            && (durable.getSubscriptionName().startsWith("NC-DS_")
+                || durable.getClientId().startsWith("uplink/"));
   }
 
   Map<SubscriptionKey, DurableTopicSubscription> durables() {
@@ -79,7 +90,8 @@ final class ClientIds {
 
   /**
    * An offline durable subscription keeps its last consumer id, in a table that all clients share.
-   * It gets a new one before another consumer, which may be any tenant's, would be mistaken for it.
+   * If a new consumer of any tenant has that id, the subscription is given a random one, so that
+   * ActiveMQ does not take the one for the other.
    */
   void freeConsumerId(ConnectionContext context, ConsumerInfo newcomer) {
     Subscription holder = topics.getSubscriptions().get(newcomer.getConsumerId());
@@ -110,11 +122,18 @@ final class ClientIds {
     }
     List<DurableTopicSubscription> durables = topics.lookupSubscriptions(id);
     return !durables.isEmpty()
-        && durables.stream()
-            .allMatch(
-                durable ->
-                    !belongsToBridge(durable.getSubscriptionKey())
-                        && client.decide(Action.READ, durable.getConsumerInfo().getDestination())
-                            .allowed);
+        && durables.stream().allMatch(durable -> mayTakeOver(client, durable));
+  }
+
+  /**
+   * A guest may read an owner's topic, but the owner's subscriptions to it are never the guest's.
+   */
+  private boolean mayTakeOver(Client client, DurableTopicSubscription durable) {
+    ActiveMQDestination topics = durable.getConsumerInfo().getDestination();
+    return !belongsToBridge(durable.getSubscriptionKey())
+        && client.decide(Action.READ, topics).allowed
+        && (!client.is(Role.TENANT)
+            || Stream.of(Client.members(topics))
+                .allMatch(topic -> client.who.tenant.equals(client.stampFor(topic).tenant)));
   }
 }

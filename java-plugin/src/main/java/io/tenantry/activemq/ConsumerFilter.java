@@ -205,6 +205,9 @@ final class ConsumerFilter extends ClientFilter {
   @Override
   public void acknowledge(ConsumerBrokerExchange exchange, MessageAck ack) throws Exception {
     Client client = guard.client(exchange.getConnectionContext());
+    if (client != null && ack.isInTransaction()) {
+      client.transactions.acknowledged(ack.getTransactionId(), ack.getConsumerId());
+    }
     if (client == null || !client.consumers.isDetached(ack.getConsumerId())) {
       super.acknowledge(exchange, ack);
       return;

@@ -39,7 +39,9 @@ final class Deliveries implements MessageAuthorizationPolicy {
     this.next = next;
   }
 
-  /** Where a message lies, which after a forward may differ from where it was sent. */
+  /**
+   * The destination that holds a message, which after a forward may differ from where it was sent.
+   */
   static ActiveMQDestination placeOf(Message message) {
     Object place = message.getRegionDestination();
     return place instanceof Destination

@@ -27,8 +27,8 @@ final class Demand {
   }
 
   /**
-   * What a bridge may subscribe to in place of {@code wanted}. It has no destination if that is
-   * nothing.
+   * The subscription that a bridge gets in place of {@code wanted}. Its destination is null if the
+   * bridge may read none of what it asked for.
    */
   ConsumerInfo arriving(Client bridge, ConsumerInfo wanted) {
     for (ActiveMQDestination member : Client.members(wanted.getDestination())) {
@@ -38,8 +38,8 @@ final class Demand {
     bridge.wildcards |=
         wanted.getDestination().isPattern()
             && !AdvisorySupport.isAdvisoryTopic(wanted.getDestination());
-    // A durable subscription loses its backlog if its name changes, as a spelt-out wildcard would
-    // with the tenants.
+    // A durable subscription's wildcard is not expanded for each tenant. Its destination would then
+    // change with the bridge's tenants, and ActiveMQ drops the backlog when that happens.
     return guard.enforcing ? narrow(bridge, wanted, !wanted.isDurable()) : wanted;
   }
 

@@ -34,8 +34,8 @@ final class HandBack {
   }
 
   /**
-   * Limits a bridge's poison acknowledgement to one message. It would cover all earlier ones in
-   * flight.
+   * Limits a bridge's poison acknowledgement to one message. It would otherwise cover all earlier
+   * messages in flight.
    */
   static void narrow(MessageAck rejection) {
     rejection.setFirstMessageId(rejection.getLastMessageId());

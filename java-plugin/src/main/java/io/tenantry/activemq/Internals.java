@@ -123,7 +123,7 @@ final class Internals {
         null);
   }
 
-  /** The bridge that an in-process connection is a half of, or null. */
+  /** The network bridge whose local connection this is, or null. */
   static DemandForwardingBridgeSupport bridgeOf(Transport transport) {
     VMTransport half = transport.narrow(VMTransport.class);
     Object listener = half == null ? null : listenerOf(half);
@@ -134,8 +134,8 @@ final class Internals {
   }
 
   /**
-   * Whether a bridge's own lists let it forward from a destination. What it takes and does not
-   * forward is stranded.
+   * Whether a bridge's included and excluded destinations let it forward from this one. A message
+   * that is dispatched to the bridge and not forwarded would be stuck there.
    */
   static boolean forwards(DemandForwardingBridgeSupport bridge, ActiveMQDestination destination) {
     try {

@@ -107,8 +107,8 @@ final class ProducerFilter extends ClientFilter {
       return;
     }
     if (guard.enforcing) {
-      // A message works out its size once, and leaves out properties that are not encoded just
-      // then.
+      // ActiveMQ caches a message's size, and counts properties only in their encoded form. A
+      // change discards that form, so the size is computed first.
       message.getSize();
       message.removeProperty(STOMP_REPLY_TO);
       message.setReplyTo(replyTo == null ? message.getReplyTo() : replyTo);

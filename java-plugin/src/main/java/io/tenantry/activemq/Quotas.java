@@ -50,7 +50,13 @@ final class Quotas {
   private final ClientIds clientIds;
   private final Schedule schedule;
   private final Map<String, Usage> tenants = new ConcurrentHashMap<>();
+
+  /** Whose limit on destinations each name counts against. */
+  private final Map<ActiveMQDestination, Usage> payers = new ConcurrentHashMap<>();
+
+  /** Whose bytes each existing destination holds. */
   private final Map<ActiveMQDestination, Usage> owners = new ConcurrentHashMap<>();
+
   private final Usage quarantine;
 
   /** Stands for the owner of the destinations that belong to no tenant. It has no limits. */
@@ -83,7 +89,7 @@ final class Quotas {
               Usage owner = ownerOf(Client.members(durable.getActiveMQDestination())[0]);
               String holder = Native.holderTenant(guard.journal.holderOf(key));
               Usage usage = holder == null ? owner : usageOfTenant(holder);
-              if (usage != nobody && !ClientIds.belongsToBridge(key)) {
+              if (usage != nobody && !clientIds.belongsToBridge(key)) {
                 usage.add(usage.subscriptions, key, null);
               }
               for (Destination topic : durable.getDestinations()) {
@@ -174,8 +180,21 @@ final class Quotas {
    * since its demand adds no message and a refusal would close it.
    */
   void admitDestination(Client client, ActiveMQDestination single) {
-    if (!client.is(Role.BRIDGE)) {
-      claimName(client, usage(client, single), single);
+    if (client.is(Role.BRIDGE) || payers.containsKey(single)) {
+      return;
+    }
+    Usage owner = usage(client, single);
+    // A guest that only reads must not use up the owner's destinations. It pays until someone
+    // writes there.
+    boolean onlyReads =
+        client.is(Role.TENANT)
+            && owner != nobody
+            && owner != usage(client)
+            && !client.decide(Action.WRITE, single).allowed;
+    if (onlyReads) {
+      moveName(client, usage(client), single);
+    } else {
+      claimName(client, owner, single);
     }
   }
 
@@ -283,7 +302,10 @@ final class Quotas {
     return usage.limits().bytes != null;
   }
 
-  /** Counts bytes against a tenant. The client is null if nobody could be told of a refusal. */
+  /**
+   * Counts bytes against a tenant, and refuses them at its limit. With a null client, as when the
+   * broker itself sends, the bytes are counted and never refused.
+   */
   void charge(Client client, Usage usage, ActiveMQDestination sentTo, long size) {
     Limit limit = usage.limits().bytes;
     if (limit == null) {
@@ -306,33 +328,61 @@ final class Quotas {
   /** The destination is the broker's own queue or topic, with no filter around it. */
   void created(Destination destination) {
     ActiveMQDestination name = destination.getActiveMQDestination();
-    Usage usage = name.equals(QUARANTINE) ? quarantine : owners.getOrDefault(name, ownerOf(name));
-    if (usage != nobody) {
-      usage.add(usage.names, name, null);
-      usage.destinations.put(name, destination);
-      owners.put(name, usage);
+    Usage owner = name.equals(QUARANTINE) ? quarantine : ownerOf(name);
+    Usage payer = payers.getOrDefault(name, owner);
+    if (payer != nobody) {
+      // An advisory topic has no owner, and goes with the tenant that subscribed to it.
+      Usage holder = owner == nobody ? payer : owner;
+      holder.destinations.put(name, destination);
+      owners.put(name, holder);
+      payer.add(payer.names, name, null);
+      payers.put(name, payer);
     }
   }
 
   void removed(ActiveMQDestination name) {
-    Usage usage = owners.remove(name);
-    if (usage != null) {
-      synchronized (usage) {
-        usage.names.remove(name);
-        usage.destinations.remove(name);
+    releaseName(payers.remove(name), name);
+    Usage owner = owners.remove(name);
+    if (owner != null) {
+      owner.destinations.remove(name);
+    }
+  }
+
+  private static void releaseName(Usage payer, ActiveMQDestination name) {
+    if (payer != null) {
+      synchronized (payer) {
+        payer.names.remove(name);
       }
     }
   }
 
-  /** Counts a destination that the client's command is about to create, unless it exists. */
+  /**
+   * Counts a destination that the client's command may create, unless this tenant already pays for
+   * it.
+   */
   private void claimName(Client client, Usage usage, ActiveMQDestination name) {
-    Limit limit = usage.limits().destinations;
-    if (limit == null || !client.isBoundBy(Quota.DESTINATIONS) || owners.containsKey(name)) {
-      return;
+    if (usage != nobody && client.isBoundBy(Quota.DESTINATIONS) && needsName(usage, name)) {
+      moveName(client, usage, name);
     }
+  }
+
+  /**
+   * With no limit there is nothing to claim in advance, but a guest may have to be relieved of the
+   * name.
+   */
+  private boolean needsName(Usage usage, ActiveMQDestination name) {
+    if (usage.limits().destinations != null) {
+      return payers.get(name) != usage;
+    }
+    return guard.hasPolicies() && payers.getOrDefault(name, usage) != usage;
+  }
+
+  private void moveName(Client client, Usage usage, ActiveMQDestination name) {
+    Limit limit = usage.limits().destinations;
     if (usage.add(usage.names, name, limit)
         || dropUnused(usage) && usage.add(usage.names, name, limit)) {
-      owners.put(name, usage);
+      Usage before = payers.put(name, usage);
+      releaseName(before == usage ? null : before, name);
     } else {
       refuse(client, Action.WRITE, name, limit);
     }
@@ -341,9 +391,7 @@ final class Quotas {
   /** Frees the names that were claimed for a command that then failed. */
   private boolean dropUnused(Usage usage) {
     synchronized (usage) {
-      return usage.names.size() > usage.destinations.size()
-          && usage.names.removeIf(
-              name -> !usage.destinations.containsKey(name) && owners.remove(name) != null);
+      return usage.names.removeIf(name -> !owners.containsKey(name) && payers.remove(name) != null);
     }
   }
 

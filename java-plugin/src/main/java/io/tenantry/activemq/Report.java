@@ -109,9 +109,7 @@ final class Report {
     }
   }
 
-  /**
-   * The broker may not copy messages to a destination. No client is at fault, so it names itself.
-   */
+  /** Reports a denied copy under the broker's own identity, because no client is at fault. */
   void deniedCopy(String broker, String target, Verdict verdict) {
     denials.increment();
     if (record(

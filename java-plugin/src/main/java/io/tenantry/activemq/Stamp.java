@@ -73,7 +73,8 @@ final class Stamp {
   }
 
   private void replace(Message message, List<String> removed) throws IOException {
-    // A message works out its size once, and leaves out properties that are not encoded just then.
+    // ActiveMQ caches a message's size, and counts properties only in their encoded form. A change
+    // discards that form, so the size is computed first.
     message.getSize();
     for (String name : removed) {
       message.removeProperty(name);

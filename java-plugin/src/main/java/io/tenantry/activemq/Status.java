@@ -158,7 +158,7 @@ final class Status implements StatusMBean {
         maximum(limits.connections),
         (long) usage.subscriptions.size(),
         maximum(limits.subscriptions),
-        (long) usage.destinations.size(),
+        (long) usage.names.size(),
         maximum(limits.destinations),
         bytes,
         maximum(limits.bytes),

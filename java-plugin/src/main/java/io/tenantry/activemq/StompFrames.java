@@ -95,7 +95,9 @@ final class StompFrames extends TransportFilter {
     }
   }
 
-  /** Gives the message that the adapter has made the header that was kept from the adapter. */
+  /**
+   * Puts the transformation header, which was hidden from the adapter, on the resulting message.
+   */
   void restoreTransformation(Message message) {
     if (transformation != null) {
       try {

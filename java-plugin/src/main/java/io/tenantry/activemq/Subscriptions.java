@@ -95,6 +95,7 @@ final class Subscriptions {
         return;
       }
       client.consumers.ended.put(id, why);
+      client.transactions.consumerEnded(id, new SecurityException(why));
       quotas.releaseConsumer(client, consumer);
       consumer.setLastDeliveredSequenceId(RemoveInfo.LAST_DELIVERED_UNKNOWN);
       broker.removeConsumer(client.context, consumer);

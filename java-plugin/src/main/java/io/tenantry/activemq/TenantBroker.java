@@ -36,7 +36,7 @@ final class TenantBroker extends ClientFilter {
 
   /** Puts the plugin's filters in front of a broker. */
   static Broker install(Broker broker, Guard guard) {
-    ClientIds clientIds = new ClientIds(broker);
+    ClientIds clientIds = new ClientIds(broker, guard);
     Quotas quotas = new Quotas(broker, guard, clientIds);
     Subscriptions subscriptions = new Subscriptions(broker, guard, clientIds, quotas);
     Purges purges = new Purges(broker, guard, clientIds, quotas, subscriptions);

@@ -29,7 +29,7 @@ public final class TenantryPlugin implements BrokerPlugin {
   private String identityDir;
   private String auditLog;
 
-  /** A plugin with every switch on. */
+  /** Makes a plugin with the default settings, which enforce the policy. */
   public TenantryPlugin() {}
 
   @Override
@@ -61,7 +61,8 @@ public final class TenantryPlugin implements BrokerPlugin {
   private Settings settings() {
     Map<String, String> given = new TreeMap<>(properties);
     for (String name : System.getProperties().stringPropertyNames()) {
-      // Other programs' properties often differ from a setting only in their dots.
+      // Names with a dot are skipped, because another program's property, such as tenant.id, would
+      // otherwise be taken for a misspelt setting.
       if (name.indexOf('.') < 0 && Native.resemblesSetting(name)) {
         given.put(name, System.getProperty(name));
       }

@@ -2,11 +2,14 @@ package io.tenantry.activemq;
 
 import java.util.ArrayList;
 import java.util.HashMap;
+import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
+import java.util.Set;
 import java.util.stream.Collectors;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.command.ActiveMQDestination;
+import org.apache.activemq.command.ConsumerId;
 import org.apache.activemq.command.TransactionId;
 
 /** What the plugin knows about one connection's open transactions. */
@@ -34,6 +37,9 @@ final class Transactions {
    */
   private final Map<TransactionId, Map<ActiveMQDestination, Long>> destinations = new HashMap<>();
 
+  /** The consumers whose messages each transaction has acknowledged. */
+  private final Map<TransactionId, Set<ConsumerId>> consumers = new HashMap<>();
+
   Transactions(ConnectionContext context) {
     this.context = context;
   }
@@ -48,6 +54,24 @@ final class Transactions {
     if (isOpen(id)) {
       refusals.putIfAbsent(id, refusal);
     }
+  }
+
+  synchronized void acknowledged(TransactionId id, ConsumerId consumer) {
+    if (isOpen(id)) {
+      consumers.computeIfAbsent(id, unused -> new HashSet<>()).add(consumer);
+    }
+  }
+
+  /**
+   * A consumer's messages have gone back to their queue, so no acknowledgement of them may commit.
+   */
+  synchronized void consumerEnded(ConsumerId consumer, Exception denial) {
+    consumers.forEach(
+        (id, acknowledged) -> {
+          if (acknowledged.contains(consumer)) {
+            markRollbackOnly(id, denial);
+          }
+        });
   }
 
   synchronized void sent(TransactionId id, ActiveMQDestination destination, long generation) {
@@ -89,6 +113,7 @@ final class Transactions {
   synchronized void end(TransactionId id, boolean committed) {
     refusals.remove(id);
     destinations.remove(id);
+    consumers.remove(id);
     for (Uncommitted message : uncommitted.getOrDefault(id, List.of())) {
       if (committed && message.delayMillis > 0) {
         message.account.reserveFor(message.size, message.delayMillis);
@@ -103,5 +128,6 @@ final class Transactions {
     List.copyOf(uncommitted.keySet()).forEach(id -> end(id, false));
     refusals.clear();
     destinations.clear();
+    consumers.clear();
   }
 }

@@ -176,6 +176,8 @@ public final class Native {
   /** Null for a bridge or a local client. */
   public static native String holderTenant(String holder);
 
+  public static native boolean holderIsBridge(String holder);
+
   static native DurableVerdict decideDurable(long policy, String holder, String topic);
 
   static native long grantsNew();
