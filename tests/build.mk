@@ -4,4 +4,4 @@ SEEDS ?= 0-9999
 
 # `make test` plays a few hundred of these cases.
 differential: build java-tools
-	SEEDS=$(SEEDS) $(PYTHON) -m pytest tests/differential
+	SEEDS=$(SEEDS) $(PYTHON) -m pytest -n 2 tests/differential

@@ -11,12 +11,14 @@ from differential.differences import differs
 from differential.model import QUARANTINE, REDELIVERY_SELECTORS, SELECTORS, Model
 from differential.steps import (
     Address,
+    Apply,
     ConnectAgain,
     Reconnect,
     RemoveDurable,
     Send,
     Settle,
     Subscribe,
+    SuspendAndResume,
     Transaction,
     Unsubscribe,
     parts,
@@ -62,15 +64,30 @@ class Case:
         self._names = [it for family in self._rng.choices(self._families(), k=2) for it in family]
         makers = {self._send: 36, self._subscribe: 26, self._settle: 16, self._unsubscribe: 7, self._transaction: 8}
         makers |= {self._resume: 5, self._remove_durable: 1, self._reconnect: 0.4, self._connect_again: 0.1}
+        if deployment.policies:
+            makers |= {self._request: 6, self._answer: 10}
+            # A change takes as long as several cases, so few cases have any.
+            if self._chance(0.08):
+                makers |= {self._apply: 14, self._suspend: 1.5}
         length = self._rng.randint(8, 24)
         while len(self.script) < length:
             step = self._rng.choices(list(makers), list(makers.values()))[0]()
-            if step and not differs(step, self._model):
+            if step and self._is_certain(step) and not differs(step, self._model):
                 self._add(step)
         self._clear_away()
 
     def _add(self, step):
         self.script.append((step, self._model.apply(step)))
+
+    def _is_certain(self, step):
+        """Leaves out the requests and answers on which the manual is silent."""
+        for send in [it for it in parts(step) if isinstance(it, Send)]:
+            for request in self._model.requests_in(send):
+                if send is not step or send.oversized or "VirtualTopic" in request.place.segments:
+                    return False
+            if len(send.to) > 1 and any(it.reply_to in send.to for it in self._model.requests):
+                return False
+        return True
 
     def _chance(self, probability):
         return self._rng.random() < probability
@@ -84,6 +101,7 @@ class Case:
             [queue(f"{it}.{own}.{last}") for it in subtrees for last in ("a", "b.c")],
             [topic(f"{it}.{own}.{last}") for it in subtrees for last in ("a", "b.c")],
             [queue(f"T.{first}.{own}.a"), queue(f"T.{first}.{own}.a.DLQ"), topic(f"T.{first}.{own}.a")],
+            [either(f"T.{first}.{own}.{last}") for last in ("a", "a1", "a2")],
             [either(f"T.{first}.{REGION}_{agent}.{own}") for agent in ("a1", "a2", "events")],
             [topic(f"{it}.VirtualTopic.{own}") for it in subtrees]
             + [queue(f"{it}.Consumer.{name}.VirtualTopic.{own}") for it, name in zip(subtrees, "ABA")],
@@ -155,11 +173,42 @@ class Case:
                 headers["tenantry_user"] = f"{self._rng.choice(self._deployment.tenants)}|west|a1"
         elif self._deployment.enforces and self._chance(0.2):
             headers[self._rng.choice(BROKERS_HEADERS)] = FORGED
-        is_limited = self._deployment.max_bytes and actor in self._deployment.agents
-        oversized = bool(is_limited) and self._chance(0.03)
-        body, persistent = f"{self.segment}m{next(self._numbers)}", self._chance(0.5)
+        is_limited = all(self._model.rights.limit(self._model.rights.owner(it), "bytes") for it in to)
+        oversized = is_limited and actor in self._deployment.agents and self._chance(0.03)
+        body, persistent = self._body(), self._chance(0.5)
         send = Send(actor, body, to, persistent, reply_to, tuple(headers.items()), oversized, self._spelling())
         return send if all(self._can_spell(actor, it) for it in (*to, reply_to)) else None
+
+    def _body(self):
+        return f"{self.segment}m{next(self._numbers)}"
+
+    def _request(self):
+        """A guest asks something of an owner, and names its own inbox or temporary queue for the answer."""
+        pairs = itertools.product(self._deployment.agents, self._names)
+        if shared := [(guest, it) for guest, it in pairs if self._model.rights.is_shared(guest, "write", it)]:
+            guest, place = self._rng.choice(shared)
+            inbox = queue(f"T.{guest.tenant}.{REGION}_{guest.agent}.{self.segment}")
+            reply_to = self._rng.choice([inbox, self._model.temporary(guest, "queue")])
+            return Send(guest, self._body(), (place,), self._chance(0.5), reply_to)
+
+    def _answer(self):
+        if self._model.requests:
+            request = self._rng.choice(self._model.requests)
+            actor = self._actor(lambda it, place: it.tenant == self._model.rights.owner(place), request.place)
+            if self._can_spell(actor, request.reply_to):
+                return Send(actor, self._body(), (request.reply_to,), self._chance(0.5))
+
+    def _apply(self):
+        """Mostly changes the policy of a tenant whose names are being read."""
+        read = [self._model.rights.owner(it.request.to[0]) for it in self._model.subscriptions]
+        tenant = self._rng.choice(
+            [it for it in read * 3 if it in self._deployment.tenants] + [*self._deployment.tenants]
+        )
+        policy = self._model.rights.policies[tenant].redraw(self._rng, sorted(set(self._deployment.tenants) - {tenant}))
+        return Apply(self._deployment.superuser, tenant, policy)
+
+    def _suspend(self):
+        return SuspendAndResume(self._deployment.superuser, self._rng.choice(self._deployment.tenants))
 
     def _subscribe(self):
         draw = self._pattern if self._chance(0.3) else self._name
@@ -231,6 +280,9 @@ class Case:
         """Reads every place that a message may have reached. A last message to each queue shows that it has no more."""
         for request in [it.request for it in self._model.online]:
             self._add(Unsubscribe(request.actor, request.id))
+        for tenant, policy in self._deployment.policies.items():
+            if self._model.rights.policies[tenant] != policy:
+                self._add(Apply(self._deployment.superuser, tenant, policy))
         for old in self._offline():
             self._drain(Subscribe(old.actor, self._id(), old.to, old.selector, durable=old.durable))
             self._add(RemoveDurable(old.actor, old.durable))

@@ -4,12 +4,13 @@ import random
 from dataclasses import dataclass
 from typing import Optional
 
+from differential.policy import MAX_BYTES, Policy
+
 REGION = "east"
 BROKER = "_broker"
 # Some of these start alike, which a check by prefix would confuse.
 TENANTS = ("acme", "acme2", "acme-eu", "globex", "initech")
 SHARED = "news"
-MAX_BYTES = 300_000
 
 
 @dataclass(frozen=True, order=True)
@@ -18,6 +19,7 @@ class Actor:
 
     tenant: str
     agent: str
+    groups: tuple = ()
 
     def __str__(self):
         return f"{self.tenant}|{REGION}|{self.agent}"
@@ -40,6 +42,8 @@ class Deployment:
     max_connections: Optional[int]
     max_subscriptions: Optional[int]
     max_bytes: Optional[int]
+    # The policy of each tenant when a case begins, or none at all.
+    policies: dict
 
     @classmethod
     def draw(cls, batch):
@@ -52,6 +56,7 @@ class Deployment:
         def sometimes(limit):
             return limit if mode == "true" and rng.random() < 0.5 else None
 
+        is_governed = mode == "true" and batch % 5 != 0
         return cls(
             mode=mode,
             tenants=tenants,
@@ -62,6 +67,7 @@ class Deployment:
             max_connections=sometimes(2),
             max_subscriptions=sometimes(rng.choice([4, 5])),
             max_bytes=sometimes(MAX_BYTES),
+            policies={it: Policy.draw(rng, sorted(set(tenants) - {it})) for it in tenants if is_governed},
         )
 
     @property
@@ -70,7 +76,8 @@ class Deployment:
 
     @property
     def agents(self):
-        return [Actor(tenant, agent) for tenant in self.tenants for agent in ("a1", "a2")]
+        groups = ("g", "h") if self.policies else ()
+        return [it for tenant in self.tenants for it in (Actor(tenant, "a1"), Actor(tenant, "a2", groups))]
 
     @property
     def superuser(self):

@@ -39,6 +39,10 @@ def _is_oversized_for_a_topic(step, model):
     return any(it.kind == "topic" for it in _oversized_targets(step, model))
 
 
+def _is_oversized_in_a_transaction(step, model):
+    return isinstance(step, Transaction) and _oversized_targets(step, model)
+
+
 def _is_oversized_for_no_tenant(step, model):
     return any(model.rights.owner(it) is None for it in _oversized_targets(step, model))
 
@@ -72,7 +76,7 @@ def _is_a_bridges_nack(step, model):
 def _reaches_a_queue_twice(step, model):
     def reaches_twice(to):
         feeds_a_member = any(model.rights.feeds(topic, queue) for topic in to for queue in to)
-        return feeds_a_member or len(set(to)) < len(to) and to[0].kind == "topic" and "VirtualTopic" in to[0].segments
+        return feeds_a_member or len(set(to)) < len(to) and to[0].kind == "topic"
 
     return any(isinstance(it, Send) and model.allows(it) and reaches_twice(it.to) for it in parts(step))
 
@@ -85,8 +89,8 @@ def _is_a_pattern_over_virtual_topics(step, model):
     return _subscribes(step, model) and any(map(is_one, step.to))
 
 
-def _is_a_durable_composite_of_patterns(step, model):
-    return _subscribes(step, model) and step.durable and len(step.to) > 1 and any(it.is_pattern for it in step.to)
+def _settles_one_of_two_copies(step, model):
+    return any(isinstance(it, Settle) and it.body in model.subscription(it.id).held_twice for it in parts(step))
 
 
 def _settles_again_after_a_refused_commit(step, model):
@@ -113,6 +117,7 @@ STEPS = {
     "A NACK may be part of a transaction": _nacks_in_a_transaction,
     "A send to a wildcard": _uses_a_bad_name_unchecked,
     "A topic holds nothing": _is_oversized_for_a_topic,
+    "counts a transaction's sends at the commit": _is_oversized_in_a_transaction,
     "share one set of limits": _is_oversized_for_no_tenant,
     "A virtual topic's queue is made by any subscription that names it": _makes_a_virtual_topics_queue_in_passing,
     "A superuser may read any temporary destination": _reads_anothers_temporary_destination,
@@ -121,7 +126,7 @@ STEPS = {
     "A bridge's NACK": _is_a_bridges_nack,
     "reaches one queue twice": _reaches_a_queue_twice,
     "A wildcard makes no queue": _is_a_pattern_over_virtual_topics,
-    "A durable subscription may be a composite with wildcards": _is_a_durable_composite_of_patterns,
+    "Each copy of a message has its own id": _settles_one_of_two_copies,
     "After a refused commit": _settles_again_after_a_refused_commit,
     "In `audit` mode and with security off": _needs_the_plugin_while_it_stands_by,
 }
@@ -129,6 +134,9 @@ HEADERS = {
     "is marked as redelivered": lambda name, headers: name == "redelivered" and "/topic/" in headers["destination"],
     "copies of a composite": lambda name, headers: name == "original-destination" and "," in headers[name],
     "`dlqDeliveryFailureCause`": lambda name, _: name in ("dlqDeliveryFailureCause", "originalExpiration"),
+    "is rejected in a dead-letter queue": lambda name, headers: (
+        name == "original-destination" and headers[name] == headers["destination"]
+    ),
     "`originalMessageId`": lambda name, _: name == "originalMessageId",
 }
 LISTED = [*STEPS, *HEADERS]

@@ -11,12 +11,14 @@ from typing import NamedTuple, Optional
 from differential.rights import Rights
 from differential.steps import (
     Address,
+    Apply,
     ConnectAgain,
     Reconnect,
     RemoveDurable,
     Send,
     Settle,
     Subscribe,
+    SuspendAndResume,
     Transaction,
     Unsubscribe,
     queue,
@@ -63,6 +65,19 @@ class Delivery(NamedTuple):
     stamp: Optional[str]
     reply_to: Optional[str]
 
+    @classmethod
+    def of_ending(cls, reader):
+        """The ERROR frame that tells a reader that one of its subscriptions has lost its right."""
+        return cls(str(reader), "", "ERROR", "", None, None, None)
+
+
+class Request(NamedTuple):
+    """A guest's message to a shared destination, which those who may read that destination may answer."""
+
+    guest: object
+    place: Address
+    reply_to: Address
+
 
 class Result(NamedTuple):
     # Whether each request of the step was accepted.
@@ -75,6 +90,8 @@ class Subscription:
     request: Subscribe
     is_online: bool = True
     unacknowledged: list = field(default_factory=list)
+    # The bodies of which it has held two copies at once.
+    held_twice: set = field(default_factory=set)
     # Topic messages that it has not been handed yet.
     waiting: list = field(default_factory=list)
 
@@ -88,9 +105,12 @@ class Model:
         self.connections = Counter()
         # The temporary destinations that exist, and those whose names have reached another connection.
         self.temporaries, self.revealed = [], []
+        self.requests = []
+        self._endings = []
 
     def apply(self, step):
-        return Result(self._apply(step), self._dispatch())
+        self._endings = []
+        return Result(self._apply(step), self._endings + self._dispatch())
 
     @property
     def online(self):
@@ -117,15 +137,34 @@ class Model:
         if self._is_import(step):
             return True
         is_gone = any(it.creator not in (None, step.actor) and it not in self.temporaries for it in step.to)
-        is_too_large = step.oversized and self.deployment.max_bytes
-        targets = filter(None, [*step.to, step.reply_to])
-        return all(self.rights.may_write(step.actor, it) for it in targets) and not is_gone and not is_too_large
+        is_too_large = step.oversized and any(self.rights.limit(self.rights.owner(it), "bytes") for it in step.to)
+        may_send = all(self.rights.may_write(step.actor, it) or self._answers(step.actor, it) for it in step.to)
+        may_ask = not step.reply_to or self.rights.may_write(step.actor, step.reply_to)
+        return may_send and may_ask and not is_gone and not is_too_large
+
+    def requests_in(self, send):
+        """The members of a send that its sender reaches as a guest, if it asks for an answer to itself."""
+        actor, rights = send.actor, self.rights
+        if actor not in self.deployment.agents or not send.reply_to:
+            return []
+        shared = [it for it in send.to if not it.creator and rights.is_shared(actor, "write", it)]
+        return [
+            Request(actor, it, send.reply_to) for it in shared if rights.is_own_return_address(actor, send.reply_to)
+        ]
+
+    def _answers(self, actor, address):
+        return any(
+            (it.reply_to, self.rights.owner(it.place)) == (address, actor.tenant)
+            and self.rights.is_shared(it.guest, "write", it.place)
+            and self.rights.may_read(actor, it.place)
+            for it in self.requests
+        )
 
     def _is_import(self, send):
         return send.actor.is_bridge and self.deployment.enforces
 
     def _has_room(self, request):
-        actor, limit = request.actor, self.deployment.max_subscriptions
+        actor, limit = request.actor, self.rights.limit(request.actor.tenant, "subscriptions")
         resumes = request.durable and self.durable(actor, request.durable)
         if not limit or resumes or actor.is_bridge or self.rights.is_exempt(actor):
             return True
@@ -142,6 +181,7 @@ class Model:
         self._name_temporaries(send)
         if not self.allows(send):
             return [False]
+        self.requests += self.requests_in(send)
         headers = dict(send.headers)
         # A composite that names a queue twice gives it one copy.
         for place in [it for at, it in enumerate(send.to) if it.kind == "topic" or it not in send.to[:at]]:
@@ -231,7 +271,9 @@ class Model:
         subscription, message = self.subscription(step.id), self.unacknowledged(step)
         subscription.unacknowledged.remove(message)
         is_kept = message.persistent and (message.place.kind == "queue" or subscription.request.durable)
-        if step.command == "NACK" and is_kept:
+        # A guest pays for its durable subscription, so it cannot turn that into the owner's dead letters.
+        is_guests = subscription.request.durable and self.rights.is_shared(step.actor, "read", message.place)
+        if step.command == "NACK" and is_kept and (not is_guests or self.rights.is_exempt(step.actor)):
             self._store(replace(message, place=self.rights.dead_letter_queue(message.place), redelivered=False))
         return [True]
 
@@ -263,7 +305,28 @@ class Model:
     @_apply.register
     def _connect_again(self, step: ConnectAgain):
         open_now = sum(it.tenant == step.actor.tenant for it in self.deployment.agents)
-        return [open_now < (self.deployment.max_connections or open_now + 1)]
+        return [open_now < (self.rights.limit(step.actor.tenant, "connections") or open_now + 1)]
+
+    @_apply.register
+    def _apply_policy(self, step: Apply):
+        self.rights.policies[step.tenant] = step.policy
+        for subscription in list(self.subscriptions):
+            request = subscription.request
+            if all(self.rights.may_read(request.actor, it) for it in request.to):
+                continue
+            if subscription.is_online:
+                self._endings.append(Delivery.of_ending(request.actor))
+                self._unsubscribe(Unsubscribe(request.actor, request.id))
+            if request.durable:
+                self.subscriptions.remove(subscription)
+        return [True]
+
+    @_apply.register
+    def _suspend_and_resume(self, step: SuspendAndResume):
+        agents = [it for it in self.deployment.agents if it.tenant == step.tenant]
+        for agent in agents:
+            self._reconnect(Reconnect(agent))
+        return [False] * len(agents)
 
     def _dispatch(self):
         deliveries = []
@@ -274,6 +337,8 @@ class Model:
                 messages[:] = [it for it in messages if not self._takes(request, it)]
             if request.acknowledges:
                 subscription.unacknowledged += taken
+                copies = Counter(it.body for it in subscription.unacknowledged)
+                subscription.held_twice |= {body for body, count in copies.items() if count > 1}
             for it in taken:
                 if it.reply_to and it.reply_to.creator not in (None, request.actor):
                     self.revealed.append(it.reply_to)

@@ -11,16 +11,18 @@ from functools import singledispatchmethod
 
 from broker.wire import Wire, frame
 from differential.cases import FORGED
-from differential.deployment import MAX_BYTES
 from differential.differences import comparable
 from differential.model import Delivery
+from differential.policy import MAX_BYTES
 from differential.steps import (
+    Apply,
     ConnectAgain,
     Reconnect,
     RemoveDurable,
     Send,
     Settle,
     Subscribe,
+    SuspendAndResume,
     Transaction,
     Unsubscribe,
 )
@@ -46,8 +48,8 @@ def unescape(text):
 
 
 class Player:
-    def __init__(self, broker, deployment, identity):
-        self._broker, self._deployment, self._identity = broker, deployment, identity
+    def __init__(self, broker, deployment, site):
+        self._broker, self._deployment, self._identity, self._region = broker, deployment, site.identity, site.region
         self._wires = {}
         self._actors = {str(actor): actor for actor in deployment.actors}
         self._begin_case()
@@ -97,7 +99,13 @@ class Player:
 
     def _receive(self, actor):
         """Checks the actor's next message, and returns the id of its subscription."""
-        message = self._wires[actor].poll(PATIENCE)
+        try:
+            message = self._wires[actor].poll(PATIENCE)
+        except Refused as error:
+            if self._due[Delivery.of_ending(actor)] < 1 or "DENY READ" not in str(error):
+                raise
+            self._due[Delivery.of_ending(actor)] -= 1
+            return None
         if message is None:
             raise Fault(f"these never came: {list(self._due.elements())}")
         headers = {unescape(name): unescape(value) for name, value in message.headers.items()}
@@ -233,3 +241,25 @@ class Player:
             return [False]
         wire.disconnect()
         return [True]
+
+    @_play.register
+    def _apply(self, step: Apply):
+        for actor in self._deployment.agents:
+            self._pass_marker(actor)
+        self._region.apply({step.tenant: step.policy.toml()})
+        return [True]
+
+    @_play.register
+    def _suspend_and_resume(self, step: SuspendAndResume):
+        agents, admitted = [it for it in self._deployment.agents if it.tenant == step.tenant], []
+        for agent in agents:
+            self._pass_marker(agent)
+        self._region.tenant("suspend", step.tenant)
+        for agent in agents:
+            self._wires[agent].last_words()
+            self._wires[agent].close()
+            admitted += self._connect_again(ConnectAgain(agent))
+        self._region.tenant("resume", step.tenant)
+        for agent in agents:
+            self._connect(agent)
+        return admitted

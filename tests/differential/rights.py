@@ -4,7 +4,8 @@ The model asks `may_read` again at each delivery and remembers no answer, so rig
 """
 
 from differential.deployment import REGION, SHARED
-from differential.steps import queue
+from differential.policy import Policy
+from differential.steps import Address, queue, topic
 
 NO_TENANT = ("*", ">", "ActiveMQ", "VirtualTopic", "Consumer")
 
@@ -12,6 +13,13 @@ NO_TENANT = ("*", ">", "ActiveMQ", "VirtualTopic", "Consumer")
 class Rights:
     def __init__(self, deployment):
         self.deployment = deployment
+        self.policies = dict(deployment.policies)
+
+    def _policy(self, tenant):
+        return self.policies.get(tenant, Policy())
+
+    def limit(self, tenant, quota):
+        return dict(self._policy(tenant).limits).get(quota) or getattr(self.deployment, f"max_{quota}")
 
     def is_exempt(self, actor):
         """Whether no rule and no limit applies to the actor."""
@@ -45,30 +53,74 @@ class Rights:
         return first.removeprefix(f"{REGION}_") if first.startswith(f"{REGION}_") else None
 
     def _has_inboxes(self, address):
-        return address.kind == "queue" and address.segments[0] == "T" and self.owner(address) is not None
-
-    def _reaches(self, actor, address):
-        if address.creator:
-            return address.creator.tenant == actor.tenant
-        tenants = self.deployment.carried if actor.is_bridge else [actor.tenant]
-        return address.is_well_formed and (self.owner(address) in tenants or self._is_common(address))
+        owner = self.owner(address)
+        return address.kind == "queue" and address.segments[0] == "T" and owner and self._policy(owner).inboxes
 
     def may_write(self, actor, address):
-        return self.is_exempt(actor) or self._reaches(actor, address) and not address.is_pattern
+        return self.is_exempt(actor) or not address.is_pattern and self._may(actor, "write", address)
 
     def may_read(self, actor, address):
-        if self.is_exempt(actor):
-            return True
+        return self.is_exempt(actor) or self._may(actor, "read", address)
+
+    def _may(self, actor, action, address):
         if address.creator:
-            return address.creator == actor
+            return address.creator == actor or action == "write" and address.creator.tenant == actor.tenant
+        if not address.is_well_formed:
+            return False
+        owner = self.owner(address)
         if actor.is_bridge:
             # A bridge may give a pattern that spans tenants, and then gets only what it may read.
-            spans_tenants = address.is_well_formed and address.is_pattern and self.owner(address) is None
-            return spans_tenants or self._reaches(actor, address)
-        if not self._reaches(actor, address):
+            return owner in self.deployment.carried or self._is_common(address) or address.is_pattern and not owner
+        if owner != actor.tenant and not self._is_common(address):
+            return self.is_shared(actor, action, address) and self._groups_allow(actor, action, address)
+        if self._inbox_agent(address) == actor.agent:
+            return True
+        return (action == "write" or not self._may_be_inbox(address)) and self._groups_allow(actor, action, address)
+
+    def _may_be_inbox(self, address):
+        return self._inbox_agent(address) or self._has_inboxes(address) and address.segments[2] in ("*", ">")
+
+    def is_shared(self, guest, action, address):
+        """Whether another tenant's share gives the guest this right. Inboxes and dead letters are never shared."""
+        owner = self.owner(address)
+        if owner in (None, guest.tenant) or address.segments[0] != "T" or self._may_be_inbox(address):
             return False
-        drains_inboxes = self._has_inboxes(address) and address.segments[2] in ("*", ">")
-        return not drains_inboxes and self._inbox_agent(address) in (None, actor.agent)
+        shares = [it for it in self._policy(owner).shares if {"*", guest.tenant} & set(it.to)]
+        is_dead_letter_queue = address.kind == "queue" and address.name.endswith(".DLQ")
+        return not is_dead_letter_queue and self._is_granted(shares, owner, guest, action, address)
+
+    def _groups_allow(self, actor, action, address):
+        groups = [it for it in self._policy(actor.tenant).groups if it.to[0] in (actor.groups or ["default"])]
+        return not actor.groups and not groups or self._is_granted(groups, actor.tenant, actor, action, address)
+
+    def _is_granted(self, grants, author, actor, action, address):
+        owner = self.owner(address)
+        if owner is None:
+            return False
+        prefix = f"T.{owner}."
+        target = address._replace(name=address.name.removeprefix(prefix))
+        source = queue(target.name.removesuffix(".DLQ"))
+        feeding_topic = source.segments[2:] if queue("Consumer.*.VirtualTopic.*.>").covers(source) else None
+        for text in [it for grant in grants for it in getattr(grant, action)]:
+            _, kind, name = text.format(agent=actor.agent, region=REGION).split("/")
+            right = Address(kind, name.removeprefix("T.*."))
+            if not right.covers(target) or owner != author and not name.startswith("T.*."):
+                continue
+            if action == "write" or kind == "topic":
+                return True
+            # A wildcard reaches a copy only if the name that the message was sent to may be read too.
+            if not name.endswith(".DLQ") and not right.covers(source):
+                continue
+            if not feeding_topic or "VirtualTopic" in right.segments:
+                return True
+            if self._is_granted(grants, author, actor, "read", topic(prefix + ".".join(feeding_topic))):
+                return True
+        return False
+
+    def is_own_return_address(self, actor, address):
+        """Whether this is the actor's own temporary destination, or its inbox in its tenant's subtree."""
+        is_inbox = address.segments[0] == "T" and self._inbox_agent(address) == actor.agent
+        return address.creator == actor or is_inbox and self.owner(address) == actor.tenant
 
     def may_import(self, bridge, address, stamp):
         """Whether a bridge's message, which may have no stamp, is delivered rather than quarantined."""
@@ -86,13 +138,13 @@ class Rights:
             return queue("ActiveMQ.DLQ")
         return queue(address.name.removesuffix(".DLQ") + ".DLQ")
 
-    def feeds(self, topic, consumer):
+    def feeds(self, source, consumer):
         """Whether a message to a virtual topic is copied to a queue. A copy never passes to another tenant."""
-        prefix = f"T.{self.owner(topic)}." if topic.segments[0] == "T" else ""
-        rest = topic.name.removeprefix(prefix)
-        is_virtual = topic.kind == "topic" and not topic.creator and rest.startswith("VirtualTopic.")
+        prefix = f"T.{self.owner(source)}." if source.segments[0] == "T" else ""
+        rest = source.name.removeprefix(prefix)
+        is_virtual = source.kind == "topic" and not source.creator and rest.startswith("VirtualTopic.")
         return (
             is_virtual
             and queue(f"{prefix}Consumer.*.{rest}").overlaps(consumer)
-            and (self.owner(consumer) in (None, self.owner(topic)) or not self.deployment.enforces)
+            and (self.owner(consumer) in (None, self.owner(source)) or not self.deployment.enforces)
         )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple, Optional
 
 from differential.deployment import Actor
+from differential.policy import Policy
 
 
 class Address(NamedTuple):
@@ -30,6 +31,15 @@ class Address(NamedTuple):
     def is_well_formed(self):
         segments = self.segments[:-1] if self.segments[-1] == ">" else self.segments
         return all(it == "*" or it and not {"*", ">"} & set(it) for it in segments)
+
+    def covers(self, other):
+        """Whether every name that matches `other` matches this."""
+        for ours, theirs in zip([*self.segments, None], [*other.segments, None]):
+            if ours == ">":
+                break
+            if ours != theirs and (ours != "*" or theirs in (None, ">")):
+                return False
+        return self.kind == other.kind
 
     def overlaps(self, other):
         """Whether some name matches both. `*` is one segment, and `>` is any number, none included."""
@@ -123,6 +133,21 @@ class Reconnect(Step):
 @dataclass(frozen=True, repr=False)
 class ConnectAgain(Step):
     """Opens a second connection beside the actor's own, and closes it."""
+
+
+@dataclass(frozen=True, repr=False)
+class Apply(Step):
+    """The operator replaces a tenant's policy."""
+
+    tenant: str
+    policy: Policy
+
+
+@dataclass(frozen=True, repr=False)
+class SuspendAndResume(Step):
+    """The operator suspends a tenant, whose agents are closed and refused, and resumes it. They connect again."""
+
+    tenant: str
 
 
 def parts(step):

@@ -6,6 +6,7 @@ A seed fixes its case, and its batch fixes the settings. `make differential SEED
 import functools
 import os
 import re
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from xml.sax.saxutils import quoteattr
 
@@ -13,18 +14,21 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import pkcs12
 from differential.cases import Case
-from differential.deployment import REGION, Deployment
+from differential.deployment import BROKER, REGION, Actor, Deployment
 from differential.differences import LISTED
+from differential.model import Delivery
 from differential.player import Fault, Player
 
-from harness.activemq import start_all
+from harness.activemq import ActiveMQ, start_all
 from harness.processes import ROOT
+from harness.standalone import Standalone
+from harness.world import World
 
 pytestmark = pytest.mark.xdist_group("differential")
 
 BATCH = 250
-# Two batches that enforce, one of them with flat names, and one in audit mode.
-QUICK_SEEDS = "0-119,250-369,500-539"
+# With no tenant policy; with policies and flat names; in audit mode; and with policies.
+QUICK_SEEDS = "0-79,250-309,500-529,1500-1599"
 
 
 def batches():
@@ -37,14 +41,30 @@ def batches():
     return [pytest.param(batch, seeds, id=f"{seeds[0]}-{seeds[-1]}") for batch, seeds in found.items()]
 
 
-@pytest.fixture(scope="module")
-def region(module_world):
-    return module_world.region(REGION)
+class Site:
+    """A region, whose brokers follow each other under one identity."""
+
+    def __init__(self, world, is_governed):
+        self.region = world.region(REGION)
+        self.identity = functools.cache(lambda actor: self.region.enroll(actor.tenant, actor.agent, actor.groups))
+        if is_governed:
+            # A change of policy waits for every broker of the region, so the bridge's identity needs one that reports.
+            world.own(Standalone(world.dir / "peer", self.identity(Actor(BROKER, "peer")))).start()
+
+
+def site_maker(world):
+    """Where policies change, each kind of broker has a region of its own, so that neither waits for the other."""
+
+    @functools.cache
+    def site(kind, is_governed):
+        return Site(world.enter_context(World(world.dir / f"{kind}-{is_governed}")), is_governed)
+
+    return site
 
 
 @pytest.fixture(scope="module")
-def identity(region):
-    return functools.cache(lambda actor: region.enroll(actor.tenant, actor.agent))
+def sites(module_world):
+    return site_maker(module_world)
 
 
 def first_fault(case, players, threads):
@@ -68,7 +88,15 @@ def first_fault(case, players, threads):
 def report(case, deployment, number, fault):
     steps = [f"{at:3} {step} -> {result.accepted}" for at, (step, result) in enumerate(case.script[: number + 1])]
     replay = f"Play it again with: make differential SEEDS={case.seed}"
-    return "\n".join([f"Seed {case.seed}, step {number}: {fault}", str(deployment.settings()), *steps, replay])
+    return "\n".join(
+        [
+            f"Seed {case.seed}, step {number}: {fault}",
+            str(deployment.settings()),
+            str(deployment.policies),
+            *steps,
+            replay,
+        ]
+    )
 
 
 def own_key_store(activemq):
@@ -79,10 +107,11 @@ def own_key_store(activemq):
     return {"javax.net.ssl.keyStore": store, "javax.net.ssl.keyStorePassword": "secret"}
 
 
-def start_players(world, region, identity, deployment, name):
+def start_players(world, sites, deployment):
+    places = {kind: sites(kind, bool(deployment.policies)) for kind in ("activemq", "standalone")}
     brokers = {
-        kind: getattr(world, kind)(region, deployment.settings(), name=f"{kind}-{name}")
-        for kind in ("activemq", "standalone")
+        kind: world.own(make(world.dir / kind, places[kind].identity(Actor(BROKER, "mq")), deployment.settings()))
+        for kind, make in zip(places, (ActiveMQ, Standalone))
     }
     # For speed. ActiveMQ would sync once for each of its topics whenever a durable subscription is removed.
     activemq = brokers["activemq"]
@@ -91,13 +120,15 @@ def start_players(world, region, identity, deployment, name):
     if deployment.mode == "false":
         activemq.properties = own_key_store(activemq)
     start_all(*brokers.values())
-    return {kind: world.closing(Player(broker, deployment, identity)) for kind, broker in brokers.items()}
+    for site in places.values() if deployment.policies else ():
+        site.region.apply({tenant: policy.toml() for tenant, policy in deployment.policies.items()})
+    return {kind: world.closing(Player(broker, deployment, places[kind])) for kind, broker in brokers.items()}
 
 
 @pytest.mark.parametrize(("batch", "seeds"), batches())
-def test_both_brokers_do_what_the_model_does(world, region, identity, name, batch, seeds):
+def test_both_brokers_do_what_the_model_does(world, sites, batch, seeds):
     deployment = Deployment.draw(batch)
-    players = start_players(world, region, identity, deployment, name)
+    players = start_players(world, sites, deployment)
     with ThreadPoolExecutor(len(players)) as threads:
         for seed in seeds:
             case = Case(deployment, seed)
@@ -110,10 +141,11 @@ def test_both_brokers_do_what_the_model_does(world, region, identity, name, batc
     [{"broker_superuser_tenants": "ops,cresco-system,acme,acme2,globex"}, {"bridge_tenants": "east/peer=globex"}],
     ids=["tenants are superusers", "the bridge carries fewer tenants"],
 )
-def test_a_broker_that_keeps_other_rules_is_caught(world, region, identity, name, wrong):
+def test_a_broker_that_keeps_other_rules_is_caught(world, sites, wrong):
     deployment = Deployment.draw(0)
-    broker = world.standalone(region, deployment.settings() | wrong, name=f"wrong-{name}").start()
-    player = world.closing(Player(broker, deployment, identity))
+    site = sites("standalone", False)
+    broker = Standalone(world.dir / "mq", site.identity(Actor(BROKER, "mq")), deployment.settings() | wrong)
+    player = world.closing(Player(world.own(broker).start(), deployment, site))
     with pytest.raises(Fault, match="the model"):
         for seed in range(100):
             player.play(Case(deployment, seed))
@@ -127,6 +159,21 @@ def test_a_seed_gives_the_same_case_and_cases_reach_every_kind_of_place():
     places = " ".join(it.place for it in deliveries if not it.body.endswith("end"))
     for kind in ("/topic/T.", "/temp-queue/", ".DLQ", ".Consumer.", "/queue/Consumer.", "east_a1", "Quarantine"):
         assert kind in places
+
+
+def test_cases_with_policies_reach_shares_answers_and_changes():
+    deployment, seen = Deployment.draw(6), Counter()
+    for seed in range(1500, 1600):
+        for step, result in Case(deployment, seed).script:
+            seen[type(step).__name__] += 1
+            for it in result.deliveries:
+                reader, sender = it.reader.partition("|")[0], (it.sender or "").partition("|")[0]
+                seen["ending"] += it == Delivery.of_ending(it.reader)
+                seen["read by a guest"] += reader in deployment.tenants and it.stamp not in (reader, None)
+                is_foreign = sender in deployment.tenants and sender != it.stamp and "|east|" in it.sender
+                seen["answer" if "temp-" in it.place or "east_" in it.place else "written by a guest"] += is_foreign
+    wanted = ["Apply", "SuspendAndResume", "ending", "read by a guest", "written by a guest", "answer"]
+    assert [it for it in wanted if not seen[it]] == []
 
 
 def test_the_manual_lists_each_allowed_difference():
