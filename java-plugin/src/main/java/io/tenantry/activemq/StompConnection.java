@@ -1,5 +1,6 @@
 package io.tenantry.activemq;
 
+import io.tenantry.internal.Names;
 import java.io.IOException;
 import java.util.HashMap;
 import java.util.List;
@@ -114,11 +115,16 @@ final class StompConnection extends TransportFilter {
   }
 
   private Message withoutHeaderLookalikes(Message message) throws IOException {
+    // Many messages have no property but the stamp, and this spares them the search.
+    Map<String, Object> properties = message.getProperties();
+    if (properties.size() == 1 && properties.containsKey(Names.CORE.tenantProperty)) {
+      return message;
+    }
     List<String> withheld = guard.properties.namesWhere(message, rule -> !rule.fitsStomp);
     if (withheld.isEmpty()) {
       return message;
     }
-    Map<String, Object> kept = new HashMap<>(message.getProperties());
+    Map<String, Object> kept = new HashMap<>(properties);
     withheld.forEach(kept::remove);
     return copyWith(message, kept);
   }

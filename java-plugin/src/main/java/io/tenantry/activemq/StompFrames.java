@@ -126,9 +126,13 @@ final class StompFrames extends TransportFilter {
     if (Stomp.Responses.ERROR.equals(frame.getAction())) {
       onError(frame.getHeaders());
     }
+    // The adapter escapes every line break in STOMP 1.2, so only NUL needs looking for there.
+    boolean escapesLines = Stomp.V1_2.equals(adapter.getWireFormat().getStompVersion());
     for (Map.Entry<String, String> header : frame.getHeaders().entrySet()) {
-      if (header.getValue() != null && !PropertyRules.isPlainValue(header.getValue())) {
-        header.setValue(escapeWhatTheVersionDoesNot(header.getValue()));
+      String value = header.getValue();
+      if (value != null
+          && (escapesLines ? value.indexOf(0) >= 0 : !PropertyRules.isPlainValue(value))) {
+        header.setValue(escapeWhatTheVersionDoesNot(value));
       }
     }
     // With no length, a reader takes the first NUL for the end of the frame, and the rest for

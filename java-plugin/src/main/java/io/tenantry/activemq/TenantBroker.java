@@ -2,8 +2,10 @@ package io.tenantry.activemq;
 
 import io.tenantry.internal.Principal.Role;
 import org.apache.activemq.broker.Broker;
+import org.apache.activemq.broker.BrokerService;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.command.ConnectionInfo;
+import org.apache.activemq.command.MessageDispatch;
 import org.apache.activemq.command.SessionInfo;
 
 /**
@@ -11,6 +13,9 @@ import org.apache.activemq.command.SessionInfo;
  * filters behind it each check one kind of command.
  */
 final class TenantBroker extends ClientFilter {
+  /** The broker behind all of the plugin's filters. */
+  private final Broker behind;
+
   private final ClientIds clientIds;
   private final Quotas quotas;
   private final Purges purges;
@@ -20,12 +25,14 @@ final class TenantBroker extends ClientFilter {
 
   private TenantBroker(
       Broker next,
+      Broker behind,
       Guard guard,
       ClientIds clientIds,
       Quotas quotas,
       Subscriptions subscriptions,
       Purges purges) {
     super(next, guard);
+    this.behind = behind;
     this.clientIds = clientIds;
     this.quotas = quotas;
     this.purges = purges;
@@ -51,7 +58,7 @@ final class TenantBroker extends ClientFilter {
     chain = new ProducerFilter(chain, guard, clientIds, quotas);
     // This one comes before the producers' filter, so that it sees that filter's refusals.
     chain = new TransactionFilter(chain, guard);
-    return new TenantBroker(chain, guard, clientIds, quotas, subscriptions, purges);
+    return new TenantBroker(chain, broker, guard, clientIds, quotas, subscriptions, purges);
   }
 
   @Override
@@ -132,5 +139,18 @@ final class TenantBroker extends ClientFilter {
       client.requireOwn(info.getSessionId().getConnectionId());
     }
     super.addSession(context, info);
+  }
+
+  // The broker makes the calls below for every message. No filter checks them, so they skip the
+  // chain.
+
+  @Override
+  public BrokerService getBrokerService() {
+    return behind.getBrokerService();
+  }
+
+  @Override
+  public void postProcessDispatch(MessageDispatch dispatch) {
+    behind.postProcessDispatch(dispatch);
   }
 }
