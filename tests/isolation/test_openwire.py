@@ -32,14 +32,16 @@ def test_ids_must_be_the_connections_own(site, connect, name):
     assert_undisturbed(victim, f"/queue/T.acme.{name}")
 
 
-def test_another_clients_consumer_cannot_be_steered(connect, name):
+def test_another_clients_consumer_cannot_be_steered(site, connect, name):
     victim, globex = connect("acme"), connect("globex")
     destination = f"/queue/T.acme.{name}"
     victim.subscribe(destination)
     aim = {"destination": destination, "as": victim.connection_id}
-    # The broker answers this one and ignores it. From the consumer's own connection it does stall it.
-    globex.probe("stall", **aim)
-    for command in ("pull", "notification"):
+    # ActiveMQ 6.3 refuses a stall by itself. Earlier versions pass it to the plugin, which ignores it.
+    is_refused = site.broker.version == "6.3.3"
+    if not is_refused:
+        globex.probe("stall", **aim)
+    for command in ("pull", "notification", *["stall"] * is_refused):
         with pytest.raises(Refused, match="SecurityException|had not been registered"):
             globex.probe(command, **aim)
     assert_undisturbed(victim, destination)

@@ -126,14 +126,14 @@ def test_a_request_that_the_broker_cannot_parse_is_no_denial(connect, queue):
 
 
 def test_a_quota_is_a_denial_and_a_full_disk_is_not(world, region):
-    node, body = tenantry.Node(region.enroll("acme").dir), os.urandom(1 << 20)
+    node, body = tenantry.Node(region.enroll("acme").dir), os.urandom(9 << 20)
     limited = world.standalone(region, {"tenant_max_bytes": 3 << 20}, "limited")
     full = world.standalone(region, name="full")
-    full.wrapper = ["env", "--ignore-signal=XFSZ", "prlimit", f"--fsize={32 << 20}"]
+    # A limit on file size is a full disk for a message that is larger than it.
+    full.wrapper = ["prlimit", f"--fsize={8 << 20}"]
     for broker, expected, kind in [(limited, tenantry.DeniedError, "denied"), (full, tenantry.StorageError, "io")]:
         with Client(node, "127.0.0.1", broker.start().stomp_port) as client, pytest.raises(expected) as caught:
-            for _ in range(100):
-                client.send("/queue/T.acme.orders", body)
+            client.send("/queue/T.acme.orders", body)
         assert caught.value.kind == kind
 
 

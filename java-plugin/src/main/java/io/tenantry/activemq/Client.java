@@ -39,7 +39,8 @@ final class Client {
     /** Who made a temporary destination. The answers lapse if another connection takes its name. */
     final Client creator;
 
-    boolean reported;
+    /** For each action, whether its decision has been reported. */
+    final boolean[] reported = new boolean[Action.values().length];
     Stamp stamp;
 
     /** The stamp of a bridge's last allowed message, or null before the first. */
@@ -280,11 +281,10 @@ final class Client {
       return;
     }
     Answers answers = answers(destination);
-    boolean fresh = answers.verdicts[Action.WRITE.ordinal()] == null;
     if (who == null
         || decide(answers, Action.WRITE, destination).allowed
         || !mayReply(destination)) {
-      report(answers, Action.WRITE, destination, fresh);
+      require(answers, Action.WRITE, destination);
     }
   }
 
@@ -305,14 +305,10 @@ final class Client {
   }
 
   private void require(Answers answers, Action action, ActiveMQDestination single) {
-    report(answers, action, single, answers.verdicts[action.ordinal()] == null);
-  }
-
-  /** The decision is fresh if it had not been asked for before this command. */
-  private void report(Answers answers, Action action, ActiveMQDestination single, boolean fresh) {
+    boolean isFirst = !answers.reported[action.ordinal()];
+    answers.reported[action.ordinal()] = true;
     if (who == null) {
-      if (!answers.reported) {
-        answers.reported = true;
+      if (isFirst) {
         String reason = "the client would not be admitted";
         guard.report.denied(
             this,
@@ -325,10 +321,7 @@ final class Client {
     }
     Verdict verdict = decide(answers, action, single);
     // Only an enforced denial is reported every time. Anything else is reported once.
-    if (verdict.allowed
-        ? fresh && guard.settings.logAllow
-        : guard.enforcing || !answers.reported || fresh) {
-      answers.reported = true;
+    if (verdict.allowed ? isFirst && guard.settings.logAllow : isFirst || guard.enforcing) {
       enforce(verdict, action, uri(single));
     }
   }
