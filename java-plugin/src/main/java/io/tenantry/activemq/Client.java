@@ -41,6 +41,7 @@ final class Client {
 
     /** For each action, whether its decision has been reported. */
     final boolean[] reported = new boolean[Action.values().length];
+
     Stamp stamp;
 
     /** The stamp of a bridge's last allowed message, or null before the first. */
