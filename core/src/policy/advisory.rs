@@ -5,7 +5,7 @@ use super::principal::Standing;
 use super::rights::Client;
 use super::{Action, Destination, Inspection, Kind, Principal, Reason, TenantPolicy};
 
-const PREFIX: &str = "ActiveMQ.Advisory.";
+pub(super) const PREFIX: &str = "ActiveMQ.Advisory.";
 /// Advisory topics that name no destination.
 const GENERAL: [&str; 5] = ["Connection", "Queue", "Topic", "TempQueue", "TempTopic"];
 /// Events whose topics are `<event>.<Queue or Topic>.<destination>`.

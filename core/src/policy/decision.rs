@@ -93,6 +93,8 @@ reasons! {
         OutsideSubtree: "outside the tenant's subtree; use a name that starts with `T.<tenant>.`",
         PeerInbox: "a peer's inbox, which only that peer reads; if this is no inbox, keep `<region>_` from the start of \
                     the name, or set `inboxes = false` in the tenant's policy",
+        BrokersOwn: "the broker's own destination, which is for superusers; a tenant's dead letters go to \
+                     `<destination>.DLQ`",
         WildcardWrite: "wildcards only read; send to a full name",
         DrainsInboxes: "a queue wildcard here would drain peers' inboxes; name the segment after the tenant",
         Malformed: "a malformed name; use non-empty segments, wildcards as whole segments, and `>` only last",

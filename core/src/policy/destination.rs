@@ -109,7 +109,7 @@ impl<'a> Destination<'a> {
 }
 
 /// Trims as Java's `String.trim` does.
-fn trim(text: &str) -> &str {
+pub(super) fn trim(text: &str) -> &str {
     text.trim_matches(|c| c <= ' ')
 }
 

@@ -100,9 +100,16 @@ impl Reader<'_> {
             return self.refuse(&root, "the file names no tenant; start it with tenant = \"NAME\", or tenant = \"*\"");
         };
         let subject = self.parsed(tenant, "tenant = \"acme\"", str::parse)?;
-        self.refuse_later_features(names, tickets)?;
+        self.refuse_later_features(tickets)?;
 
         let mut rules = Rules::default();
+        if let Some(names) = names {
+            rules.plain_names = match names.get_ref().as_str() {
+                Some("plain") => true,
+                Some("qualified") => false,
+                _ => return self.refuse(names, "write names = \"plain\" or names = \"qualified\""),
+            };
+        }
         if let Some(inboxes) = inboxes {
             rules.inboxes = self.switch(inboxes, "inboxes")?;
         }
@@ -129,16 +136,7 @@ impl Reader<'_> {
     }
 
     /// Accepts the default of each key whose other value this release cannot enforce.
-    fn refuse_later_features(&self, names: Option<&Value<'_>>, tickets: Option<&Value<'_>>) -> Result<()> {
-        if let Some(names) = names {
-            match names.get_ref().as_str() {
-                Some("qualified") => {}
-                Some("plain") => {
-                    return self.refuse(names, "this release does not support names = \"plain\"; remove the line");
-                }
-                _ => return self.refuse(names, "write names = \"qualified\", or remove the line"),
-            }
-        }
+    fn refuse_later_features(&self, tickets: Option<&Value<'_>>) -> Result<()> {
         match tickets {
             Some(tickets) if self.switch(tickets, "tickets")? => {
                 self.refuse(tickets, "this release does not support tickets = true; remove the line")

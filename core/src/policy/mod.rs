@@ -18,6 +18,7 @@ mod inspection;
 mod inspection_request;
 mod legacy;
 mod pattern;
+mod plain;
 mod principal;
 pub mod properties;
 mod quota;
@@ -39,6 +40,7 @@ pub use file::{MAX_GROUPS, MAX_GUESTS, MAX_POLICY_FILE, MAX_RULES, MAX_SHARES, P
 pub use inspection::Inspection;
 pub use inspection_request::{ConnectionRow, InspectionRequest, Moved, QueueRow};
 pub use pattern::Pattern;
+pub use plain::Form;
 use principal::Standing;
 pub use principal::{Principal, Role};
 pub use quota::{Limits, OverQuota, Quota};

@@ -4,6 +4,7 @@ use super::advisory::is_advisory;
 use super::copies::DEAD_LETTER_SUFFIX;
 use super::destination::first_segment;
 use super::pattern::Target;
+use super::plain::is_brokers_own;
 use super::principal::Standing;
 use super::{Action, Destination, Kind, Pattern, Place, Principal, Reason, Rights, Rules, Share, TenantPolicy};
 use crate::bundle::PolicyRecord;
@@ -142,6 +143,9 @@ impl TenantPolicy {
                 (inbox(me, action, region, agent).into(), None)
             }
             Place::Shared => (Reason::Shared.into(), None),
+            _ if rules.is_some_and(Rules::plain_names) && is_brokers_own(member.name) => {
+                (Reason::BrokersOwn.into(), None)
+            }
             _ => (Reason::OutsideSubtree.into(), None),
         };
         let groups = me.binding_groups(rules);

@@ -94,6 +94,8 @@ pub struct Share {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rules {
     pub(super) inboxes: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) plain_names: bool,
     /// `None` is `"unlimited"`. A quota that is left out follows the broker's setting.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) limits: BTreeMap<Quota, Option<u64>>,
@@ -105,7 +107,7 @@ pub struct Rules {
 
 impl Default for Rules {
     fn default() -> Self {
-        Self { inboxes: true, limits: BTreeMap::new(), groups: BTreeMap::new(), shares: Vec::new() }
+        Self { inboxes: true, plain_names: false, limits: BTreeMap::new(), groups: BTreeMap::new(), shares: Vec::new() }
     }
 }
 
@@ -113,6 +115,11 @@ impl Rules {
     /// Whether `<region>_<agent>` names an inbox.
     pub fn inboxes(&self) -> bool {
         self.inboxes
+    }
+
+    /// Whether the tenant's clients may leave `T.<tenant>.` out of its names.
+    pub fn plain_names(&self) -> bool {
+        self.plain_names
     }
 
     /// The limits that the policy sets, where `None` is no limit.
@@ -176,6 +183,9 @@ impl Rules {
     /// The file that says this about `subject`.
     pub fn to_file(&self, subject: &Subject) -> String {
         let mut file = format!("tenant = \"{subject}\"\n");
+        if self.plain_names {
+            file += "names = \"plain\"\n";
+        }
         if !self.inboxes {
             file += "inboxes = false\n";
         }
@@ -210,6 +220,9 @@ impl Rules {
     /// One line for each limit, group and right.
     fn statements(&self) -> BTreeSet<String> {
         let mut lines = BTreeSet::new();
+        if self.plain_names {
+            lines.insert("names = \"plain\"".to_owned());
+        }
         if !self.inboxes {
             lines.insert("inboxes = false".to_owned());
         }
