@@ -43,6 +43,9 @@ struct Denial {
     reason: String,
     /// False for what audit mode let through.
     enforced: bool,
+    /// Whether it is a plain name that enforcement would store under another name, rather than deny.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    renamed: bool,
 }
 
 /// How often something was logged, when last, and from where.
@@ -109,10 +112,17 @@ pub(crate) fn run(Command::Summarize { logs, json }: Command) -> Result<()> {
     if json {
         return print_json(&rows.collect::<Vec<_>>());
     }
-    let rows = rows.map(|Row { denial: Denial { identity, action, destination, reason, enforced }, tally }| {
-        let (verdict, address) = (if enforced { "denied" } else { "would deny" }.into(), tally.address_cell());
-        [identity, verdict, action, destination, tally.count.to_string(), tally.last, address, reason].map(printable)
-    });
+    let rows =
+        rows.map(|Row { denial: Denial { identity, action, destination, reason, enforced, renamed }, tally }| {
+            let verdict = match (enforced, renamed) {
+                (true, _) => "denied",
+                (false, true) => "would rename",
+                (false, false) => "would deny",
+            };
+            let (verdict, address) = (verdict.into(), tally.address_cell());
+            [identity, verdict, action, destination, tally.count.to_string(), tally.last, address, reason]
+                .map(printable)
+        });
     print_table(["IDENTITY", "VERDICT", "ACTION", "DESTINATION", "COUNT", "LAST", "ADDRESS", "REASON"], rows)
 }
 
@@ -120,7 +130,7 @@ impl Denial {
     fn of(event: &Event) -> Option<Self> {
         let enforced = match event.event {
             Kind::Denied | Kind::Refused => true,
-            Kind::WouldDeny | Kind::WouldRefuse => false,
+            Kind::WouldDeny | Kind::WouldRefuse | Kind::WouldRename => false,
             _ => return None,
         };
         let destination = event.destination.as_deref().unwrap_or_default();
@@ -131,6 +141,7 @@ impl Denial {
             destination: if is_temporary { TEMPORARY } else { destination }.into(),
             reason: event.reason.clone().unwrap_or_default(),
             enforced,
+            renamed: event.event == Kind::WouldRename,
         })
     }
 }

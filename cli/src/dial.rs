@@ -38,6 +38,11 @@ impl Caller {
         Client::connect(&self.0, &self.1)
     }
 
+    /// Whether `stored` is what a broker may store for the queue that this identity calls `given`.
+    pub(crate) fn means(&self, given: &str, stored: &str) -> bool {
+        stored == given || stored == self.0.identity().qualify_plain(given)
+    }
+
     /// Does a job whose result stands however the connection then ends.
     pub(crate) fn call<T>(&self, job: impl FnOnce(&mut Client<'_>) -> Result<T>) -> Result<T> {
         let mut client = self.connect()?;

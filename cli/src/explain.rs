@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use tenantry_core::cert::{self, certificates_from_pem};
-use tenantry_core::policy::{Action, Destination, Mode, Principal, Settings, TenantPolicy};
+use tenantry_core::policy::{Action, Destination, Mode, Principal, Reason, Settings, TenantPolicy};
 use tenantry_core::text::{Quoted, timestamp};
 use tenantry_core::{Bundle, Error, ErrorKind, Leaf, Result};
 use tenantry_node::now;
@@ -119,8 +119,19 @@ fn check_chain(bundle: &Bundle, chain: &[Vec<u8>], now: u64) -> Result<()> {
 }
 
 fn decide(policy: &TenantPolicy, who: &Principal, action: Action, destination: &str) -> Result<()> {
-    let decision = policy.decide(who, action, Destination::parse(destination));
-    for (step, detail) in policy.explain(who, action, Destination::parse(destination)) {
+    let given = Destination::parse(destination);
+    let name = policy.resolve(who, given);
+    let stored = Destination { name: &name, ..given };
+    if stored != given {
+        print(format!(
+            "{:19}the tenant has plain names, so {} is stored as {}",
+            "name",
+            Quoted(given.name),
+            Quoted(&name)
+        ))?;
+    }
+    let decision = policy.decide(who, action, stored);
+    for (step, detail) in policy.explain(who, action, stored) {
         print(format!("{step:19}{detail}"))?;
     }
     let mark = if decision.is_allowed() { "ok" } else { "FAILED" };
@@ -130,6 +141,8 @@ fn decide(policy: &TenantPolicy, who: &Principal, action: Action, destination: &
     }
     let allowed = |name: &String| policy.decide(who, action, Destination::parse(name)).is_allowed();
     let meant = who.identity().map(|identity| respell(destination, identity.tenant.as_str())).filter(allowed);
+    // With a prefix, one of the broker's own names would be allowed, and would be another destination.
+    let meant = meant.filter(|_| decision.reason() != Reason::BrokersOwn);
     let advice = meant.map(|meant| format!("; did you mean {}?", Quoted(&meant))).unwrap_or_default();
     Err(ErrorKind::Denied.because(format!("denied {action} {}{advice}", Quoted(destination))))
 }

@@ -120,7 +120,7 @@ fn peek(caller: &Caller, name: &str, count: u64, mut visit: impl FnMut(&Received
     if is_whole {
         // A broker may show fewer messages than it has, and does not say so. An older one cannot be asked.
         let rows: Vec<QueueRow> = client.inspect(InspectionRequest::Queues).unwrap_or_default();
-        if let Some(row) = rows.iter().find(|row| row.name == name && row.messages > shown) {
+        if let Some(row) = rows.iter().find(|row| caller.means(name, &row.name) && row.messages > shown) {
             note(format!(
                 "note: this shows {shown} of {}; the others are with a consumer, have just come, or lie past \
                  ActiveMQ's maxBrowsePageSize",

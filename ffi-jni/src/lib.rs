@@ -28,6 +28,7 @@ mod host_ca;
 mod inspection;
 mod log;
 mod node;
+mod plain;
 mod policy;
 mod properties;
 mod settings;

@@ -80,11 +80,11 @@ def test_apply_prints_the_difference_and_show_prints_the_file(world, east):
     ("text", "words"),
     [
         ('tenant = "globex"\n\n[limits]\nbytes = "2 gigs"\n', "bad.toml: line 4: bytes = '2 gigs' is not a size"),
-        ('tenant = "globex"\nnames = "plain"\n', "line 2: this release does not support"),
+        ('tenant = "globex"\nnames = "bare"\n', 'line 2: write names = "plain"'),
         (ACME, "are both for tenant 'acme'"),
         ("#" * (2 << 20), "1048576"),
     ],
-    ids=["size", "later feature", "twice", "large"],
+    ids=["size", "names", "twice", "large"],
 )
 def test_one_bad_file_keeps_all_from_being_applied(world, east, text, words):
     files = [write(world, "acme.toml", ACME), write(world, "bad.toml", text)]

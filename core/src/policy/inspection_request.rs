@@ -12,7 +12,7 @@ use super::{Destination, Kind};
 use crate::text::Quoted;
 use crate::{ErrorKind, Result};
 
-const PREFIX: &str = "ActiveMQ.Tenantry.";
+pub(super) const PREFIX: &str = "ActiveMQ.Tenantry.";
 
 /// A request to list a broker's queues or connections, or to purge or replay a queue.
 /// [`decide_inspection`](super::TenantPolicy::decide_inspection) decides it.

@@ -25,6 +25,7 @@ mod quota;
 mod replies;
 mod rights;
 mod rules;
+mod selector_names;
 mod settings;
 
 use std::sync::Arc;

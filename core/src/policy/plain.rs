@@ -9,7 +9,7 @@ use std::borrow::Cow;
 use super::destination::{first_segment, trim};
 use super::{
     COMMON_DEAD_LETTER_QUEUE, Destination, Kind, NO_REPLY_ACROSS_BRIDGE, Place, Principal, QUARANTINE, Rules,
-    TenantPolicy, advisory,
+    TenantPolicy, advisory, inspection_request,
 };
 use crate::{Identity, Tenant};
 
@@ -42,7 +42,7 @@ impl TenantPolicy {
     ///
     /// These stay as they are: a name that starts with `T.`, a temporary destination, a name in the tenant's own
     /// `legacy_destinations`, a shared flat name, and the broker's own destinations, such as `ActiveMQ.DLQ`. In an
-    /// advisory topic, the destination that it is about is resolved. Any other name gets the tenant's prefix.
+    /// advisory topic or an [`InspectionRequest`](super::InspectionRequest), the destination that it is about is resolved. Any other name gets the tenant's prefix.
     pub fn resolve<'a>(&self, who: &Principal, given: Destination<'a>) -> Cow<'a, str> {
         match who.identity().filter(|_| self.has_plain_names(who)) {
             Some(me) => {
@@ -62,11 +62,25 @@ impl TenantPolicy {
             let plain = without_fillers(below)?;
             let reads_otherwise = plain.is_empty()
                 || trim(&plain).len() < plain.len()
-                || plain.starts_with(advisory::PREFIX) && (is_composite || stored.kind == Kind::Topic)
+                || (is_composite || stored.kind == Kind::Topic) && Destination::topic(&plain).subject() != Some(&plain)
                 || plain == ">" && name.len() < stored.name.len()
                 || is_composite && Destination::parse(&plain).name.len() < plain.len();
             (!reads_otherwise && !self.keeps(&me.tenant, &plain)).then_some(plain)
         })
+    }
+
+    /// The `reply-to` that `who` is shown in place of `stored`, whatever the [`Form`] of its subscription. If the form
+    /// is plain, [`present`](Self::present) comes after this.
+    ///
+    /// A name outside `T.` that is not the tenant's, such as a guest's legacy name `jobs`, would resolve to the tenant's
+    /// own `jobs`, and the guest could steer an answer there. It is shown as `T.~.jobs`, where nobody may write.
+    pub fn fence_reply_to<'a>(&self, who: &Principal, stored: Destination<'a>) -> Cow<'a, str> {
+        match who.identity().filter(|_| self.has_plain_names(who)) {
+            Some(me) => {
+                rewrite(stored, |name| (!self.keeps(&me.tenant, name)).then(|| format!("T.{FILLER}.{name}").into()))
+            }
+            None => stored.name.into(),
+        }
     }
 
     /// The form in which a subscription that `who` makes now, with the name as it was given, sees names.
@@ -108,14 +122,17 @@ impl<'a> Destination<'a> {
         self.subject().is_some_and(|name| name.starts_with("T."))
     }
 
-    /// The end of a single name that plain names apply to: all of it, or the destination that an advisory topic is
-    /// about. An advisory topic that ends in `Queue.>` has none, so that it goes on covering legacy names.
+    /// The end of a single name that plain names apply to: all of it, or the destination that an advisory topic or a
+    /// request to look inside the broker is about. An advisory topic that ends in `Queue.>` has none, so that it goes on covering legacy names.
     fn subject(self) -> Option<&'a str> {
         let name = match self.kind {
             Kind::Temporary => return None,
             _ if self.is_advisory() => {
                 let (kind, name) = first_segment(first_segment(&self.name[advisory::PREFIX.len()..]).1?);
                 name.filter(|name| matches!(kind, "Queue" | "Topic" | "*") && *name != ">")?
+            }
+            Kind::Topic if self.name.starts_with(inspection_request::PREFIX) => {
+                first_segment(&self.name[inspection_request::PREFIX.len()..]).1?
             }
             _ => self.name,
         };

@@ -74,7 +74,7 @@ fn a_mistake_is_refused_with_its_line_and_the_remedy() {
     for (lines, remedy) in [
         ("inbox = false", "unknown key 'inbox'; did you mean 'inboxes'?"),
         ("inboxes = 'no'", "write inboxes = true or inboxes = false"),
-        ("names = 'plain'", "does not support names = \"plain\""),
+        ("names = 'bare'", "write names = \"plain\" or names = \"qualified\""),
         ("tickets = true", "does not support tickets = true"),
         ("tenant = 'again'", "duplicate key"),
         ("[limits", "this is not TOML"),

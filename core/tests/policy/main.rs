@@ -7,6 +7,7 @@ mod files;
 mod groups;
 mod live;
 mod messages;
+mod plain;
 mod properties;
 mod replies;
 mod settings;

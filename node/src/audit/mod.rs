@@ -68,6 +68,8 @@ pub enum Kind {
     WouldRefuse,
     /// Audit mode allowed an operation that would be denied.
     WouldDeny,
+    /// Audit mode left a plain name as it was; `reason` gives the name under which enforcement stores it.
+    WouldRename,
     /// `count` events were left out, because they were over budget or could not be written.
     Suppressed,
     /// An event of a later release.

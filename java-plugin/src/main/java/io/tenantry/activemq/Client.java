@@ -121,6 +121,7 @@ final class Client {
   private final DemandForwardingBridgeSupport bridge;
 
   private volatile Cache cache = new Cache(-1);
+  private volatile Naming naming;
   private volatile String closedBecause;
 
   Client(Guard guard, ConnectionContext context, Principal who) {
@@ -206,6 +207,15 @@ final class Client {
    */
   boolean wouldForward(ActiveMQDestination single) {
     return !wildcards || bridge == null || Internals.forwards(bridge, single);
+  }
+
+  Naming naming() {
+    Naming current = naming;
+    if (current == null || current.generation != guard.generation()) {
+      current = new Naming(guard, this);
+      naming = current;
+    }
+    return current;
   }
 
   Answers answers(ActiveMQDestination single) {
@@ -318,6 +328,15 @@ final class Client {
             reason,
             "DENY for " + UNIDENTIFIED + " " + remote + " : " + reason);
       }
+      return;
+    }
+    // Audit mode renames nothing, and judges the name that enforcement would store.
+    ActiveMQDestination stored = guard.enforcing ? single : naming().resolve(single);
+    if (stored != single) {
+      if (isFirst && !single.isComposite() && decide(action, stored).allowed) {
+        guard.report.wouldRename(this, action, uri(single), uri(stored));
+      }
+      require(action, stored);
       return;
     }
     Verdict verdict = decide(answers, action, single);

@@ -199,6 +199,7 @@ final class ConsumerFilter extends ClientFilter {
         added.setLastDeliveredSequenceId(info.getLastDeliveredSequenceId());
         super.removeConsumer(context, added);
       }
+      client.consumers.plain.remove(id);
     }
   }
 

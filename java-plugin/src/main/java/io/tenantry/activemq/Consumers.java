@@ -28,6 +28,9 @@ final class Consumers {
    */
   final Map<ConsumerId, List<MessageDispatch>> inspections = new ConcurrentHashMap<>(1);
 
+  /** Those that subscribed with plain names, each with the name that it gave. */
+  final Map<ConsumerId, Naming.Resolved> plain = new ConcurrentHashMap<>(1);
+
   /**
    * Whether it is the consumer that the JMS client opens by itself to learn of temporary
    * destinations.

@@ -30,7 +30,7 @@ final class Gate extends TransportFilter implements BrokerServiceAware {
   private volatile boolean shut;
 
   Gate(Transport accepted, Guard guard) {
-    super(guard.enforcing ? withProtocolRules(accepted, guard) : accepted);
+    super(guard.enforcing ? new PlainNames(withProtocolRules(accepted, guard), guard) : accepted);
     this.guard = guard;
     this.accepted = accepted;
   }

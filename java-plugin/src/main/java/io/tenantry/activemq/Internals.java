@@ -2,8 +2,13 @@ package io.tenantry.activemq;
 
 import java.lang.reflect.Field;
 import java.lang.reflect.Method;
+import java.util.AbstractSet;
+import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
+import java.util.Set;
+import java.util.concurrent.ConcurrentHashMap;
+import java.util.function.UnaryOperator;
 import org.apache.activemq.DestinationDoesNotExistException;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.broker.TransportConnector;
@@ -54,16 +59,61 @@ final class Internals {
     setInMqttAdapter(transport, "publishDollarTopics", true);
   }
 
-  private static void setInMqttAdapter(Transport transport, String name, Object value) {
-    for (Class<?> type = transport.getClass(); type != null; type = type.getSuperclass()) {
-      if (List.of("MQTTTransportFilter", "AbstractMQTTSocket").contains(type.getSimpleName())) {
-        Object converter = get(type, transport, "protocolConverter");
-        set(converter.getClass(), converter, name, value);
+  /**
+   * The MQTT adapter notes each topic that it restores to a session, so that the client does not
+   * get its retained message twice. It notes the name as it was given, and looks for the stored
+   * one.
+   */
+  static void keyRestoredMqttTopics(Transport transport, UnaryOperator<String> resolve) {
+    Set<String> topics = ConcurrentHashMap.newKeySet();
+    Set<String> byStoredName =
+        new AbstractSet<>() {
+          @Override
+          public boolean add(String topic) {
+            return topics.add(resolve.apply(topic));
+          }
+
+          @Override
+          public boolean remove(Object topic) {
+            return topics.remove(resolve.apply((String) topic)) || topics.remove(topic);
+          }
+
+          @Override
+          public Iterator<String> iterator() {
+            return topics.iterator();
+          }
+
+          @Override
+          public int size() {
+            return topics.size();
+          }
+        };
+    Object converter = mqttConverter(transport);
+    Object strategy = get(converter.getClass(), converter, "subsciptionStrategy");
+    for (Class<?> type = strategy.getClass(); type != null; type = type.getSuperclass()) {
+      if (type.getSimpleName().equals("AbstractMQTTSubscriptionStrategy")) {
+        set(type, strategy, "restoredDurableSubs", byStoredName);
       }
     }
-    if (transport instanceof TransportFilter) {
-      setInMqttAdapter(((TransportFilter) transport).getNext(), name, value);
+  }
+
+  private static void setInMqttAdapter(Transport transport, String name, Object value) {
+    Object converter = mqttConverter(transport);
+    if (converter != null) {
+      set(converter.getClass(), converter, name, value);
     }
+  }
+
+  /** The MQTT adapter of a transport, or null if it speaks another protocol. */
+  private static Object mqttConverter(Transport transport) {
+    for (Class<?> type = transport.getClass(); type != null; type = type.getSuperclass()) {
+      if (List.of("MQTTTransportFilter", "AbstractMQTTSocket").contains(type.getSimpleName())) {
+        return get(type, transport, "protocolConverter");
+      }
+    }
+    return transport instanceof TransportFilter
+        ? mqttConverter(((TransportFilter) transport).getNext())
+        : null;
   }
 
   /** Puts a filter between another filter and its socket, before either has started. */

@@ -111,7 +111,7 @@ final class ProducerFilter extends ClientFilter {
       // change discards that form, so the size is computed first.
       message.getSize();
       message.removeProperty(STOMP_REPLY_TO);
-      message.setReplyTo(replyTo == null ? message.getReplyTo() : replyTo);
+      message.setReplyTo(replyTo == null ? message.getReplyTo() : client.naming().resolve(replyTo));
     } else if (replyTo != null) {
       client.require(Action.WRITE, replyTo);
     }

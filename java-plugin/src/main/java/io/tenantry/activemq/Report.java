@@ -109,6 +109,12 @@ final class Report {
     }
   }
 
+  /** Under enforcement, a plain name would mean another destination than it does in audit mode. */
+  void wouldRename(Client client, Action action, String given, String stored) {
+    String reason = "enforcement stores it as " + stored;
+    record("would_rename", null, client.identity(), client.remote, verb(action), given, reason);
+  }
+
   /** Reports a denied copy under the broker's own identity, because no client is at fault. */
   void deniedCopy(String broker, String target, Verdict verdict) {
     denials.increment();

@@ -148,6 +148,18 @@ public final class Native {
   static native boolean maySeeDestination(
       long policy, long who, boolean topic, String name, boolean message);
 
+  static native boolean hasPlainNames(long policy, long who);
+
+  static native Resolution resolve(long policy, long who, String given);
+
+  static native String resolveSelector(long policy, long who, String given, String selector);
+
+  static native String present(long policy, long who, String stored);
+
+  static native String fenceReplyTo(long policy, long who, String stored);
+
+  public static native boolean takesAsStored(String given, String stored);
+
   static native String owner(long policy, String name);
 
   static native String stamp(long policy, long who, String name);

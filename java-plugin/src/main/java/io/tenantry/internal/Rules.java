@@ -122,6 +122,29 @@ public final class Rules implements AutoCloseable {
     return ask(sender, (rules, me) -> Native.stamp(rules, me, name));
   }
 
+  public boolean hasPlainNames(Principal who) {
+    return ask(who, Native::hasPlainNames);
+  }
+
+  public Resolution resolve(Principal who, String given) {
+    return ask(who, (rules, me) -> Native.resolve(rules, me, given));
+  }
+
+  /** The selector that the broker keeps for a subscription to {@code given}. */
+  public String resolveSelector(Principal who, String given, String selector) {
+    return ask(who, (rules, me) -> Native.resolveSelector(rules, me, given, selector));
+  }
+
+  /** The bare name that a subscription with plain names is shown. */
+  public String present(Principal who, String stored) {
+    return ask(who, (rules, me) -> Native.present(rules, me, stored));
+  }
+
+  /** The bare name of a reply-to, changed if it would pass for one of the client's plain names. */
+  public String fenceReplyTo(Principal who, String stored) {
+    return ask(who, (rules, me) -> Native.fenceReplyTo(rules, me, stored));
+  }
+
   /** The tenant that owns a name, or null. */
   public String owner(String name) {
     return ask(rules -> Native.owner(rules, name));
