@@ -117,11 +117,13 @@ fn erasing_takes_removed_bodies_out_of_the_files_also_across_a_power_cut_and_on_
     store.write(&[(Owner::Nobody, Change::Drop(2))]).unwrap();
     let kept = store.keys(1);
     store.erase().unwrap();
-    assert!(store.is_erasing() && disk.count("9>") > 0 && count > Some(1000));
+    // A whole body is looked for, because a few bytes of one also turn up by chance in the checksums.
+    let bodies = || (9..count.unwrap()).step_by(10).map(|it| disk.count(&format!("<{it}><{it}>"))).sum::<usize>();
+    assert!(store.is_erasing() && bodies() > 0 && count > Some(1000));
     disk.restart(true);
     let mut store = open(&disk);
     store.settle();
-    assert!(!store.is_erasing() && disk.count("9>") == 0 && disk.count("T.acme.q2") == 0);
+    assert_eq!((store.is_erasing(), bodies(), disk.count("T.acme.q2")), (false, 0, 0));
     assert_eq!(store.keys(1), kept);
 }
 
