@@ -92,8 +92,9 @@ impl Message {
 
     /// Whether it has a `reply-to`, and its sender belongs to another tenant than its destination does.
     pub(crate) fn is_guests_request(&self) -> bool {
-        let Envelope { sender: Some(sender), stamp: Some(stamp), .. } = &*self.envelope else { return false };
-        self.reply_to.is_some() && sender.split('|').next() != Some(stamp)
+        self.reply_to.is_some()
+            && matches!(&*self.envelope, Envelope { sender: Some(sender), stamp: Some(stamp), .. }
+                if sender.split('|').next() != Some(stamp))
     }
 
     pub(crate) fn has_expired(&self, now: u64) -> bool {

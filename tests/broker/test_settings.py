@@ -62,6 +62,22 @@ def test_security_enforced_audited_and_off(world, standalone, wire):
     assert "acme|east|a1" in tenantry("audit", "summarize", broker.audit_log)
 
 
+def test_audit_mode_leaves_plain_names_as_they_are_and_reports_what_they_would_become(region, standalone, wire, name):
+    broker = standalone(broker_security_enabled="audit").start()
+    region.apply({name: 'names = "plain"'}, wait=False)
+    client = wire(broker, name)
+
+    def renamed():
+        client.subscribe("/queue/orders")
+        return events(broker, "would_rename")
+
+    event = wait_until(renamed)[0]
+    assert event["destination"] == "queue://orders"
+    assert event["reason"] == f"enforcement stores it as queue://T.{name}.orders"
+    wire(broker, "cresco-system").send("/queue/orders", "under its old name")
+    assert client.receive().text == "under its old name"
+
+
 def test_asserted_identities(world, standalone, wire):
     def asserting(user, password="s3cret"):
         return world.closing(Wire(broker, None, {"login": user, "passcode": password}))

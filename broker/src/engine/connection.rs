@@ -16,7 +16,7 @@ use super::transaction::{Failure, Transaction, Transactions};
 use super::{Answer, ClientId, Disposition, Event, Settle, Status, Subscribe, SubscriptionId, Throttle};
 use crate::address::{Address, Kind};
 use crate::config::Config;
-use crate::guard::{Caller, Guard, Import, Outgoing, Readable, ReplyTo, Writable};
+use crate::guard::{Caller, Guard, Import, Naming, Outgoing, Readable, ReplyTo, Writable};
 use crate::message::{Content, Message, MessageId};
 use crate::server::Shared;
 
@@ -261,6 +261,11 @@ impl Connection<'_> {
             _ => Creator::Unknown,
         };
         check(&self.broker.guard, address, creator)
+    }
+
+    /// A front end resolves each name that its client gives, before it has the name checked.
+    pub(crate) fn naming(&self) -> Naming<'_> {
+        self.broker.guard.naming(&self.caller)
     }
 
     pub(crate) fn check_read(&self, address: Address, is_durable: bool) -> Result<Readable> {

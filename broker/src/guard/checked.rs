@@ -99,8 +99,8 @@ fn decide(policy: &TenantPolicy, who: &Principal, action: Action, address: &Addr
 
 impl Guard {
     fn check(&self, caller: &Caller, action: Action, address: &Address, creator: Creator<'_>) -> Result<()> {
-        let policy = self.trust.policy();
-        self.judge(caller, action, address, |who| decide(&policy, who, action, address, creator))?;
+        let (policy, stored) = (self.trust.policy(), self.as_enforced(caller, action, address));
+        self.judge(caller, action, &stored, |who| decide(&policy, who, action, &stored, creator))?;
         if action == Action::Read { Ok(()) } else { check_single(address) }
     }
 
@@ -151,17 +151,17 @@ impl Guard {
     ) -> Result<impl Fn(Inspection<'_>) -> bool + 'a> {
         let (who, policy) = (inspector(caller)?, self.trust.policy());
         if request == InspectionRequest::Connections || caller.is_bridge() {
-            self.require(caller, request, Action::Read, policy.decide_inspection(who, Inspection::Connections))?;
+            let topic = Address::new(Kind::Topic, &request.to_string());
+            self.require(caller, &topic, Action::Read, policy.decide_inspection(who, Inspection::Connections))?;
         }
         Ok(move |row: Inspection<'_>| policy.decide_inspection(who, row).is_allowed())
     }
 
     /// Checks a request that empties the queue `name`, and records it in the audit log.
     pub(crate) fn check_purge(&self, caller: &Caller, request: InspectionRequest<'_>, name: &str) -> Result<Deletable> {
-        let decision =
-            self.trust.policy().decide_inspection(inspector(caller)?, Inspection::Purge(Destination::queue(name)));
-        self.require(caller, request, Action::Delete, decision)?;
-        let queue = Address::queue(name);
+        let queue = self.naming(caller).resolve(Address::queue(name));
+        let decision = self.trust.policy().decide_inspection(inspector(caller)?, Inspection::Purge(queue.for_policy()));
+        self.require(caller, &queue, Action::Delete, decision)?;
         let what = if matches!(request, InspectionRequest::Purge(_)) { "queue purge" } else { "queue replay" };
         self.audit.record_count(
             caller.event(audit::Kind::Allowed).action(Action::Delete).destination(&queue).reason(what),
@@ -172,21 +172,11 @@ impl Guard {
 
     /// Fails if a request to list, purge or replay is denied, even in audit mode or with security off. Those modes
     /// protect existing clients, and no client from before Tenantry makes such a request.
-    fn require(
-        &self,
-        caller: &Caller,
-        request: InspectionRequest<'_>,
-        action: Action,
-        decision: Decision,
-    ) -> Result<()> {
-        let subject = match request {
-            InspectionRequest::Purge(name) | InspectionRequest::Replay(name) => Address::queue(name),
-            _ => Address::new(Kind::Topic, &request.to_string()),
-        };
+    fn require(&self, caller: &Caller, subject: &Address, action: Action, decision: Decision) -> Result<()> {
         if decision.is_allowed() {
             return Ok(());
         }
-        self.judge(caller, action, &subject, |_| decision)?;
+        self.judge(caller, action, subject, |_| decision)?;
         Err(ErrorKind::Denied.because(decision.line(inspector(caller)?, action, &subject.name)))
     }
 
@@ -218,7 +208,8 @@ impl Guard {
 
     /// Checks the destination of a message again, because the policy has changed since it was checked.
     pub(crate) fn check_again(&self, caller: &Caller, message: &Outgoing) -> Result<()> {
-        let (to, policy) = (&message.envelope.destination, self.trust.policy());
+        let (to, policy) =
+            (&self.as_enforced(caller, Action::Write, &message.envelope.destination), self.trust.policy());
         if to.kind.is_temporary() || caller.is_bridge() && &*to.name == QUARANTINE {
             return Ok(());
         }
@@ -236,9 +227,9 @@ impl Guard {
         destination: Address,
         creator: Creator<'_>,
     ) -> Result<Writable> {
-        let policy = self.trust.policy();
-        let reason = self.judge(caller, Action::Write, &destination, |who| {
-            self.or_reply(&policy, decide(&policy, who, Action::Write, &destination, creator), who, &destination)
+        let (policy, stored) = (self.trust.policy(), self.as_enforced(caller, Action::Write, &destination));
+        let reason = self.judge(caller, Action::Write, &stored, |who| {
+            self.or_reply(&policy, decide(&policy, who, Action::Write, &stored, creator), who, &stored)
         })?;
         check_single(&destination)?;
         let (revision, is_reply) = (policy.revision(), reason == Some(Reason::Reply));

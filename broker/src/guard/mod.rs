@@ -1,6 +1,7 @@
 //! Puts each connection and operation to the core's policy, and records the answer. No rule is decided here.
 
 mod checked;
+mod naming;
 mod replies;
 
 use std::net::SocketAddr;
@@ -15,6 +16,7 @@ use tenantry_node::audit::{Audit, Event, Kind};
 use tenantry_node::now;
 
 pub(crate) use checked::{Deletable, Import, Outgoing, Readable, ReplyTo, Writable};
+pub(crate) use naming::{Naming, View};
 
 use crate::address::Address;
 use crate::trust::Trust;

@@ -6,16 +6,19 @@ use tenantry_core::Error;
 use tenantry_core::policy::properties;
 
 use super::frame::{Version, Writer};
-use super::names::{Aliases, respell};
+use super::names::{self, Aliases};
 use crate::address::Address;
-use crate::engine::SubscriptionId;
+use crate::engine::{Connection, SubscriptionId};
+use crate::guard::View;
 use crate::message::{Envelope, Message};
 
 /// A subscription as its client knows it.
 pub(super) struct Label {
     pub(super) id: Box<str>,
     destination: Box<str>,
+    /// The members of `destination`, as the client gave them.
     pub(super) members: Vec<Address>,
+    view: View,
     acknowledges: bool,
     /// The start of the latest MESSAGE, which the next one nearly always shares, and what it was made from.
     head: Vec<u8>,
@@ -23,11 +26,12 @@ pub(super) struct Label {
 }
 
 impl Label {
-    pub(super) fn new(id: &str, destination: &str, members: Vec<Address>, acknowledges: bool) -> Self {
+    pub(super) fn new(id: &str, destination: &str, members: Vec<Address>, view: View, acknowledges: bool) -> Self {
         Self {
             id: id.into(),
             destination: destination.into(),
             members,
+            view,
             acknowledges,
             head: Vec::new(),
             made_from: None,
@@ -39,12 +43,18 @@ impl Label {
         out: &mut Writer<'_>,
         (subscription, message, redelivered): (SubscriptionId, &Message, bool),
         aliases: &Aliases,
+        connection: &Connection<'_>,
     ) {
+        let shown = |stored: Address| match self.view.is_plain_for(&message.envelope.destination) {
+            true => connection.naming().present(stored),
+            false => stored,
+        };
+        let shown_reply_to = |stored| shown(connection.naming().fence_reply_to(stored));
         let (envelope, numbers) = (&message.envelope, [message.timestamp, message.expires, message.priority.into()]);
         if !self.made_from.as_ref().is_some_and(|(from, same)| Arc::ptr_eq(from, envelope) && *same == numbers) {
             self.head.clear();
             let mut head = Writer { out: &mut self.head, version: out.version };
-            head.raw("MESSAGE\n").header("destination", &aliases.spell(&envelope.destination));
+            head.raw("MESSAGE\n").header("destination", &aliases.spell(&shown(envelope.destination.clone())));
             head.header("subscription", &self.id);
             for (name, value) in [(properties::SENDER, &envelope.sender), (properties::TENANT, &envelope.stamp)] {
                 value.as_ref().map(|value| head.header(name, value));
@@ -62,9 +72,13 @@ impl Label {
             out.raw("redelivered:true\n");
         }
         if let Some(reply_to) = &message.reply_to {
-            out.header("reply-to", &aliases.spell(reply_to));
+            out.header("reply-to", &aliases.spell(&shown_reply_to(reply_to.clone())));
         }
-        write_content(out, message);
+        write_content_with(out, message, |name, value| match name {
+            properties::ORIGINAL_DESTINATION => names::from_uri(value).map(|it| names::spell(&shown(it))),
+            "reply-to" => Some(names::rename_members(value, shown_reply_to)),
+            _ => None,
+        });
     }
 
     pub(super) fn write_end_of_browse(&self, out: &mut Writer<'_>) {
@@ -74,8 +88,14 @@ impl Label {
 }
 
 /// Ends a SEND or MESSAGE frame with what the two have in common.
-#[inline]
 pub(crate) fn write_content(out: &mut Writer<'_>, message: &Message) {
+    let respell = |value: &str| names::from_uri(value).map(|it| names::spell(&it));
+    write_content_with(out, message, |name, value| respell(value).filter(|_| name == properties::ORIGINAL_DESTINATION));
+}
+
+/// `replace` is given each property's name and value, and may give another value.
+#[inline]
+fn write_content_with(out: &mut Writer<'_>, message: &Message, replace: impl Fn(&str, &str) -> Option<String>) {
     if message.persistent {
         out.raw("persistent:true\n");
     }
@@ -84,7 +104,7 @@ pub(crate) fn write_content(out: &mut Writer<'_>, message: &Message) {
     }
     if !message.properties.packed().is_empty() {
         for (name, value) in message.properties.iter() {
-            out.header(name, &if name == properties::ORIGINAL_DESTINATION { respell(value) } else { value.into() });
+            out.header(name, replace(name, value).as_deref().unwrap_or(value));
         }
     }
     out.body(&message.body);

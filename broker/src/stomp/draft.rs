@@ -164,7 +164,8 @@ impl<'a> Draft<'a> {
 
     /// Checks every member of `reply-to`, since a receiver will send to that header as it stands.
     ///
-    /// As on ActiveMQ, a header with no prefix, or with several members, stays plain text.
+    /// As on ActiveMQ, a header with no prefix, or with several members, stays text. That text holds the stored
+    /// names, since a plain name would mean another destination to a receiver of another tenant.
     pub(crate) fn check_reply_to(
         &mut self,
         connection: &Connection<'_>,
@@ -178,7 +179,8 @@ impl<'a> Draft<'a> {
                 return Ok(Some(checked));
             }
         }
-        self.set("reply-to", text);
+        let naming = connection.naming();
+        self.set("reply-to", names::rename_members(&text, |given| naming.resolve(given)).into());
         Ok(None)
     }
 

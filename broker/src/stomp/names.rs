@@ -1,6 +1,5 @@
 //! Destinations as STOMP headers spell them.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 
 use tenantry_core::policy::MAX_DESTINATION;
@@ -29,14 +28,19 @@ fn trim(text: &str) -> &str {
     text.trim_matches(|c| c <= ' ')
 }
 
-/// The members of a header, each with whether it is a private alias. A name with no prefix is a queue.
+/// One member's name, its type, and whether it is a private alias. A name with no prefix is a queue.
+fn read(member: &str) -> (&str, Kind, bool) {
+    let prefixed =
+        PREFIXES.iter().find_map(|(prefix, kind, alias)| Some((member.strip_prefix(prefix)?, *kind, *alias)));
+    prefixed.unwrap_or((member, Kind::Queue, false))
+}
+
+/// The members of a header, each with whether it is a private alias.
 fn split(header: &str) -> Result<Vec<(Address, bool)>> {
     let names = header.split_once('?').map_or(header, |(names, _options)| names);
     let (mut members, mut length) = (Vec::new(), 0);
     for member in names.split(',').map(trim).filter(|member| !member.is_empty()) {
-        let prefixed =
-            PREFIXES.iter().find_map(|(prefix, kind, alias)| Some((member.strip_prefix(prefix)?, *kind, *alias)));
-        let (name, kind, is_alias) = prefixed.unwrap_or((member, Kind::Queue, false));
+        let (name, kind, is_alias) = read(member);
         length += name.len() + usize::from(!members.is_empty());
         if length > MAX_DESTINATION {
             return Err(ErrorKind::TooLarge.because(format!("the destination has more than {MAX_DESTINATION} bytes")));
@@ -60,10 +64,22 @@ pub(crate) fn spell(address: &Address) -> String {
     [PREFIXES[address.kind as usize].0, &address.name].concat()
 }
 
-/// A destination that the engine wrote as `queue://NAME`, as STOMP spells it. Other text stays as it is.
-pub(super) fn respell(text: &str) -> Cow<'_, str> {
-    let uri = PREFIXES[6..].iter().find_map(|(prefix, kind, _)| Some(Address::new(*kind, text.strip_prefix(prefix)?)));
-    uri.map_or(text.into(), |address| spell(&address).into())
+/// A destination that the engine wrote as `queue://NAME`.
+pub(super) fn from_uri(text: &str) -> Option<Address> {
+    PREFIXES[6..].iter().find_map(|(prefix, kind, _)| Some(Address::new(*kind, text.strip_prefix(prefix)?)))
+}
+
+/// A header with each member's name put through `rename`. Its prefixes, spaces and options stay as they are.
+pub(super) fn rename_members(header: &str, rename: impl Fn(Address) -> Address) -> String {
+    let (names, options) = header.split_at(header.find('?').unwrap_or(header.len()));
+    let member = |member: &str| {
+        let (name, kind, _) = read(trim(member));
+        match member.rsplit_once(trim(name)).filter(|_| !trim(name).is_empty()) {
+            Some((before, after)) => [before, &rename(Address::new(kind, trim(name))).name, after].concat(),
+            None => member.to_owned(),
+        }
+    };
+    names.split(',').map(member).collect::<Vec<_>>().join(",") + options
 }
 
 /// One connection's names for its temporary destinations.
@@ -74,9 +90,15 @@ pub(super) struct Aliases {
 }
 
 impl Aliases {
-    /// The members of a header. An alias is created at its first use.
+    /// The stored names of a header's members.
     pub(super) fn resolve(&mut self, header: &str, connection: &mut Connection<'_>) -> Result<Vec<Address>> {
-        let resolve = |(alias, is_alias): (Address, bool)| {
+        let (given, naming) = (self.expand(header, connection)?, connection.naming());
+        Ok(given.into_iter().map(|member| naming.resolve(member)).collect())
+    }
+
+    /// The members of a header, with plain names as they were given. An alias is created at its first use.
+    pub(super) fn expand(&mut self, header: &str, connection: &mut Connection<'_>) -> Result<Vec<Address>> {
+        let expand = |(alias, is_alias): (Address, bool)| {
             if !is_alias {
                 return Ok(alias);
             }
@@ -88,10 +110,10 @@ impl Aliases {
             self.addresses.insert(alias, address.clone());
             Ok(address)
         };
-        split(header)?.into_iter().map(resolve).collect()
+        split(header)?.into_iter().map(expand).collect()
     }
 
-    /// The members of a header, with no alias created.
+    /// The members of a header as they were given, with no alias created.
     pub(super) fn look_up(&self, header: &str) -> Result<Vec<Address>> {
         let known = |(name, is_alias)| self.addresses.get(&name).filter(|_| is_alias).cloned().unwrap_or(name);
         Ok(split(header)?.into_iter().map(known).collect())

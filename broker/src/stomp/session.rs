@@ -80,7 +80,7 @@ impl<'a> Protocol<'a> for Session<'a> {
         match event {
             Event::Message { subscription, message, redelivered } => {
                 if let Some(label) = self.subscriptions.label(subscription) {
-                    label.write_message(out, (subscription, &message, redelivered), &self.aliases);
+                    label.write_message(out, (subscription, &message, redelivered), &self.aliases, &self.connection);
                 }
             }
             Event::Reply(reply) => match *reply {

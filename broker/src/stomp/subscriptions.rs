@@ -57,7 +57,7 @@ impl Subscriptions {
         if self.ids.contains_key(&*id) && !is_unnamed {
             return Err(invalid(format!("the subscription id {} is in use on this connection", Quoted(&id))));
         }
-        let (members, is_durable) = (aliases.resolve(&destination, connection)?, frame.get(DURABLE_NAME).is_some());
+        let (members, is_durable) = (aliases.expand(&destination, connection)?, frame.get(DURABLE_NAME).is_some());
         if let [topic] = &members[..]
             && let Some(request) = InspectionRequest::parse(topic.for_policy())?
         {
@@ -65,9 +65,13 @@ impl Subscriptions {
             self.inspection = Some([id.into(), destination.into()].into());
             return Ok(());
         }
-        let addresses = members.iter().map(|member| connection.check_read(member.clone(), is_durable));
-        let request = self.read_request(frame, addresses.collect::<Result<_>>()?)?;
-        let label = Label::new(&id, &destination, members, request.ack != AckMode::Auto);
+        let naming = connection.naming();
+        let addresses = members.iter().map(|member| connection.check_read(naming.resolve(member.clone()), is_durable));
+        let selector = frame.get("activemq.selector").or_else(|| frame.get("selector")).unwrap_or_default();
+        let selector = naming.resolve_selector(&members, &selector);
+        let request = self.read_request(frame, addresses.collect::<Result<_>>()?, &selector)?;
+        let view = naming.view(&members);
+        let label = Label::new(&id, &destination, members, view, request.ack != AckMode::Auto);
         let subscription = connection.subscribe(request, receipt)?;
         // Two unnamed subscriptions to one destination share their id, which then stands for neither.
         if self.ids.remove(&*id).is_none() {
@@ -100,7 +104,7 @@ impl Subscriptions {
         }
     }
 
-    fn read_request(&self, frame: &Frame<'_>, addresses: Vec<Readable>) -> Result<Subscribe> {
+    fn read_request(&self, frame: &Frame<'_>, addresses: Vec<Readable>, selector: &str) -> Result<Subscribe> {
         let durable = frame.get(DURABLE_NAME).map(String::from);
         durable.iter().try_for_each(|name| check_name("the durable subscription's name", name))?;
         let browse = frame.is_set("browser") || frame.is_set("activemq.browser");
@@ -126,8 +130,7 @@ impl Subscriptions {
             None if has_topic => MAX_PREFETCH,
             None => 1000,
         };
-        let selector = frame.get("activemq.selector").or_else(|| frame.get("selector"));
-        let selector = Selector::parse(&selector.unwrap_or_default())?;
+        let selector = Selector::parse(selector)?;
         selector.iter().try_for_each(Selector::check_supported)?;
         Ok(Subscribe {
             addresses,
@@ -162,7 +165,7 @@ impl Subscriptions {
         }
         if frame.is_set("tenantry_delete") {
             let queues = names::members(&frame.require("destination")?)?;
-            queues.into_iter().try_for_each(|queue| connection.delete_queue(queue))?;
+            queues.into_iter().try_for_each(|queue| connection.delete_queue(connection.naming().resolve(queue)))?;
         }
         durable.map_or(Ok(()), |name| connection.remove_durable(&name))
     }
