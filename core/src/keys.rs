@@ -196,8 +196,11 @@ impl SigningKey {
         let block = text::pem_blocks(file).into_iter().flatten().find(|block| block.tag().ends_with("PRIVATE KEY"));
         let block = block.ok_or_else(unusable_key)?;
         let der = Zeroizing::new(block.into_contents());
-        let key = p256::SecretKey::from_der(&der).map_err(|_| unusable_key())?;
-        Self::from_pkcs8(key.to_pkcs8_der().map_err(|_| unusable_key())?.as_bytes())
+        // ring reads only PKCS#8 that includes the public key. Converting to that is slow, so it comes second.
+        Self::from_pkcs8(&der).or_else(|_| {
+            let key = p256::SecretKey::from_der(&der).map_err(|_| unusable_key())?;
+            Self::from_pkcs8(key.to_pkcs8_der().map_err(|_| unusable_key())?.as_bytes())
+        })
     }
 
     /// The key as DER PKCS#8.
