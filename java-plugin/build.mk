@@ -21,7 +21,7 @@ build/activemq-%/ready: java-plugin/runtime/pom.xml
 
 # The programs of the demo, the tests, the examples and the benchmarks.
 java-tools: jar build/activemq-6.2.7/ready
-	$(JAVAC) -d build/java $(filter-out java-plugin/src/%,$(JAVA_SOURCES))
+	$(JAVAC) -d build/java $(filter-out java-plugin/src/% tests/joram/%,$(JAVA_SOURCES))
 
 $(JAVA_FORMAT):
 	$(MVN_DEPENDENCY):copy -DoutputDirectory=build \

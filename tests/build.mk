@@ -1,7 +1,21 @@
 SEEDS ?= 0-9999
 
-.PHONY: differential
+.PHONY: differential joram
 
 # `make test` plays a few hundred of these cases.
 differential: build java-tools
 	SEEDS=$(SEEDS) $(PYTHON) -m pytest -n 2 tests/differential
+
+build/joram/ready: tests/joram/pom.xml tests/joram/Joram.java
+	rm -rf $(@D)
+	$(MVN_DEPENDENCY):copy-dependencies -f $< -DoutputDirectory=$(abspath $(@D))
+	javac -Xlint:all,-path -Werror -proc:none -cp '$(@D)/*' -d $(@D) tests/joram/Joram.java
+	touch $@
+
+# The JORAM JMS tests. With URL, against that broker; JAVA_FLAGS can then name a key store.
+joram: build java-tools build/joram/ready
+ifdef URL
+	java $(JAVA_FLAGS) -cp 'build/joram:build/joram/*:tests/joram:$(JAR)' Joram '$(URL)'
+else
+	$(PYTHON) -m pytest tests/joram/joram_on_activemq.py
+endif

@@ -122,9 +122,15 @@ class ActiveMQ(Jvm):
     def status(self, attribute):
         return self.call("attribute", bean=f'io.tenantry:type=Plugin,broker="{self.name}"', name=attribute)
 
+    def _bean(self, name, kind="Queue"):
+        return f"org.apache.activemq:type=Broker,brokerName={self.name},destinationType={kind},destinationName={name}"
+
     def queue(self, name, attribute, kind="Queue"):
-        bean = f"org.apache.activemq:type=Broker,brokerName={self.name},destinationType={kind},destinationName={name}"
-        return self.call("attribute", bean=bean, name=attribute)
+        return self.call("attribute", bean=self._bean(name, kind), name=attribute)
+
+    def move(self, queue, target):
+        """Moves all of a queue's messages through JMX, and returns their number."""
+        return self.call("move", bean=self._bean(queue), to=target)
 
     @property
     def audit_log(self):

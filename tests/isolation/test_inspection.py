@@ -240,6 +240,21 @@ def test_a_topics_dead_letter_goes_back_to_the_topic_and_a_temporary_queues_stay
     assert shell(owner).depths() == {f"T.{owner}.temporary.DLQ": 1}
 
 
+@one_version
+def test_every_command_takes_plain_names(site, shell, poison, owner, guest):
+    site.region.apply({tenant: 'names = "plain"' for tenant in (owner, guest)})
+    agent, neighbour = shell(owner), shell(guest)
+    neighbour("send", "orders", stdin=b"another tenant's")
+    poison(owner, "/queue/orders", ["a", "b"])
+    assert agent.depths() == {f"T.{owner}.orders.DLQ": 2}
+    assert b"replayed 2 messages from 'orders.DLQ'" in agent("queue", "replay", "orders.DLQ")
+    assert agent.peek("orders") == ["a", "b"]
+    taken = json.loads(agent("receive", "orders", "--count", "1", "--json"))
+    assert (taken["body"], taken["headers"]["destination"]) == ("a", "/queue/orders")
+    assert b"purged 1 message" in agent("queue", "purge", "orders")
+    assert (agent.peek("orders"), neighbour.peek("orders")) == ([], ["another tenant's"])
+
+
 def test_a_forged_header_does_not_steer_a_replay(shell, wire, poison, owner, guest):
     root, client, jobs, letters = shell(ROOT), wire(owner), f"T.{owner}.jobs", f"T.{owner}.jobs.DLQ"
     for target in (f"T.{guest}.victim", f"T.{owner}.victim"):

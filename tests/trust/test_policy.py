@@ -143,6 +143,19 @@ def test_explain_names_the_group_and_its_right(world, east):
         assert done.returncode == code and words in done.stdout and "by region 'east'" in done.stdout
 
 
+def test_explain_shows_what_a_plain_name_is_stored_as(east):
+    east.apply({"acme": 'names = "plain"'}, wait=False)
+    broker, acme, globex = (east.enroll(it) for it in ("_broker", "acme", "globex"))
+    for agent, name, code, words in [
+        (acme, "orders", 0, "'orders' is stored as 'T.acme.orders'"),
+        (acme, "ActiveMQ.DLQ", 1, "dead letters go to `<destination>.DLQ`"),
+        (globex, "orders", 1, "did you mean '/queue/T.globex.orders'"),
+    ]:
+        done = attempt("explain", "--dir", broker.dir, "--cert", agent.dir / "cert.pem", "read", f"/queue/{name}")
+        assert done.returncode == code and words in done.stdout + done.stderr
+        assert "T.acme.ActiveMQ" not in done.stderr
+
+
 def test_waiting_names_the_brokers_that_lag_or_do_not_enforce(world, east):
     def states():
         return {it["identity"].split("|")[2]: it["state"] for it in status(east.dir)["brokers"]}

@@ -1,5 +1,6 @@
 import com.fasterxml.jackson.databind.JsonNode;
 import java.nio.file.Path;
+import java.util.List;
 import java.util.Map;
 import java.util.concurrent.TimeUnit;
 import javax.net.ssl.SSLContext;
@@ -21,6 +22,7 @@ final class AmqpClient {
     tls.init(Pem.keys(identity), Pem.trust(identity.resolve("ca.pem")), null);
     ConnectionOptions options = new ConnectionOptions().sslEnabled(true);
     options.sslOptions().sslContextOverride(tls);
+    options.transportOptions().useWebSockets(request.path("websocket").asBoolean());
     String address = request.path("address").asText();
     try (Client client = Client.create();
         Connection connection =
@@ -35,8 +37,10 @@ final class AmqpClient {
           message.property(property.getKey(), property.getValue().asText());
         }
         message.correlationId(request.path("correlation_id").textValue());
-        return connection
-            .openSender(address)
+        message.replyTo(request.path("reply_to").textValue());
+        boolean anonymous = request.path("anonymous").asBoolean();
+        message.to(anonymous ? address : null);
+        return (anonymous ? connection.openAnonymousSender() : connection.openSender(address))
             .openFuture()
             .get()
             .send(message.property("cresco_tenant", "forged"))
@@ -45,6 +49,10 @@ final class AmqpClient {
       }
       Delivery delivery =
           connection.openReceiver(address).openFuture().get().receive(20, TimeUnit.SECONDS);
+      if (request.path("names").asBoolean()) {
+        Message<Object> message = delivery.message();
+        return List.of(message.body(), message.to(), message.replyTo());
+      }
       return Map.of(
           "text",
           delivery.message().body(),

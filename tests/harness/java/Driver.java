@@ -72,6 +72,13 @@ public final class Driver {
                 .getAttribute(
                     new ObjectName(request.path("bean").asText()), request.path("name").asText());
         return value instanceof TabularData table ? rowsOf(table) : value;
+      case "move":
+        return ManagementFactory.getPlatformMBeanServer()
+            .invoke(
+                new ObjectName(request.path("bean").asText()),
+                "moveMatchingMessagesTo",
+                new Object[] {"", request.path("to").asText()},
+                new String[] {String.class.getName(), String.class.getName()});
       case "add_bridge":
         broker.startNetworkConnector(
             broker.addNetworkConnector(request.path("uri").asText()), null);

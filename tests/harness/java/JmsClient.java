@@ -149,6 +149,15 @@ final class JmsClient {
                 (Enumeration<?>) session.createBrowser((Queue) destination).getEnumeration())
             .size();
       }
+      case "pull" -> {
+        try (MessageConsumer consumer = session.createConsumer(destination)) {
+          ActiveMQMessage message = (ActiveMQMessage) consumer.receive(timeout);
+          Map<String, Object> found = new HashMap<>(describe(message, false));
+          Destination original = message.getOriginalDestination();
+          found.put("original", original == null ? null : name(original));
+          return found;
+        }
+      }
       case "temporary" -> {
         return name(session.createTemporaryQueue());
       }
@@ -211,10 +220,11 @@ final class JmsClient {
 
   private void subscribe(ActiveMQDestination destination, JsonNode request) throws JMSException {
     Session own = connection.createSession(false, Session.AUTO_ACKNOWLEDGE);
+    String selector = request.path("selector").textValue();
     MessageConsumer consumer =
         request.hasNonNull("durable")
-            ? own.createDurableSubscriber((Topic) destination, request.get("durable").asText())
-            : own.createConsumer(destination);
+            ? own.createDurableSubscriber((Topic) destination, request.get("durable").asText(), selector, false)
+            : own.createConsumer(destination, selector);
     consumers.put(name(destination), consumer);
     consumer.setMessageListener(
         message -> {
