@@ -1,6 +1,7 @@
 """paho's MQTT client, made to wait for each answer."""
 
 import queue
+import socket
 import threading
 
 import paho.mqtt.client as mqtt
@@ -19,7 +20,7 @@ class Mqtt:
             mqtt.CallbackAPIVersion.VERSION2, client_id, clean_session=False, reconnect_on_failure=False
         )
         self.client.tls_set_context(tls_context(identity, identity.dir / "ca.pem"))
-        self.client.on_message = lambda _, __, message: self.messages.put(message.payload)
+        self.client.on_message = lambda _, __, message: self.messages.put(message)
         self.client.on_subscribe = lambda _, __, ___, codes, ____: self._granted.put(not codes[0].is_failure)
         self.client.on_disconnect = lambda *_: self._closed.set()
         if will:
@@ -40,7 +41,15 @@ class Mqtt:
             raise Refused("the broker closed the connection")
 
     def receive(self):
-        return self.messages.get(timeout=PATIENCE)
+        return self.receive_with_topic()[1]
+
+    def receive_with_topic(self):
+        message = self.messages.get(timeout=PATIENCE)
+        return message.topic, message.payload
+
+    def drop(self):
+        """Ends the connection with no DISCONNECT, so that the broker sends the will."""
+        socket.socket.shutdown(self.client.socket(), socket.SHUT_RDWR)
 
     def close(self):
         self.client.disconnect()
