@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Bound::{Included, Unbounded};
 use std::sync::Arc;
 
-use tenantry_core::policy::{self, Destination};
+use tenantry_core::policy::{self, Destination, LinkName};
 
 /// The type of a destination. The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -73,6 +73,16 @@ impl Address {
                 _ => return false,
             }
         }
+    }
+
+    /// Its link name, if it is a temporary destination under the name by which links know it.
+    pub(crate) fn link_name(&self) -> Option<LinkName<'_>> {
+        self.kind.is_temporary().then(|| LinkName::parse(&self.name))?
+    }
+
+    /// This `T.*.` pattern for one tenant.
+    pub(crate) fn within(&self, tenant: &str) -> Option<Self> {
+        Some(Self::new(self.kind, &format!("T.{tenant}.{}", self.for_policy().below_every_tenant()?)))
     }
 
     /// The segments before the first wildcard, with no final dot.

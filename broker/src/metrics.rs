@@ -147,8 +147,8 @@ fn page(shared: &Shared) -> prometheus::Result<String> {
     }
     let is_purging = shared.engine.lock().is_purging();
     page.add_one("broker_purging", "Whether the files may still hold a purged tenant's messages.", is_purging)?;
-    let channels = shared.uplink.iter().flat_map(|uplink| uplink.states());
-    let samples = channels.map(|(tenant, direction, is_up)| ([tenant, direction], is_up.into()));
+    let channels: Vec<_> = shared.uplink.iter().flat_map(|uplink| uplink.states()).collect();
+    let samples = channels.iter().map(|(tenant, direction, is_up)| ([&**tenant, *direction], (*is_up).into()));
     page.add(("broker_uplink_up", "Whether the uplink is connected."), ["tenant", "direction"], samples)?;
     TextEncoder::new().encode_to_string(&page.0.gather())
 }

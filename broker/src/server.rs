@@ -76,7 +76,7 @@ impl Broker {
         config.settings.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         let trust = Trust::open(&dir, enrolment, config.settings.clone())?;
         let uplink = config.uplink.clone().map(|uplink| Uplink::new(uplink, &trust)).transpose()?;
-        let sockets = SocketBudget::take(uplink.as_ref().map_or(0, |uplink| uplink.states().count()))?;
+        let sockets = SocketBudget::take(uplink.as_ref().map_or(0, |uplink| uplink.states().len()))?;
         sockets.warn_if_short(config.settings.limits().connections);
         let mut engine = Engine::new(trust.policy());
         engine.set_connection_capacity(sockets.clients);
@@ -97,7 +97,7 @@ impl Broker {
         tasks.spawn(accept(shared.clone(), listener, sockets));
         let metrics =
             admin.map(|(listener, address)| (tasks.spawn(metrics::serve(shared.clone(), listener)), address).1);
-        Uplink::spawn(&shared, &mut tasks);
+        tasks.spawn(Uplink::serve(shared.clone()));
         drop(entered);
         Ok(Self { shared, address, metrics, writer, tasks, runtime })
     }

@@ -26,6 +26,7 @@ mod convert;
 mod handles;
 mod host_ca;
 mod inspection;
+mod links;
 mod log;
 mod node;
 mod plain;

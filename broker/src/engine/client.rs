@@ -194,6 +194,7 @@ impl Engine {
                 _ => self.accounts[account].usage.destinations -= 1,
             }
             self.router.forget_route();
+            self.tell_watchers(&address);
         }
         if let Some(name) = name {
             self.clients.names.remove(&(account, name));

@@ -2,6 +2,8 @@
 //!
 //! Every request is answered in order, as an [`Event::Reply`], if it fails or if it was given a [`Receipt`].
 
+mod links;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
@@ -57,6 +59,10 @@ pub(crate) struct Connection<'a> {
     revision: u64,
     /// The answer to a look inside the broker, until it has been taken. It is empty while it is being made.
     answer: Option<Answer>,
+    /// Whether a topic's message that this bridge brings is refused by itself at a limit, with the connection left open.
+    pub(crate) refuses_topics_alone: bool,
+    /// This bridge's durable subscriptions that span tenants.
+    wide_durables: Vec<SubscriptionId>,
 }
 
 /// Joining and leaving, and taking turns.
@@ -88,6 +94,8 @@ impl<'a> Connection<'a> {
             ended_subscriptions: Vec::new(),
             revision: 0,
             answer: None,
+            refuses_topics_alone: false,
+            wide_durables: Vec::new(),
         })
     }
 
@@ -145,7 +153,7 @@ impl<'a> Connection<'a> {
             self.transactions.iter().chain(committing).for_each(|it| it.doom_if_acknowledging(&why));
         }
         while let Some((request, receipt)) = self.pending.pop_front() {
-            let is_send = matches!(request, Request::Send(_));
+            let sent_to = if let Request::Send(it) = &request { Some(it.envelope.destination.kind) } else { None };
             let may_go = match request {
                 Request::Send(_) | Request::SendAll(_) | Request::Commit(_) => engine.may_publish(id),
                 Request::Settle(..) | Request::HandBack(..) | Request::Unsubscribe(_) => engine.has_time(),
@@ -156,6 +164,7 @@ impl<'a> Connection<'a> {
                 break;
             }
             let outcome = match request {
+                Request::Send(reply) if self.is_late_reply(&engine, &reply) => Ok(()),
                 Request::Send(message) => self.publish(&mut engine, &[message], &[]),
                 Request::SendAll(messages) => self.publish(&mut engine, &messages, &[]),
                 Request::Commit(it) => it.check().and_then(|()| self.publish(&mut engine, &it.messages, &it.settles)),
@@ -189,17 +198,18 @@ impl<'a> Connection<'a> {
                 }
             };
             match outcome {
-                // A bridge will send the refused message again, so no later one may get in before it. A message that
-                // is too large would never get in, and its sender makes it a dead letter.
-                Err(why) if is_send && self.caller.is_bridge() && why.kind() != ErrorKind::TooLarge => {
-                    engine.close(id, Some(why));
-                }
+                Err(why) if sent_to.is_some_and(|kind| self.will_send_again(kind, &why)) => engine.close(id, Some(why)),
                 outcome => engine.reply(id, receipt, outcome),
             }
         }
         let status = engine.drain(id, events.as_deref_mut());
         drop(engine);
-        events.into_iter().flatten().for_each(|event| self.finish(event));
+        if let Some(events) = events {
+            events.iter_mut().for_each(|event| self.finish(event));
+            if self.is_checked_as_bridge() {
+                events.retain_mut(|event| self.prepare_for_link(event));
+            }
+        }
         Status { paused: status.paused || is_waiting, ..status }
     }
 
@@ -268,8 +278,8 @@ impl Connection<'_> {
         self.broker.guard.naming(&self.caller)
     }
 
-    pub(crate) fn check_read(&self, address: Address, is_durable: bool) -> Result<Readable> {
-        self.ask(address, |guard, address, creator| guard.check_read(&self.caller, address, creator, is_durable))
+    pub(crate) fn check_read(&self, address: Address) -> Result<Readable> {
+        self.ask(address, |guard, address, creator| guard.check_read(&self.caller, address, creator))
     }
 
     pub(crate) fn check_write(&self, address: Address) -> Result<Writable> {
@@ -295,7 +305,9 @@ impl Connection<'_> {
     }
 
     pub(crate) fn check_reply_to(&self, address: Address) -> Result<ReplyTo> {
-        self.ask(address, |guard, address, creator| guard.check_reply_to(&self.caller, address, creator))
+        let home = self.home_of(&address);
+        let checked = self.ask(address, |guard, address, creator| guard.check_reply_to(&self.caller, address, creator));
+        checked.map(|checked| checked.at_home(home))
     }
 
     /// Whether this client's messages are checked as a bridge's, with [`check_import`](Self::check_import).
@@ -306,7 +318,10 @@ impl Connection<'_> {
     /// Checks a message that a bridge brings. One that may not go to its destination goes to quarantine.
     pub(crate) fn check_import(&mut self, import: Import<'_>, content: Content) -> Outgoing {
         let id = self.ids.advance();
-        self.with_grant(self.broker.guard.check_import(&self.caller, id, import, content))
+        let home = import.destination.as_ref().ok().and_then(|to| self.home_of(to));
+        let message = self.broker.guard.check_import(&self.caller, id, import, home, content);
+        self.add_stand_in_for(&message);
+        self.with_grant(message)
     }
 
     /// Gives a message its id and its stamps.
@@ -390,8 +405,13 @@ impl Connection<'_> {
 impl Connection<'_> {
     /// On success it takes `receipt` and answers it, so that the answer comes before the first message.
     pub(crate) fn subscribe(&mut self, request: Subscribe, receipt: &mut Receipt) -> Result<SubscriptionId> {
+        if let Some(watched) = self.watched_by(&request) {
+            return self.watch(watched, receipt);
+        }
+        let is_wide_durable = self.check_wide_durable(&request)?;
         let (mut engine, is_browser) = (self.engine(), request.browse);
         let subscription = engine.subscribe(self.id, request)?;
+        self.wide_durables.extend(is_wide_durable.then_some(subscription));
         engine.reply(self.id, receipt.take(), Ok(()));
         if is_browser {
             engine.start_browsing(self.id, subscription);
@@ -401,6 +421,7 @@ impl Connection<'_> {
 
     /// Ends a subscription. What an open transaction has acknowledged is kept for that transaction's commit.
     pub(crate) fn unsubscribe(&mut self, subscription: SubscriptionId) {
+        self.wide_durables.retain(|it| *it != subscription);
         if !self.transactions.any_acknowledges() {
             self.engine().unsubscribe(self.id, subscription);
         } else if self.engine().unsubscribe_in_transaction(self.id, subscription) {

@@ -1,5 +1,6 @@
 //! Durable subscriptions, whose queues collect a topic's messages while their clients are away.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use tenantry_core::policy::{Holder, Principal};
@@ -9,7 +10,6 @@ use tenantry_core::{ErrorKind, Result, Tenant};
 use super::queue::{DurableName, Purpose, TopicFilter};
 use super::{ClientId, Engine, QueueId, Subscribe};
 use crate::address::{Address, Kind};
-use crate::guard::Readable;
 
 impl Engine {
     /// Adds a durable subscription. Policy says whom its messages count against. If that differs between its topics,
@@ -104,8 +104,9 @@ impl Engine {
     /// Makes `wanted` the durable subscriptions of `account`, with or without a client.
     ///
     /// Any other stops collecting, and is returned with its count if it still holds messages.
-    pub(crate) fn keep_durables(&mut self, account: &str, wanted: &[(DurableName, Readable)]) -> Vec<(String, u64)> {
-        let is_stale = |name: &DurableName| name.account == account && wanted.iter().all(|(other, _)| other != name);
+    pub(crate) fn keep_durables(&mut self, account: &str, wanted: &[(DurableName, Address)]) -> Vec<(String, u64)> {
+        let names: HashSet<_> = wanted.iter().map(|(name, _)| name).collect();
+        let is_stale = |name: &DurableName| name.account == account && !names.contains(name);
         let stale = self.queues.durables.iter().filter(|(name, _)| is_stale(name));
         let mut left = Vec::new();
         for (name, id) in stale.map(|(name, id)| (name.name.clone(), *id)).collect::<Vec<_>>() {
@@ -121,7 +122,7 @@ impl Engine {
             if !self.queues.durables.contains_key(name) {
                 let id = self.add_durable(
                     name.clone(),
-                    TopicFilter { topics: vec![Address::clone(topic)], ..TopicFilter::default() },
+                    TopicFilter { topics: vec![topic.clone()], ..TopicFilter::default() },
                 );
                 self.define(id);
             }

@@ -11,6 +11,7 @@ mod connection;
 mod dead_letter;
 mod dispatch;
 mod durable;
+mod exports;
 mod inspect;
 mod journal;
 mod lock;
@@ -22,6 +23,7 @@ mod queues;
 mod review;
 mod settle;
 mod subscribe;
+mod temporaries;
 #[cfg(test)]
 mod tests;
 mod throttle;
@@ -83,6 +85,7 @@ pub(crate) struct Engine {
     queues: queues::Queues,
     router: publish::Router,
     purges: purge::Purges,
+    exports: Option<exports::Exports>,
     agenda: Agenda,
     journal: journal::Journal,
     /// The routing work that the current client's turn has done, in the steps that selectors count.
@@ -121,6 +124,7 @@ impl Engine {
             queues: queues::Queues::default(),
             router: publish::Router::default(),
             purges: purge::Purges::default(),
+            exports: None,
             agenda: Agenda::default(),
             journal: journal::Journal::default(),
             steps: 0,

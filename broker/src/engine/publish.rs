@@ -177,7 +177,10 @@ impl Engine {
         let queue = match address.kind {
             Kind::Queue if &*address.name == QUARANTINE => Some(self.named_queue(address, Role::Local)?),
             Kind::Queue => Some(self.named_queue(address, role)?),
-            Kind::Topic => None,
+            Kind::Topic => {
+                self.note_for_export(address);
+                None
+            }
             Kind::TempQueue | Kind::TempTopic => self.queues.temporary(address)?,
         };
         let mut route =
@@ -274,7 +277,7 @@ impl Engine {
     /// Whether a durable subscription's pattern takes a topic that it matches. A pattern within one tenant takes only
     /// that tenant's names, and of those only the ones that its holder may read.
     fn durable_reaches(&self, holder: Option<&Holder>, pattern: &Address, topic: &Address) -> bool {
-        let may_read = |holder| self.policy.decide_durable(holder, topic.for_policy()).is_allowed();
+        let may_read = |holder| self.policy.durable_collects(holder, topic.for_policy());
         self.policy.owner(&pattern.name).is_none_or(|owner| self.policy.owner(&topic.name) == Some(owner))
             && (!self.enforces() || holder.is_none_or(may_read))
     }

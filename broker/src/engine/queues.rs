@@ -11,6 +11,7 @@ use tenantry_core::{ErrorKind, Result};
 use super::journal::{Op, Owner};
 use super::queue::{Backlog, Consumer, Definition, DurableName, Purpose, Queue, TopicFilter};
 use super::subscribe::{Subscription, selector_bytes};
+use super::temporaries::{StandIn, Watchers};
 use super::{AccountId, ClientId, ConsumerId, Engine, QueueId, Target};
 use crate::address::{Address, Kind};
 use crate::guard::Deletable;
@@ -28,6 +29,9 @@ pub(super) struct Queues {
     pub(super) durables: HashMap<DurableName, QueueId>,
     /// The creator of each temporary destination, and its queue unless it is a topic.
     pub(super) temporaries: HashMap<Address, (ClientId, Option<QueueId>)>,
+    /// The stand-ins for other brokers' temporary destinations, by link name.
+    pub(super) stand_ins: HashMap<Address, StandIn>,
+    pub(super) watchers: Watchers,
 }
 
 impl Queues {
@@ -78,7 +82,8 @@ impl Queues {
     /// The queue of a temporary destination, which a temporary topic lacks.
     pub(super) fn temporary(&self, address: &Address) -> Result<Option<QueueId>> {
         let gone = || ErrorKind::Unavailable.because("the temporary destination is gone, with its connection");
-        self.temporaries.get(address).map(|(_, queue)| *queue).ok_or_else(gone)
+        let stand_in = || self.stand_ins.get(address).map(|it| Some(it.queue));
+        self.temporaries.get(address).map(|(_, queue)| *queue).or_else(stand_in).ok_or_else(gone)
     }
 }
 
@@ -91,6 +96,7 @@ impl Engine {
         let account = self.owner_account(address, "");
         self.accounts[account].check_new_destination(role)?;
         let id = self.add_queue(Purpose::Named(address.clone()), account);
+        self.note_for_export(address);
         let mut steps = 0;
         let matching = self.router.wildcards.matching(address, &mut steps);
         let reaching = matching.filter(|(pattern, it)| self.reaches(it.client, pattern, address));

@@ -81,6 +81,13 @@ pub(super) struct Subscription {
     pub(super) browse: Option<Browse>,
 }
 
+impl Subscription {
+    /// A subscription that names a destination and takes no messages from it.
+    pub(super) fn of_nothing(address: Address) -> Self {
+        Self { addresses: vec![address], ..Self::default() }
+    }
+}
+
 pub(super) fn selector_bytes(selector: &Option<Arc<Selector>>) -> usize {
     selector.as_ref().map_or(0, |selector| selector.text().len())
 }
@@ -157,6 +164,7 @@ impl Engine {
         let own_queue = subscription.own_queue.map(|queue| (queue, true));
         self.open_client(client)?.subscriptions.insert(subscriber.id, subscription);
         for address in &addresses {
+            self.start_reading_stand_in(subscriber, address);
             if self.waits_for_queues(client, address) {
                 self.router.wildcards.insert(address, subscriber);
             }
@@ -210,6 +218,7 @@ impl Engine {
                     }
                     queues.push((queue, true));
                 }
+                _ if address.link_name().is_some() => queues.push((self.stand_in_for(client, address)?, true)),
                 Kind::TempQueue | Kind::TempTopic => {
                     queues.extend(self.queues.temporary(address)?.map(|id| (id, true)))
                 }
@@ -275,6 +284,9 @@ impl Engine {
         }
         if let Some(queue) = subscription.own_queue.filter(|_| subscription.is_counted) {
             self.remove_queue(queue);
+        }
+        for address in subscription.addresses.iter().filter(|address| address.kind.is_temporary()) {
+            self.leave_temporary(subscriber, address);
         }
     }
 

@@ -74,6 +74,7 @@ impl Engine {
         self.dead_letter_expired();
         self.dead_letter_some_on_full_disk();
         self.continue_purges();
+        self.expire_stand_ins();
     }
 
     /// Expires the messages of one queue that are due, and reads on.

@@ -4,10 +4,9 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use tenantry_core::policy::{
-    Action, Creator, Decision, Destination, Inspection, InspectionRequest, NO_REPLY_ACROSS_BRIDGE, Principal,
+    Action, Creator, Decision, Destination, Inspection, InspectionRequest, LINK_NAME_PREFIX, NO_REPLY_ACROSS_BRIDGE, Principal,
     QUARANTINE, Quarantined, Reason, TenantPolicy, properties,
 };
-use tenantry_core::text::Quoted;
 use tenantry_core::{Error, ErrorKind, Result};
 use tenantry_node::audit;
 use tenantry_node::now_millis;
@@ -84,6 +83,13 @@ impl Writable {
     }
 }
 
+impl ReplyTo {
+    /// Puts the temporary destination `home` of this broker in place of its link name, if that name was allowed.
+    pub(crate) fn at_home(self, home: Option<Address>) -> Self {
+        home.filter(|_| self.0.kind.is_temporary()).map_or(self, Self)
+    }
+}
+
 impl Outgoing {
     pub(crate) fn revision(&self) -> u64 {
         self.1
@@ -92,6 +98,9 @@ impl Outgoing {
 
 fn decide(policy: &TenantPolicy, who: &Principal, action: Action, address: &Address, creator: Creator<'_>) -> Decision {
     match address.kind.is_temporary() {
+        true if address.name.starts_with(LINK_NAME_PREFIX) => {
+            policy.decide_named_temporary(who, action, &address.name, creator)
+        }
         true => policy.decide_temporary(who, action, creator),
         false => policy.decide(who, action, address.for_policy()),
     }
@@ -104,24 +113,11 @@ impl Guard {
         if action == Action::Read { Ok(()) } else { check_single(address) }
     }
 
-    pub(crate) fn check_read(
-        &self,
-        caller: &Caller,
-        address: Address,
-        creator: Creator<'_>,
-        is_durable: bool,
-    ) -> Result<Readable> {
+    pub(crate) fn check_read(&self, caller: &Caller, address: Address, creator: Creator<'_>) -> Result<Readable> {
         self.check(caller, Action::Read, &address, creator)?;
         if address.for_policy().is_advisory() {
             let message = "this broker publishes no advisories; watch its metrics and its audit log instead";
             return Err(ErrorKind::InvalidArgument.because(message));
-        }
-        // A bridge's wildcard across tenants is filtered by the tenants that its connection carries. A durable
-        // subscription also collects messages while there is no connection, so it must name one tenant.
-        let reason = |who| self.trust.policy().decide(who, Action::Read, address.for_policy()).reason();
-        if is_durable && self.enforces() && caller.principal.as_deref().map(reason) == Some(Reason::Filtered) {
-            let message = format!("a durable subscription to {} must name one tenant", Quoted(&address.name));
-            return Err(ErrorKind::Denied.because(message));
         }
         Ok(Readable(address))
     }
@@ -240,7 +236,7 @@ impl Guard {
         // A temporary destination's name says nothing of its tenant, which is its creator's.
         let owner = if let Creator::Other(creator) = creator { creator } else { who };
         let name = if destination.kind.is_temporary() { "" } else { &destination.name };
-        let stamp = Some(policy.stamp(owner, name).into());
+        let stamp = Some(destination.link_name().map_or(policy.stamp(owner, name).into(), |it| it.tenant().into()));
         let envelope = Envelope { destination, producer, sender: Some(caller.label.clone()), stamp };
         Ok(Writable { envelope: envelope.into(), keeps: kept_from_clients, revision, is_reply })
     }
@@ -258,11 +254,14 @@ impl Guard {
     }
 
     /// Checks a message that a bridge brings. One that may not go to its destination goes to quarantine.
+    ///
+    /// `home` is the temporary destination of this broker that the message names by its link name, if it does.
     pub(crate) fn check_import(
         &self,
         bridge: &Caller,
         id: MessageId,
         import: Import<'_>,
+        home: Option<Address>,
         content: Content,
     ) -> Outgoing {
         let Import { destination, reply_to, tenant, sender } = import;
@@ -273,7 +272,7 @@ impl Guard {
             judged.and_then(|_| check_single(&to)).map_err(|why| (to.to_string(), why)).map(|()| to)
         });
         let destination = match allowed {
-            Ok(destination) => destination,
+            Ok(destination) => home.unwrap_or(destination),
             Err((destination, why)) => {
                 let (destination, reason) = (&destination, &why.to_string());
                 let notes = Quarantined { destination, claimed_tenant: tenant, bridge: &bridge.label, reason };

@@ -32,6 +32,13 @@ pub(crate) trait Protocol<'a> {
     fn frame(&mut self, frame: &Frame<'_>, now: u64) -> Result<()>;
 
     fn event(&mut self, event: Event, out: &mut Writer<'_>);
+
+    /// Whether it has frames to write that no event of the engine's calls for.
+    fn has_news(&self) -> bool {
+        false
+    }
+
+    fn write_news(&mut self, _out: &mut Writer<'_>) {}
 }
 
 /// How often this end must write, and how often the other has promised to.
@@ -153,6 +160,10 @@ impl Pump<'_> {
         if !self.transport.is_blocked() && self.heart_beat.send.is_some_and(|every| now >= self.last_write + every) {
             self.transport.send(|out| out.push(b'\n'))?;
         }
+        if !self.status.closed && peer.has_news() {
+            let version = self.version();
+            self.transport.send(|out| peer.write_news(&mut Writer { out, version }))?;
+        }
         self.flush(now)?;
         self.enforce_deadlines(peer.connection(), now);
 
@@ -180,7 +191,8 @@ impl Pump<'_> {
         }
         // A half-sent frame needs a turn to start its clock again after a pause.
         let is_untimed = self.frame_began.is_none() && self.parsed < self.transport.input.len();
-        let has_input = self.may_read() && (self.has_frames || self.transport.ended || was_busy || is_untimed);
+        let has_input = self.may_read() && (self.has_frames || self.transport.ended || was_busy || is_untimed)
+            || !self.status.closed && peer.has_news();
         Ok(Some(
             has_input || self.has_pending && !self.status.paused || self.status.more && !self.transport.is_blocked(),
         ))

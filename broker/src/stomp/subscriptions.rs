@@ -57,7 +57,7 @@ impl Subscriptions {
         if self.ids.contains_key(&*id) && !is_unnamed {
             return Err(invalid(format!("the subscription id {} is in use on this connection", Quoted(&id))));
         }
-        let (members, is_durable) = (aliases.expand(&destination, connection)?, frame.get(DURABLE_NAME).is_some());
+        let members = aliases.expand(&destination, connection)?;
         if let [topic] = &members[..]
             && let Some(request) = InspectionRequest::parse(topic.for_policy())?
         {
@@ -66,7 +66,7 @@ impl Subscriptions {
             return Ok(());
         }
         let naming = connection.naming();
-        let addresses = members.iter().map(|member| connection.check_read(naming.resolve(member.clone()), is_durable));
+        let addresses = members.iter().map(|member| connection.check_read(naming.resolve(member.clone())));
         let selector = frame.get("activemq.selector").or_else(|| frame.get("selector")).unwrap_or_default();
         let selector = naming.resolve_selector(&members, &selector);
         let request = self.read_request(frame, addresses.collect::<Result<_>>()?, &selector)?;
@@ -109,7 +109,8 @@ impl Subscriptions {
         durable.iter().try_for_each(|name| check_name("the durable subscription's name", name))?;
         let browse = frame.is_set("browser") || frame.is_set("activemq.browser");
         let has_topic = addresses.iter().any(|address| !address.kind.is_queue());
-        if browse && (has_topic || self.version == Version::V1_0) {
+        let is_watch = matches!(&addresses[..], [it] if it.link_name().is_some());
+        if browse && (has_topic && !is_watch || self.version == Version::V1_0) {
             return Err(invalid("browsing needs a queue, and STOMP 1.1 or later"));
         }
         frame.get("transformation").iter().try_for_each(|value| check_transformation(value))?;

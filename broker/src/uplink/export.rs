@@ -11,6 +11,7 @@ use tenantry_core::policy::{NO_REPLY_ACROSS_BRIDGE, properties};
 use tenantry_core::{Error, ErrorKind, Identity, Result};
 
 use super::failures::{Ending, Failures};
+use super::replies::{Note, Side};
 use super::{WINDOW, not_through, path_entry, refusal};
 use crate::address::{Address, Kind};
 use crate::engine::{AckMode, Connection, Disposition, Event, Settle, Subscribe, SubscriptionId};
@@ -27,6 +28,7 @@ pub(super) struct Export<'a, 'f> {
     peer_entry: String,
     peer_is_activemq: bool,
     failures: &'f mut Failures,
+    note: Note<'f>,
     /// The messages that have yet to be sent, because a failing one is being looked for.
     waiting: VecDeque<Delivery>,
     /// The messages that have been sent and not answered, oldest first, each with its receipt.
@@ -38,7 +40,7 @@ pub(super) struct Export<'a, 'f> {
 }
 
 /// The kind of error that an ERROR frame states. ActiveMQ states its own errors as a Java class, first in the body.
-fn stated_kind(frame: &Frame<'_>) -> Option<ErrorKind> {
+pub(super) fn stated_kind(frame: &Frame<'_>) -> Option<ErrorKind> {
     const BAD_MESSAGE: [&str; 3] = [".ProtocolException", ".MessageFormatException", ".NumberFormatException"];
     let class = frame.body.split(|byte| matches!(byte, b':' | b'\n')).next().unwrap_or_default();
     let is_bad_message =
@@ -54,6 +56,7 @@ impl<'a, 'f> Export<'a, 'f> {
         (own, peer): (&Identity, &Identity),
         peer_is_activemq: bool,
         failures: &'f mut Failures,
+        note: Note<'f>,
     ) -> Result<Self> {
         // A queue's message that came from the peer stays here for a local consumer.
         let selector = Selector::parse(&not_through(peer))?.map(Arc::new);
@@ -77,6 +80,7 @@ impl<'a, 'f> Export<'a, 'f> {
             peer_entry,
             peer_is_activemq,
             failures,
+            note,
             waiting,
             unanswered,
             refused: None,
@@ -102,6 +106,7 @@ impl<'a, 'f> Export<'a, 'f> {
             } else if let Some(why) = self.failures.take_verdict(&message) {
                 self.hand_back(&(subscription, message), &why);
             } else {
+                (self.note)(&message, Side::Near);
                 let receipt = format!("{subscription}/{}", message.id());
                 write_send(out, &message, &receipt, &[path, &self.own_entry].concat(), self.peer_is_activemq);
                 self.unanswered.push_back((receipt, (subscription, message)));
@@ -121,7 +126,7 @@ impl<'a, 'f> Export<'a, 'f> {
     }
 }
 
-fn write_send(out: &mut Writer<'_>, message: &Message, receipt: &str, path: &str, to_activemq: bool) {
+pub(super) fn write_send(out: &mut Writer<'_>, message: &Message, receipt: &str, path: &str, to_activemq: bool) {
     let envelope = &message.envelope;
     out.raw("SEND\n").header("destination", &spell(&envelope.destination)).header("receipt", receipt);
     for (name, value) in [(properties::RELAYED_SENDER, &envelope.sender), (properties::TENANT, &envelope.stamp)] {
@@ -130,7 +135,9 @@ fn write_send(out: &mut Writer<'_>, message: &Message, receipt: &str, path: &str
     out.number("timestamp:", message.timestamp).number("expires:", message.expires);
     out.number("priority:", message.priority.into());
     if let Some(reply_to) = &message.reply_to {
-        let blocked = reply_to.kind.is_temporary().then(|| Address::queue(NO_REPLY_ACROSS_BRIDGE));
+        // A temporary destination has no link name while policy is not enforced.
+        let is_local = reply_to.kind.is_temporary() && reply_to.link_name().is_none();
+        let blocked = is_local.then(|| Address::queue(NO_REPLY_ACROSS_BRIDGE));
         out.header("reply-to", &spell(blocked.as_ref().unwrap_or(reply_to)));
     }
     let mut properties = message.properties.with(&[(properties::PATH, path)]);

@@ -2,9 +2,15 @@
 //!
 //! It rejects a message that can never be stored here, which then becomes a dead letter at the other broker.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use tenantry_core::policy::TENANT_PROPERTY;
 use tenantry_core::text::Quoted;
 use tenantry_core::{ErrorKind, Identity, Result};
 
+use super::export::stated_kind;
+use super::replies::{Note, Side};
 use super::{WINDOW, not_through, path_entry, refusal};
 use crate::address::{Address, Kind};
 use crate::engine::{Connection, Event, Reply};
@@ -12,35 +18,57 @@ use crate::guard::Readable;
 use crate::stomp::{Draft, Frame, Protocol, Version, Writer, spell};
 use crate::transport::Transport;
 
-pub(super) struct Import<'a> {
+/// A message's `ack` header and its tenant.
+type Unanswered = (Box<str>, Option<Arc<str>>);
+
+pub(super) struct Import<'a, 'n> {
     connection: Connection<'a>,
     patterns: Vec<Readable>,
     peer_entry: String,
+    note: Note<'n>,
+    /// On the connection that tenants share, the messages that the engine has not answered yet.
+    unanswered: Option<VecDeque<Unanswered>>,
 }
 
-impl<'a> Import<'a> {
+impl<'a, 'n> Import<'a, 'n> {
+    /// `apart` is given for the connection that tenants share, and lists those whose queues it leaves out.
     pub(super) fn start(
-        connection: Connection<'a>,
+        mut connection: Connection<'a>,
         patterns: Vec<Readable>,
         (own, peer): (&Identity, &Identity),
+        apart: Option<&[String]>,
         transport: &mut Transport,
+        note: Note<'n>,
     ) -> Self {
-        let (selector, window) = (not_through(own), WINDOW.to_string());
+        let (for_topics, window) = (not_through(own), WINDOW.to_string());
+        let for_queues = match apart.filter(|tenants| !tenants.is_empty()).map(|tenants| tenants.join("', '")) {
+            Some(list) => format!("({for_topics}) AND ({TENANT_PROPERTY} IS NULL OR {TENANT_PROPERTY} NOT IN ('{list}'))"),
+            None => for_topics.clone(),
+        };
         // A failure to write shows at the connection's first turn.
         _ = transport.send(|out| {
             for pattern in &patterns {
-                let name = spell(pattern);
-                let mut headers = vec![("id", &*name), ("destination", &name), ("selector", &selector)];
+                let (name, is_topic) = (spell(pattern), pattern.kind == Kind::Topic);
+                let selector = if is_topic { &for_topics } else { &for_queues };
+                let mut headers = vec![("id", &*name), ("destination", &name), ("selector", selector)];
                 headers.extend([("ack", "client-individual"), ("activemq.prefetchSize", &window)]);
-                headers.extend((pattern.kind == Kind::Topic).then_some(("activemq.subscriptionName", &*pattern.name)));
+                headers.extend(is_topic.then_some(("activemq.subscriptionName", &*pattern.name)));
+                headers.extend(apart.map(|_| ("receipt", &*name)));
                 Writer { out, version: Version::V1_2 }.frame("SUBSCRIBE", &headers);
             }
         });
-        Self { connection, patterns, peer_entry: path_entry(peer) }
+        connection.refuses_topics_alone = apart.is_some();
+        let unanswered = apart.map(|_| VecDeque::new());
+        Self { connection, patterns, peer_entry: path_entry(peer), note, unanswered }
+    }
+
+    /// The tenant whose message the engine did not take, once the connection that tenants share has ended.
+    pub(super) fn refused_tenant(mut self) -> Option<Arc<str>> {
+        self.unanswered.as_mut()?.pop_front()?.1
     }
 }
 
-impl<'a> Protocol<'a> for Import<'a> {
+impl<'a> Protocol<'a> for Import<'a, '_> {
     const SKIPS_OVERSIZED: bool = true;
 
     fn connection(&mut self) -> &mut Connection<'a> {
@@ -48,8 +76,15 @@ impl<'a> Protocol<'a> for Import<'a> {
     }
 
     fn frame(&mut self, frame: &Frame<'_>, now: u64) -> Result<()> {
-        if frame.command != "MESSAGE" {
-            return Err(refusal(frame));
+        match (frame.command, frame.get("receipt-id").filter(|_| self.unanswered.is_some())) {
+            ("MESSAGE", _) => {}
+            ("RECEIPT", Some(_)) => return Ok(()),
+            // The other broker may carry fewer tenants than this one, which must not stop the rest.
+            ("ERROR", Some(pattern)) if stated_kind(frame).is_none_or(|kind| kind == ErrorKind::Denied) => {
+                tracing::warn!("uplink: {} is not brought: {}", Quoted(&pattern), refusal(frame));
+                return Ok(());
+            }
+            _ => return Err(refusal(frame)),
         }
         let (ack, mut draft) = (frame.require("ack")?, Draft::read(frame));
         draft.path = Some([draft.path.as_deref().unwrap_or_default(), &self.peer_entry].concat().into());
@@ -60,14 +95,26 @@ impl<'a> Protocol<'a> for Import<'a> {
             self.patterns.iter().any(|pattern| pattern.matches(address)).then_some(()).ok_or_else(unasked)
         };
         let message = draft.import(&mut self.connection, now, is_listed)?;
+        (self.note)(&message, Side::Far);
+        if let Some(unanswered) = &mut self.unanswered {
+            unanswered.push_back((ack.as_ref().into(), message.envelope.stamp.clone()));
+        }
         self.connection.send(message, Some(ack.into()));
         Ok(())
     }
 
     fn event(&mut self, event: Event, out: &mut Writer<'_>) {
         let Event::Reply(reply) = event else { return };
+        if let Some(unanswered) = &mut self.unanswered
+            && unanswered.front().is_some_and(|(ack, _)| Some(ack) == reply.receipt.as_ref())
+        {
+            unanswered.pop_front();
+        }
         match *reply {
-            Reply { receipt: Some(ack), error: Some(why) } if why.kind() == ErrorKind::TooLarge => {
+            // At a limit, the engine closes the connection instead, unless the message may be refused by itself.
+            Reply { receipt: Some(ack), error: Some(why) }
+                if matches!(why.kind(), ErrorKind::TooLarge | ErrorKind::Denied) =>
+            {
                 tracing::warn!("uplink: message {} becomes a dead letter at the other broker: {why}", Quoted(&ack));
                 out.frame("NACK", &[("id", &ack)]);
             }

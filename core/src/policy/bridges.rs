@@ -1,6 +1,6 @@
 //! What a bridge may subscribe to and send, and what becomes of a message that it may not deliver.
 
-use super::{Action, Decision, Destination, Place, Principal, Reason, TenantPolicy, properties};
+use super::{Action, Decision, Destination, Kind, LinkName, Place, Principal, Reason, TenantPolicy, properties};
 use crate::{Error, ErrorKind, TenantSet};
 
 /// The queue for messages that a bridge brought and may not deliver. Only superusers and local clients read it.
@@ -8,7 +8,7 @@ pub const QUARANTINE: &str = "ActiveMQ.Quarantine";
 /// What replaces a `reply-to` that cannot cross a bridge, so that the reply is refused with that reason.
 pub const NO_REPLY_ACROSS_BRIDGE: &str = "ActiveMQ.NoReplyAcrossBridge";
 /// A bridge's `T.*.x` is expanded to one name for each tenant only if it carries at most this many tenants.
-const MAX_NARROWED: usize = 256;
+pub const MAX_NARROWED: usize = 256;
 /// The most characters of a peer's text that one quarantine property repeats.
 const MAX_NOTE: usize = 2048;
 
@@ -66,8 +66,7 @@ impl TenantPolicy {
         if !self.decide(bridge, Action::Read, demand).is_allowed() {
             return Vec::new();
         }
-        let below = if demand.name == "T.>" { Some(">") } else { demand.name.strip_prefix("T.*.") };
-        match (below, bridge.carries()) {
+        match (demand.below_every_tenant(), bridge.carries()) {
             (Some(below), Some(TenantSet::Only(tenants))) if tenants.len() <= MAX_NARROWED => {
                 tenants.iter().map(|tenant| format!("T.{tenant}.{below}")).collect()
             }
@@ -77,7 +76,13 @@ impl TenantPolicy {
 
     /// Decides a message that a bridge brings for a single destination: stamp, destination and the bridge's tenants
     /// must agree. A message with no stamp comes from a broker that does not stamp yet, and takes its destination's.
+    /// Such a broker sends to no [`LinkName`].
     pub fn decide_import(&self, bridge: &Principal, destination: Destination<'_>, stamp: Option<&str>) -> Decision {
+        if let Some(name) = LinkName::parse(destination.name).filter(|_| destination.kind == Kind::Temporary) {
+            let decision = self.for_link_name(bridge, Action::Write, destination.name);
+            let disagrees = decision.is_allowed() && stamp != Some(name.tenant());
+            return if disagrees { Decision(Reason::StampMismatch) } else { decision };
+        }
         let decision = self.decide(bridge, Action::Write, destination);
         let agrees = |stamp| {
             destination.members().all(|member| match self.owner(member.name) {
@@ -105,11 +110,17 @@ impl TenantPolicy {
         }
     }
 
+    pub(super) fn for_carried_tenant(&self, tenants: &TenantSet, tenant: &str) -> Reason {
+        match tenants.contains(tenant) {
+            true if self.bundle.is_removed(tenant) => Reason::Removed,
+            true => Reason::Carried,
+            false => Reason::NotCarried,
+        }
+    }
+
     pub(super) fn for_bridge(&self, tenants: &TenantSet, member: Destination<'_>) -> Reason {
         match self.place(member.name) {
-            Place::Subtree { tenant, .. } | Place::Named(tenant) if tenants.contains(tenant) => {
-                if self.bundle.is_removed(tenant) { Reason::Removed } else { Reason::Carried }
-            }
+            Place::Subtree { tenant, .. } | Place::Named(tenant) => self.for_carried_tenant(tenants, tenant),
             Place::FlatInbox { .. } | Place::Shared if *tenants != TenantSet::NONE => Reason::Shared,
             Place::Nowhere if member.is_wildcard() => Reason::Filtered,
             _ => Reason::NotCarried,

@@ -101,7 +101,8 @@ reasons! {
         TooLong: "the name has more than 1024 bytes",
         AdvisoryWrite: "only the broker writes advisories",
         ForeignTemporary: "a temporary destination is read by its creator and written by its creator's tenant",
-        TemporaryAcrossBridge: "temporary destinations do not cross bridges; use the requester's inbox as reply-to",
+        TemporaryAcrossBridge: "this reply-to did not cross a link: it was gone, or the link does not carry its tenant; \
+                                see bridge_tenants",
         NotCarried: "the bridge does not carry this destination; see bridge_tenants",
         NotABroker: "only a broker's certificate makes a bridge; enrol with a --broker token",
         ForeignId: "the id belongs to another connection",

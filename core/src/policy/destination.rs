@@ -84,6 +84,11 @@ impl<'a> Destination<'a> {
         self.name.bytes().any(|b| b == b'*' || b == b'>')
     }
 
+    /// What follows the tenant in a single pattern that starts `T.*.`, and so means the same in every tenant.
+    pub fn below_every_tenant(self) -> Option<&'a str> {
+        if self.name == "T.>" { Some(">") } else { self.name.strip_prefix("T.*.") }
+    }
+
     /// Whether this single destination is one of the topics on which ActiveMQ reports its own events.
     pub fn is_advisory(self) -> bool {
         super::advisory::is_advisory(self)

@@ -104,6 +104,18 @@ impl TenantPolicy {
         })
     }
 
+    /// Whether a durable subscription to a wildcard collects the single topic `topic`. A bridge's collects only the
+    /// tenants that the bridge would carry if it connected now.
+    pub fn durable_collects(&self, holder: &Holder, topic: Destination<'_>) -> bool {
+        match &holder.0 {
+            Made::ByAgent(identity, groups) if identity.tenant.is_broker() => match self.standing(identity, groups) {
+                Ok(Standing::Bridge(_, tenants)) => self.for_bridge(&tenants, topic).allows(),
+                _ => false,
+            },
+            _ => self.decide_durable(holder, topic).is_allowed(),
+        }
+    }
+
     /// The tenant whose `bytes` quota is charged for the messages that a durable subscription holds from `topic`. That
     /// is the subscriber's tenant, also for a topic that another tenant shares with it. The topic's owner is charged if
     /// the subscriber is a superuser, a bridge or a local client.

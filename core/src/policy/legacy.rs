@@ -20,7 +20,7 @@ pub(super) struct Legacy {
 }
 
 /// `a`, `a.b` and `a.b.c` for `a.b.c`.
-fn ancestry(name: &str) -> impl Iterator<Item = &str> {
+pub(super) fn ancestry(name: &str) -> impl Iterator<Item = &str> {
     name.match_indices('.').map(|(dot, _)| &name[..dot]).chain([name])
 }
 

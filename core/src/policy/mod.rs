@@ -17,6 +17,7 @@ mod file;
 mod inspection;
 mod inspection_request;
 mod legacy;
+mod link_names;
 mod pattern;
 mod plain;
 mod principal;
@@ -27,11 +28,12 @@ mod rights;
 mod rules;
 mod selector_names;
 mod settings;
+mod shared;
 
 use std::sync::Arc;
 
 pub use advisory::AdvisorySubject;
-pub use bridges::{NO_REPLY_ACROSS_BRIDGE, QUARANTINE, Quarantined, Stamp};
+pub use bridges::{MAX_NARROWED, NO_REPLY_ACROSS_BRIDGE, QUARANTINE, Quarantined, Stamp};
 pub use copies::{COMMON_DEAD_LETTER_QUEUE, CopyKind};
 pub use decision::{Action, Decision, Operation, Reason};
 use destination::first_segment;
@@ -40,6 +42,7 @@ pub use durable::Holder;
 pub use file::{MAX_GROUPS, MAX_GUESTS, MAX_POLICY_FILE, MAX_RULES, MAX_SHARES, PolicyFile};
 pub use inspection::Inspection;
 pub use inspection_request::{ConnectionRow, InspectionRequest, Moved, QueueRow};
+pub use link_names::{LINK_NAME_PREFIX, LinkName, MAX_STAND_INS, STAND_IN_SECONDS};
 pub use pattern::Pattern;
 pub use plain::Form;
 use principal::Standing;
@@ -223,6 +226,8 @@ impl TenantPolicy {
 
     /// Like [`decide_temporary`](Self::decide_temporary), on a broker that lets clients choose the name. Parts of ActiveMQ
     /// act on a name whatever its type, so it must look like neither the broker's nor another tenant's.
+    ///
+    /// A [`LinkName`] says itself who made the destination, so `creator` does not count for one.
     pub fn decide_named_temporary(
         &self,
         who: &Principal,
@@ -230,6 +235,9 @@ impl TenantPolicy {
         name: &str,
         creator: Creator<'_>,
     ) -> Decision {
+        if name.starts_with(LINK_NAME_PREFIX) {
+            return self.for_link_name(who, action, name);
+        }
         let brokers = name.get(..9).is_some_and(|start| start.eq_ignore_ascii_case("ActiveMQ."));
         match &who.standing {
             Standing::Tenant(me) if brokers || self.owner(name).is_some_and(|owner| owner != me.tenant.as_str()) => {
@@ -283,7 +291,8 @@ impl TenantPolicy {
         if self.settings.shared_destinations.contains(name) {
             return Place::Shared;
         }
-        match first.split_once('_') {
+        // An advisory topic may repeat a link name, in which an agent's name can hold a `_`.
+        match first.split_once('_').filter(|_| !first.starts_with(LINK_NAME_PREFIX)) {
             Some((region, agent)) => Place::FlatInbox { region, agent },
             None if names::is_tenant(first) => Place::Named(first),
             None => Place::Nowhere,

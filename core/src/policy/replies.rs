@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::pattern::Target;
 use super::principal::Standing;
 use super::rights::Client;
-use super::{Action, Creator, Decision, Destination, Kind, Place, Principal, Reason, TenantPolicy};
+use super::{Action, Creator, Decision, Destination, Kind, LINK_NAME_PREFIX, LinkName, Place, Principal, Reason, TenantPolicy};
 use crate::{Groups, Identity, Tenant};
 
 /// For how many seconds after a request its `reply-to` may be answered.
@@ -149,6 +149,9 @@ impl TenantPolicy {
             }
             let (name, is_temporary) = match reply_to {
                 ReplyTo::Named(inbox) if self.is_inbox_of(&guest, inbox) => (inbox.name, false),
+                ReplyTo::Temporary(name, _) if name.starts_with(LINK_NAME_PREFIX) => {
+                    LinkName::parse(name).filter(|link| *link.creator() == guest).map(|_| (name, true))?
+                }
                 ReplyTo::Temporary(name, Creator::ThisConnection) if from.client().is_some() => (name, true),
                 ReplyTo::Temporary(name, Creator::Other(creator)) if creator.identity() == Some(&guest) => (name, true),
                 _ => return None,

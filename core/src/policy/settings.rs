@@ -5,6 +5,7 @@ use std::fmt;
 
 use super::Limits;
 use super::legacy::Legacy;
+use super::shared::SharedNames;
 use crate::error::check_size;
 use crate::names::list;
 use crate::text::{Quoted, suggestion};
@@ -35,7 +36,7 @@ pub struct Settings {
     pub(super) secret: Option<Fingerprint>,
     pub(super) regional_ca: bool,
     pub(super) tenant_namespacing: bool,
-    pub(super) shared_destinations: HashSet<String>,
+    pub(super) shared_destinations: SharedNames,
     pub(super) superuser_tenants: HashSet<Tenant>,
     /// `None` is the broker's own region.
     pub(super) superuser_regions: Option<HashSet<Region>>,
@@ -80,7 +81,7 @@ impl Settings {
             secret: None,
             regional_ca: true,
             tenant_namespacing: true,
-            shared_destinations: ["agent.event", "region.event", "global.event"].map(String::from).into(),
+            shared_destinations: "agent.event,region.event,global.event".parse()?,
             superuser_tenants: ["cresco-system".parse()?].into(),
             superuser_regions: None,
             regions: Vec::new(),
@@ -116,7 +117,7 @@ impl Settings {
             "broker_security_secret" => self.secret = (!value.is_empty()).then(|| Fingerprint::of(raw.as_bytes())),
             "security_regional_ca" => self.regional_ca = switch(value)?,
             "tenant_namespacing" => self.tenant_namespacing = switch(value)?,
-            "broker_shared_destinations" => self.shared_destinations = list(value, ',').map(String::from).collect(),
+            "broker_shared_destinations" => self.shared_destinations = value.parse()?,
             "broker_superuser_tenants" => {
                 self.superuser_tenants = list(value, ',').map(Tenant::ordinary).collect::<Result<_>>()?;
             }

@@ -118,7 +118,7 @@ final class Client {
   private final Guard guard;
 
   /** The network bridge in this process that uses this as its local connection, or null. */
-  private final DemandForwardingBridgeSupport bridge;
+  final DemandForwardingBridgeSupport bridge;
 
   private volatile Cache cache = new Cache(-1);
   private volatile Naming naming;
@@ -240,9 +240,9 @@ final class Client {
     if (answers.stamp == null) {
       Client owner =
           answers.creator != null && answers.creator.who != null ? answers.creator : this;
-      answers.stamp =
-          new Stamp(
-              guard.rules.stamp(owner.who, single.isTemporary() ? "" : single.getPhysicalName()));
+      String name = single.isTemporary() ? "" : single.getPhysicalName();
+      String linked = LinkNames.tenantOf(single);
+      answers.stamp = new Stamp(linked == null ? guard.rules.stamp(owner.who, name) : linked);
     }
     return answers.stamp;
   }

@@ -162,6 +162,9 @@ final class ConsumerFilter extends ClientFilter {
     if (!bridge.isNetworkBridge) {
       bridge.require(Action.READ, info.getDestination());
     }
+    if (guard.enforcing && LinkNames.isLinkName(info.getDestination())) {
+      return addForReplies(bridge, context, info);
+    }
     ConsumerInfo narrowed = demand.arriving(bridge, info);
     if (guard.enforcing
         && info.isDurable()
@@ -170,6 +173,35 @@ final class ConsumerFilter extends ClientFilter {
     }
     bridge.narrowed.put(info.getConsumerId(), narrowed);
     return narrowed.getDestination() == null ? null : add(bridge, context, narrowed);
+  }
+
+  /** Adds a link's consumer on a stand-in, if that link is the way to the real destination. */
+  private Subscription addForReplies(Client link, ConnectionContext context, ConsumerInfo info)
+      throws Exception {
+    ActiveMQDestination name = info.getDestination();
+    if (!link.isNetworkBridge && info.isBrowser()) {
+      guard.watches.add(link, info);
+      return null;
+    }
+    if (!link.isNetworkBridge && guard.linkNames.homeOf(link, name) == null) {
+      guard.standIns.offered(link, name, null);
+    }
+    try {
+      if (!guard.standIns.isRoute(link, name)) {
+        throw new SecurityException("the temporary destination lies behind another link, or here");
+      }
+      info.setRetroactive(name.isTopic());
+      Subscription subscription = add(link, context, info);
+      guard.standIns.subscribed(name);
+      return subscription;
+    } catch (Exception refusal) {
+      if (link.isNetworkBridge) {
+        // The stand-in has gone or has another route, and an exception would close the bridge.
+        return null;
+      }
+      guard.standIns.withdrawn(link, name);
+      throw refusal;
+    }
   }
 
   /**
@@ -189,6 +221,9 @@ final class ConsumerFilter extends ClientFilter {
       return;
     }
     ConsumerId id = info.getConsumerId();
+    if (client.is(Role.BRIDGE)) {
+      guard.watches.forget(id);
+    }
     synchronized (client.consumers) {
       quotas.releaseConsumer(client, info);
       client.narrowed.remove(id);

@@ -1,6 +1,7 @@
 package io.tenantry.activemq;
 
 import io.tenantry.Action;
+import io.tenantry.internal.Principal.Role;
 import io.tenantry.internal.Rules;
 import io.tenantry.internal.Rules.CopyKind;
 import org.apache.activemq.advisory.AdvisorySupport;
@@ -122,7 +123,10 @@ final class Deliveries implements MessageAuthorizationPolicy {
       return maySee(((ProducerInfo) subject).getDestination(), false);
     }
     if (subject instanceof DestinationInfo) {
-      return maySee(((DestinationInfo) subject).getDestination(), false);
+      DestinationInfo info = (DestinationInfo) subject;
+      return client.is(Role.BRIDGE) && info.getDestination().isTemporary()
+          ? guard.linkNames.announces(client, info)
+          : maySee(info.getDestination(), false);
     }
     // A NoConsumer advisory, which has no subject, is the message itself.
     return maySee(subjectOf(topic), subject == null || subject instanceof Message);
@@ -131,6 +135,9 @@ final class Deliveries implements MessageAuthorizationPolicy {
   private boolean maySee(ActiveMQDestination subject, boolean message) {
     if (subject == null) {
       return false;
+    }
+    if (LinkNames.isLinkName(subject)) {
+      return !message && client.is(Role.TENANT) && client.decide(Action.WRITE, subject).allowed;
     }
     return subject.isTemporary()
         ? !message && !subject.isComposite() && maySeeTemporaryOf(guard.creatorOf(subject))

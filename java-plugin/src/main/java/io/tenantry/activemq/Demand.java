@@ -44,10 +44,16 @@ final class Demand {
   }
 
   /**
-   * Narrows a consumer advisory on its way to a bridge, and is the last check of a bridge's durable
-   * subscription.
+   * Narrows a consumer advisory on its way to a bridge, gives temporary destinations their link
+   * names, and is the last check of a bridge's durable subscription.
    */
   void leaving(MessageDispatch dispatch) {
+    if (dispatch.getMessage() != null && LinkNames.namesTemporary(dispatch.getMessage())) {
+      Client reader = guard.client(dispatch.getConsumerId().getConnectionId());
+      if (reader != null && reader.is(Role.BRIDGE)) {
+        guard.linkNames.leaving(reader, dispatch);
+      }
+    }
     Message message = dispatch.getMessage();
     boolean advisory = message != null && message.getDataStructure() instanceof ConsumerInfo;
     if (!advisory

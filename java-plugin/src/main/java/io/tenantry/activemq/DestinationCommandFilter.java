@@ -1,6 +1,7 @@
 package io.tenantry.activemq;
 
 import io.tenantry.Action;
+import io.tenantry.internal.Principal.Role;
 import org.apache.activemq.advisory.AdvisorySupport;
 import org.apache.activemq.broker.Broker;
 import org.apache.activemq.broker.ConnectionContext;
@@ -43,6 +44,10 @@ final class DestinationCommandFilter extends ClientFilter {
         && client.changingPrefetch
         && (destination.isPattern() || destination.isComposite())) {
       return NOTHING_TO_WAKE;
+    }
+    if (guard.enforcing && LinkNames.isLinkName(destination)) {
+      // Only a link's offer or request makes a stand-in.
+      return super.addDestination(context, destination, false);
     }
     if (destination.isTemporary()) {
       // The command that names a temporary destination has been checked, so only the quota is left.
@@ -93,7 +98,12 @@ final class DestinationCommandFilter extends ClientFilter {
 
   @Override
   public void addDestinationInfo(ConnectionContext context, DestinationInfo info) throws Exception {
-    if (mayManage(context, Action.CREATE, info.getDestination())) {
+    Client link = linkBehind(context, info);
+    if (link != null) {
+      if (link.bridge != null && mayManage(context, Action.CREATE, info.getDestination())) {
+        guard.standIns.offered(link, info.getDestination(), info.getBrokerPath());
+      }
+    } else if (mayManage(context, Action.CREATE, info.getDestination())) {
       super.addDestinationInfo(context, info);
     }
   }
@@ -101,9 +111,19 @@ final class DestinationCommandFilter extends ClientFilter {
   @Override
   public void removeDestinationInfo(ConnectionContext context, DestinationInfo info)
       throws Exception {
-    if (mayManage(context, Action.DELETE, info.getDestination())) {
+    Client link = linkBehind(context, info);
+    if (link != null) {
+      guard.standIns.withdrawn(link, info.getDestination());
+    } else if (mayManage(context, Action.DELETE, info.getDestination())) {
       super.removeDestinationInfo(context, info);
     }
+  }
+
+  /** The bridge that tells of another broker's temporary destination with this command, or null. */
+  private Client linkBehind(ConnectionContext context, DestinationInfo info) {
+    Client client =
+        guard.enforcing && LinkNames.isLinkName(info.getDestination()) ? client(context) : null;
+    return client != null && client.is(Role.BRIDGE) ? client : null;
   }
 
   /** Throws a denial. For a network bridge, which an exception would close, it returns false. */

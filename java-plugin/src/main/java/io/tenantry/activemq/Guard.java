@@ -44,6 +44,9 @@ final class Guard {
   final PropertyRules properties;
   final Uplinks uplinks;
   final Replies replies;
+  final LinkNames linkNames = new LinkNames(this);
+  final StandIns standIns = new StandIns(this);
+  final Watches watches = new Watches(this);
   final Journal journal;
 
   /**
@@ -219,7 +222,7 @@ final class Guard {
   Client creatorOf(ActiveMQDestination temporary) {
     String name = temporary.getPhysicalName();
     int colon = name.lastIndexOf(':');
-    return colon < 0 || name.contains("*") || name.contains(">")
+    return colon < 0 || name.contains("*") || name.contains(">") || LinkNames.isLinkName(temporary)
         ? null
         : client(name.substring(0, colon));
   }

@@ -2,8 +2,10 @@ package io.tenantry.activemq;
 
 import io.tenantry.internal.Names;
 import io.tenantry.internal.Rules;
+import java.util.Objects;
 import org.apache.activemq.DestinationDoesNotExistException;
 import org.apache.activemq.broker.Broker;
+import org.apache.activemq.command.ActiveMQDestination;
 import org.apache.activemq.command.ActiveMQQueue;
 import org.apache.activemq.command.Message;
 import org.apache.activemq.command.MessageAck;
@@ -46,7 +48,11 @@ final class HandBack {
    * would discard one that has been a dead letter before.
    */
   static boolean keep(Broker broker, Rules rules, Message refused, Throwable cause) {
-    String queue = rules.handBackQueue(Deliveries.placeOf(refused).getPhysicalName());
+    ActiveMQDestination place = Deliveries.placeOf(refused);
+    String queue =
+        place.isTemporary()
+            ? rules.temporaryDeadLetterQueue(Objects.toString(Stamp.tenantOf(refused), ""))
+            : rules.handBackQueue(place.getPhysicalName());
     if (!refused.isPersistent() || queue == null) {
       return false;
     }

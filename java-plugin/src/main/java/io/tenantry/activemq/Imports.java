@@ -41,7 +41,11 @@ final class Imports {
     try {
       checkAndDeliver(bridge, exchange, message);
     } catch (Exception refusal) {
-      if (guard.enforcing && bridge.isUplink() && !Quotas.canNeverPass(refusal.getCause())) {
+      // An uplink does not offer a refused reply again.
+      if (guard.enforcing
+          && bridge.isUplink()
+          && !message.getDestination().isTemporary()
+          && !Quotas.canNeverPass(refusal.getCause())) {
         bridge.stalledBy = refusal;
       }
       throw refusal;
@@ -131,6 +135,18 @@ final class Imports {
     if (message.getReplyTo() != null
         && !bridge.decide(Action.WRITE, message.getReplyTo()).allowed) {
       message.setReplyTo(new ActiveMQQueue(Names.CORE.noReplyQueue));
+    } else if (message.getReplyTo() != null && message.getReplyTo().isTemporary()) {
+      ActiveMQDestination home = guard.linkNames.homeOf(bridge, message.getReplyTo());
+      if (home == null) {
+        guard.standIns.expect(message.getReplyTo());
+      } else {
+        message.setReplyTo(home);
+      }
+    }
+    if (destination.isTemporary()) {
+      exchange.setMutable(true);
+      message.setDestination(
+          Objects.requireNonNullElse(guard.linkNames.homeOf(bridge, destination), destination));
     }
     message.setDataStructure(null);
     try {
@@ -138,6 +154,10 @@ final class Imports {
     } catch (IOException | InterruptedException outage) {
       throw outage;
     } catch (Exception rejection) {
+      // A reply that comes too late is dropped, as it would have been with its destination.
+      if (destination.isTemporary() && !guard.standIns.exists(message.getDestination())) {
+        return;
+      }
       if (!bridge.isNetworkBridge
           || Quotas.isOverLimit(rejection)
           || producers.getBrokerService().isStopping()

@@ -91,6 +91,7 @@ final class Interceptors {
       quotas.removed(name);
       if (name.isTemporary()) {
         guard.replies.removed(name);
+        guard.watches.removed(name);
       }
     }
 

@@ -1,6 +1,7 @@
 package io.tenantry.activemq;
 
 import java.lang.reflect.Field;
+import java.lang.reflect.InvocationTargetException;
 import java.lang.reflect.Method;
 import java.util.AbstractSet;
 import java.util.Iterator;
@@ -16,6 +17,7 @@ import org.apache.activemq.broker.region.Destination;
 import org.apache.activemq.broker.region.Topic;
 import org.apache.activemq.broker.region.policy.RetainedMessageSubscriptionRecoveryPolicy;
 import org.apache.activemq.command.ActiveMQDestination;
+import org.apache.activemq.command.DataStructure;
 import org.apache.activemq.command.Message;
 import org.apache.activemq.command.TransactionId;
 import org.apache.activemq.network.DemandForwardingBridgeSupport;
@@ -196,6 +198,21 @@ final class Internals {
       return (Boolean) permits.invoke(bridge, destination);
     } catch (ReflectiveOperationException error) {
       throw unsupported(error);
+    }
+  }
+
+  /** Hands a bridge an advisory's content, as if the broker at its other end had sent it. */
+  static void advise(DemandForwardingBridgeSupport bridge, DataStructure advisory) {
+    try {
+      Method service =
+          DemandForwardingBridgeSupport.class.getDeclaredMethod(
+              "serviceRemoteConsumerAdvisory", DataStructure.class);
+      service.setAccessible(true);
+      service.invoke(bridge, advisory);
+    } catch (InvocationTargetException closed) {
+      Report.LOG.debug("Tenantry could not reach a bridge, which is closing", closed);
+    } catch (ReflectiveOperationException error) {
+      bridge.serviceLocalException(unsupported(error));
     }
   }
 

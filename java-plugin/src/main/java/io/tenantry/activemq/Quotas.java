@@ -335,8 +335,11 @@ final class Quotas {
       Usage holder = owner == nobody ? payer : owner;
       holder.destinations.put(name, destination);
       owners.put(name, holder);
-      payer.add(payer.names, name, null);
-      payers.put(name, payer);
+      // A stand-in's destination has been counted at its own broker.
+      if (!LinkNames.isLinkName(name)) {
+        payer.add(payer.names, name, null);
+        payers.put(name, payer);
+      }
     }
   }
 
@@ -418,6 +421,9 @@ final class Quotas {
   }
 
   private Usage ownerOf(ActiveMQDestination single) {
+    if (LinkNames.isLinkName(single)) {
+      return usageOfTenant(LinkNames.tenantOf(single));
+    }
     if (single.isTemporary()) {
       Client creator = guard.creatorOf(single);
       return creator != null && creator.is(Role.TENANT) ? usage(creator) : nobody;

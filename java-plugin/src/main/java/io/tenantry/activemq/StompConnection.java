@@ -8,10 +8,13 @@ import java.util.Map;
 import org.apache.activemq.command.ActiveMQTextMessage;
 import org.apache.activemq.command.ConnectionError;
 import org.apache.activemq.command.ConnectionInfo;
+import org.apache.activemq.command.ConsumerId;
+import org.apache.activemq.command.ConsumerInfo;
 import org.apache.activemq.command.ExceptionResponse;
 import org.apache.activemq.command.Message;
 import org.apache.activemq.command.MessageAck;
 import org.apache.activemq.command.MessageDispatch;
+import org.apache.activemq.command.RemoveInfo;
 import org.apache.activemq.transport.Transport;
 import org.apache.activemq.transport.TransportFilter;
 import org.apache.activemq.transport.stomp.StompTransportFilter;
@@ -55,8 +58,26 @@ final class StompConnection extends TransportFilter {
       connectionId = ((ConnectionInfo) command).getConnectionId().getValue();
     } else if (frames != null && command instanceof Message) {
       frames.restoreTransformation((Message) command);
+    } else if (command instanceof RemoveInfo && ((RemoveInfo) command).isConsumerRemove()) {
+      unsubscribing((ConsumerId) ((RemoveInfo) command).getObjectId());
     }
     super.onCommand(command);
+  }
+
+  /**
+   * An uplink unsubscribes from a stand-in when the real destination is gone. Further on, that
+   * cannot be told from the end of its connection, after which it may come back.
+   */
+  private void unsubscribing(ConsumerId id) {
+    Client client = client();
+    ConsumerInfo info = client == null || !client.isUplink() ? null : client.consumers.open.get(id);
+    try {
+      if (info != null) {
+        guard.standIns.withdrawn(client, info.getDestination());
+      }
+    } catch (Exception failure) {
+      Report.LOG.warn("Tenantry could not remove {}", info.getDestination(), failure);
+    }
   }
 
   @Override

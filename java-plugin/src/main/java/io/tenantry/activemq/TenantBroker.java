@@ -63,6 +63,7 @@ final class TenantBroker extends ClientFilter {
 
   @Override
   public void start() throws Exception {
+    guard.standIns.start(behind);
     connectors.start();
     super.start();
     guard.journal.forgetAllBut(clientIds.durables().keySet());
@@ -77,6 +78,7 @@ final class TenantBroker extends ClientFilter {
   public void stop() throws Exception {
     try {
       follower.stop();
+      guard.standIns.stop();
       super.stop();
     } finally {
       connectors.stop();

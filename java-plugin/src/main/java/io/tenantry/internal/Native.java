@@ -172,6 +172,20 @@ public final class Native {
 
   static native String handBackQueue(long policy, String name);
 
+  public static native String linkNamePrefix();
+
+  public static native long standInSeconds();
+
+  public static native long maxStandIns();
+
+  /** Null unless the name is a well-formed link name. */
+  public static native String linkNameTenant(String name);
+
+  /** The name at the creator's broker, or null unless the name is a well-formed link name. */
+  public static native String linkNameLocal(String name);
+
+  static native String nameAcross(long policy, long bridge, String name, long creator);
+
   static native boolean maySeeTemporary(long policy, long who, long creator);
 
   static native long policyCursor(long policy);

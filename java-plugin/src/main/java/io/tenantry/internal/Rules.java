@@ -175,6 +175,16 @@ public final class Rules implements AutoCloseable {
     return ask(rules -> Native.handBackQueue(rules, name));
   }
 
+  /**
+   * The link name under which a bridge may know a temporary destination, or null. The creator is
+   * null if it is unknown.
+   */
+  public String nameAcross(Principal bridge, String name, Principal creator) {
+    return ask(
+        bridge,
+        (rules, me) -> withNumberOf(creator, other -> Native.nameAcross(rules, me, name, other)));
+  }
+
   public boolean maySeeTemporaryOf(Principal who, Principal creator) {
     return ask(
         who, (rules, me) -> creator.handle.call(other -> Native.maySeeTemporary(rules, me, other)));
