@@ -14,7 +14,7 @@ import tenantry
 import tenantry.stomp
 
 from harness.activemq import DEBIAN, start_all
-from harness.clients import Refused
+from harness.clients import Refused, is_refused
 from harness.processes import wait_until
 
 pytestmark = pytest.mark.xdist_group("activemq-mesh")
@@ -115,12 +115,25 @@ def test_a_region_is_trusted_only_as_far_as_every_edge_carries_it(mesh, join, na
         broker.wait_for_log(f"region 'east' may not speak for tenant '{tenant}'")
 
 
-def test_a_reply_crosses_by_inbox_and_a_temporary_queue_is_refused_with_that_advice(join, name):
+@pytest.mark.parametrize(("near", "far"), [("east", "west"), ("west", "east")])
+def test_a_reply_crosses_two_bridges_and_its_temporary_destination_leaves_nothing_behind(mesh, join, name, near, far):
+    requester, responder, requests = join(near, "globex"), join(far, "globex"), f"/queue/T.globex.{name}"
+    responder.subscribe(requests)
+    for temporary in (requester.temporary_queue(), requester.temporary_topic()):
+        requester.send(requests, "request", reply_to=temporary)
+        reply_to = responder.receive().headers["reply-to"]
+        responder.send(reply_to, "reply")
+        reply = requester.receive()
+        assert (reply.stamps, reply.headers["destination"]) == ((str(responder.identity), "globex"), temporary)
+    requester.close()
+    wait_until(lambda: is_refused(responder, reply_to), what="the removal")
+    for broker in (mesh.east, mesh.hub):
+        wait_until(lambda it=broker: not it.stand_ins(), what="the removal")
+
+
+def test_a_reply_crosses_by_inbox(join, name):
     requester, responder = join("east", "acme"), join("west", "acme")
     responder.subscribe(f"/queue/T.acme.{name}")
-    requester.send(f"/queue/T.acme.{name}", "request", reply_to=requester.temporary_queue())
-    with pytest.raises(Refused, match="use the requester's inbox as reply-to"):
-        responder.send(responder.receive().headers["reply-to"], "lost")
     requester.subscribe(requester.identity.inbox)
     requester.send(f"/queue/T.acme.{name}", "request", reply_to=requester.identity.inbox)
     responder.send(responder.receive().headers["reply-to"], "reply")

@@ -57,7 +57,7 @@ def test_asserted_identities_flat_names_and_legacy_names(world):
         "broker_require_client_auth": "false",
         "broker_security_secret": "s3cret",
         "tenant_namespacing": "false",
-        "broker_shared_destinations": "news",
+        "broker_shared_destinations": "news,global.event.>",
         "broker_superuser_tenants": "ops",
         "broker_security_log_allow": "true",
     }
@@ -69,8 +69,11 @@ def test_asserted_identities_flat_names_and_legacy_names(world):
             world.jms(broker, None, "tcp", user=user, password=password)
     asserted = {"user": "acme|east|a1", "password": "s3cret"}
     acme = world.jms(broker, None, "tcp", **asserted)
-    for own in ("orders", "billing.eu", "acme.x", "east_a1", "news", "T.acme.x"):
+    for own in ("orders", "billing.eu", "acme.x", "east_a1", "news", "global.event", "global.event.3", "T.acme.x"):
         assert round_trip(acme, f"/queue/{own}").stamps == ("acme|east|a1", "acme")
+    for unshared in ("news.3", "global.events"):
+        with pytest.raises(Refused, match="DENY WRITE"):
+            acme.send(f"/queue/{unshared}", "intruder")
     assert round_trip(world.stomp(broker, None, **asserted), "/topic/acme").stamps == ("acme|east|a1", "acme")
 
     globex = world.jms(broker, region.enroll("globex", "g1"), **asserted)

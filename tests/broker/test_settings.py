@@ -154,7 +154,9 @@ def test_flat_names_and_shared_destinations(standalone, wire):
     client = wire(restart(broker, tenant_namespacing=False))
     assert {round_trip(client, name).stamps for name in [*flat, OWN]} == {("acme|east|a1", "acme")}
     assert denied(client, "/queue/globex.jobs") and denied(client, "/topic/our.event")
-    client = wire(restart(broker, tenant_namespacing=False, broker_shared_destinations=["our.event"]))
+    client = wire(restart(broker, tenant_namespacing=False, broker_shared_destinations=["our.event", "all.event.>"]))
+    assert all(round_trip(client, f"/topic/all.event{shard}") for shard in ("", ".3"))
+    assert denied(client, "/topic/our.event.3") and denied(client, "/topic/all.events")
     assert round_trip(client, "/topic/our.event") and denied(client, "/topic/agent.event")
 
 
@@ -205,7 +207,8 @@ def test_a_bad_file_stops_start_up_and_says_what_to_do(standalone):
         (uplink + "outbond = []", "did you mean 'outbound'"),
         (uplink + "tenant_max_rate = 5", "move it above"),
         (uplink, "it carries nothing"),
-        (uplink + 'outbound = ["/queue/T.*.x"]', "not within one tenant"),
+        (uplink + 'outbound = ["/queue/*.acme.x"]', "not within one tenant"),
+        (uplink + 'outbound = ["/queue/T.acme.x", "/queue/T.*.x"]', "overlaps"),
         (uplink + 'inbound = ["/topic/T.a.>", "/topic/T.a.b"]', "overlaps"),
     ]:
         broker.file = text.encode()

@@ -6,7 +6,6 @@ import threading
 
 import pytest
 
-from harness.clients import Refused
 from harness.processes import wait_until
 
 PERSISTENT = {"persistent": "true"}
@@ -134,11 +133,13 @@ def test_every_message_crosses_cuts_and_kills_and_no_other_tenants_does(world, r
 
     client = wire(hub)
     client.subscribe(f"{out}.live")
-    wire(edge).send(f"{out}.live", "question", **{"reply-to": "/temp-queue/r", "note": "kept", "priority": 7})
+    asker = wire(edge)
+    asker.subscribe("/temp-queue/r")
+    asker.send(f"{out}.live", "question", **{"reply-to": "/temp-queue/r", "note": "kept", "priority": 7})
     headers = client.receive().headers
     assert (headers["note"], headers["priority"], headers["tenantry_path"]) == ("kept", "7", f"[east/{edge.name}]")
-    with pytest.raises(Refused, match="do not cross bridges"):
-        client.send(headers["reply-to"], "answer")
+    client.send(headers["reply-to"], "answer")
+    assert asker.receive().text == "answer"
 
 
 @pytest.mark.parametrize("security", [True, "audit", False])

@@ -61,7 +61,7 @@ def _reads_anothers_temporary_destination(step, model):
 
 
 def _is_a_bridges_durable_across_tenants(step, model):
-    is_durable = _subscribes(step, model) and step.actor.is_bridge and step.durable
+    is_durable = _subscribes(step, model) and step.actor.is_bridge and step.durable and not step.acknowledges
     return is_durable and any(it.is_pattern and model.rights.owner(it) is None for it in step.to)
 
 

@@ -132,6 +132,12 @@ class ActiveMQ(Jvm):
         """Moves all of a queue's messages through JMX, and returns their number."""
         return self.call("move", bean=self._bean(queue), to=target)
 
+    def stand_ins(self):
+        """The JMX names of its stand-ins for other brokers' temporary destinations, and of their advisory topics."""
+        bean = f"org.apache.activemq:type=Broker,brokerName={self.name}"
+        kinds = ("TemporaryQueues", "TemporaryTopics", "Topics")
+        return [it for kind in kinds for it in self.call("attribute", bean=bean, name=kind) if "tenantry|" in it]
+
     @property
     def audit_log(self):
         return self.dir / "data" / "tenantry-audit.jsonl"

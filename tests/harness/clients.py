@@ -52,6 +52,15 @@ class Client:
         return self.receive_through("marker")[:-1]
 
 
+def is_refused(client, destination):
+    """Whether a send is refused."""
+    try:
+        client.send(destination, "is anyone there?")
+    except Refused:
+        return True
+    return False
+
+
 def denied(client, write=(), read=()):
     """Checks that policy denies the client each of these."""
     for destination in write:

@@ -60,6 +60,11 @@ class Jms(Client):
         self.subscribe(name)
         return name
 
+    def temporary_topic(self):
+        name = self.call("temporary", topic=True)
+        self.subscribe(name)
+        return name
+
     def probe(self, command, **arguments):
         self.call("probe", command=command, **arguments)
 

@@ -112,6 +112,11 @@ class Stomp(Client, stomp.ConnectionListener):
         self.subscribe(name)
         return name
 
+    def temporary_topic(self):
+        name = f"/temp-topic/t{next(self._numbers)}"
+        self.subscribe(name)
+        return name
+
     def poll(self, timeout):
         try:
             return self._messages.get(timeout=timeout)

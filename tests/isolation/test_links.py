@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 from broker.wire import Wire
 
-from harness.activemq import start_all
-from harness.clients import Refused
+from harness.activemq import ActiveMQ, start_all
+from harness.clients import Refused, denied, is_refused
 from harness.processes import wait_until
 from harness.world import World
 
@@ -16,7 +16,7 @@ LINKS = {
     "uplink-to-standalone": ("standalone", "standalone"),
 }
 # Each test has an owner of its own. The link carries these and the tenant `guest`, but not `uncarried`.
-OWNERS = ("replying", "publishing", "hosting", "suspended", "purged", "limited")
+OWNERS = ("replying", "publishing", "hosting", "suspended", "purged", "limited", "asking", "answering", "wide")
 POLICY = """
 [groups.clerks]
 read = ["/queue/ledger"]
@@ -24,36 +24,52 @@ read = ["/queue/ledger"]
 [[share]]
 with = ["guest", "uncarried"]
 read = ["/topic/prices"]
-write = ["/queue/requests"]
+write = ["/queue/requests", "/queue/up.shared", "/queue/down.shared"]
 """
 INBOX = "/queue/T.guest.east_a1"
 
 
 @pytest.fixture(scope="module", params=[pytest.param(it, marks=pytest.mark.xdist_group(it)) for it in LINKS])
 def link(request, tmp_path_factory):
-    """Requests go from `near` to `far`. Prices and answers come back."""
+    """Requests go from `near` to `far`. Prices and answers come back. So do `up.>` and `down.>` of any tenant."""
     with World(tmp_path_factory.mktemp(request.param)) as world:
-        region, settings = world.region(), {"bridge_tenants": f"east=guest,{','.join(OWNERS)}"}
+        region, settings = world.region(), {"bridge_tenants": f"east=guest,{','.join(OWNERS)};east/narrow=answering"}
         near, far = (getattr(world, it)(region, settings, name) for it, name in zip(LINKS[request.param], "ab"))
         if request.param == "bridge":
             near.bridge_to(far, duplex="true")
         else:
-            outbound = [f"/queue/T.{it}.requests" for it in OWNERS]
-            near.uplink_to(far.stomp_port, outbound=outbound, inbound=[INBOX, "/topic/T.publishing.prices"])
+            # Only the far end narrows the tenants, so the uplink's `T.*.` patterns cannot be spelt out.
+            near.settings = {}
+            outbound = [*(f"/queue/T.{it}.requests" for it in OWNERS), "/queue/T.*.up.>", "/topic/T.*.up.>"]
+            inbound = [INBOX, "/topic/T.publishing.prices", "/topic/T.*.down.>", "/queue/T.*.down.>"]
+            near.uplink_to(far.stomp_port, outbound=outbound, inbound=inbound)
         start_all(far)
         near.start()
         region.apply(dict.fromkeys(OWNERS, POLICY))
         yield SimpleNamespace(region=region, near=near, far=far, identities={})
 
 
+def identity(link, tenant, agent="a1", groups=()):
+    if (tenant, agent) not in link.identities:
+        link.identities[tenant, agent] = link.region.enroll(tenant, agent, groups)
+    return link.identities[tenant, agent]
+
+
 @pytest.fixture
 def join(world, link):
-    def join(broker, tenant, agent="a1", groups=()):
-        if (tenant, agent) not in link.identities:
-            link.identities[tenant, agent] = link.region.enroll(tenant, agent, groups)
-        return world.closing(Wire(broker, link.identities[tenant, agent]))
+    return lambda broker, *who: world.closing(Wire(broker, identity(link, *who)))
 
-    return join
+
+@pytest.fixture(params=["up", "down"])
+def way(request, world, link):
+    """The two ends of a request, and `client`, which speaks OpenWire if asked to and the broker can."""
+
+    def client(broker, tenant, protocol="stomp", **options):
+        dial = world.jms if protocol == "jms" and isinstance(broker, ActiveMQ) else world.stomp
+        return dial(broker, identity(link, tenant), **options)
+
+    start, end = (link.near, link.far) if request.param == "up" else (link.far, link.near)
+    return SimpleNamespace(name=request.param, start=start, end=end, client=client)
 
 
 def test_a_guests_request_crosses_and_is_answered_while_the_share_lasts(link, join):
@@ -148,3 +164,120 @@ def test_each_end_counts_a_tenants_limit_for_itself_and_the_link_is_not_counted(
     host.subscribe("/queue/T.limited.requests")
     sender.send("/queue/T.limited.requests", "through", persistent=True)
     assert host.receive().text == "through"
+
+
+@pytest.mark.parametrize("protocol", ["stomp", "jms"])
+def test_a_temporary_destination_takes_replies_for_as_long_as_its_connection_lives(way, protocol, name):
+    if protocol == "jms" and not any(isinstance(it, ActiveMQ) for it in (way.start, way.end)):
+        pytest.skip("the standalone broker speaks only STOMP")
+    requester, responder = (way.client(it, "asking", protocol) for it in (way.start, way.end))
+    requests, asked = f"/queue/T.asking.{way.name}.{name}", []
+    responder.subscribe(requests)
+    for temporary in (requester.temporary_topic(), requester.temporary_queue()):
+        requester.send(requests, "question", reply_to=temporary)
+        asked.append(responder.receive().headers["reply-to"])
+        for text, persistent in [("first", False), ("second", True)]:
+            responder.send(asked[-1], text, persistent=persistent)
+            answer = requester.receive()
+            assert (answer.text, answer.headers["destination"]) == (text, temporary)
+            assert answer.stamps == ("asking|east|a1", "asking")
+
+    # The answer has a temporary destination of its own, and the conversation goes on.
+    responder.send(asked[-1], "and you?", reply_to=responder.temporary_queue())
+    asked_back = requester.receive().headers["reply-to"]
+    requester.send(asked_back, "fine")
+    assert responder.receive().text == "fine"
+
+    requester.close()
+    for reply_to in asked:
+        wait_until(lambda it=reply_to: is_refused(responder, it), what="the removal")
+    responder.close()
+    latecomer = way.client(way.start, "asking")
+    wait_until(lambda: is_refused(latecomer, asked_back), what="the removal")
+    for broker in (way.start, way.end):
+        if isinstance(broker, ActiveMQ):
+            wait_until(lambda it=broker: not it.stand_ins(), what="the removal")
+    assert latecomer.rest_of("/queue/T.asking.temporary.DLQ") == []
+
+
+def test_no_other_tenant_or_link_can_use_a_temporary_destination_that_has_crossed(world, link, way, name):
+    requester, responder = (way.client(it, "asking") for it in (way.start, way.end))
+    requests = f"/queue/T.asking.{way.name}.{name}"
+    responder.subscribe(requests)
+    requester.send(requests, "question", reply_to=requester.temporary_queue())
+    reply_to = responder.receive().headers["reply-to"]
+    responder.send(reply_to, "answer")
+    assert requester.receive().text == "answer"
+
+    for broker in (way.start, way.end):
+        stranger = way.client(broker, "answering")
+        denied(stranger, write=[reply_to], read=[reply_to])
+        with pytest.raises(Refused, match="DENY WRITE"):
+            stranger.send("/queue/T.answering.x", "bait", reply_to=reply_to)
+        denied(way.client(broker, "asking"), read=[reply_to])
+        # Another link cannot take the replies, although it carries the tenant.
+        with pytest.raises(Refused, match="behind another link"):
+            world.stomp(broker, identity(link, "_broker", "second")).subscribe(reply_to)
+    narrow = world.stomp(link.far, identity(link, "_broker", "narrow"))
+    with pytest.raises(Refused, match="does not carry"):
+        narrow.subscribe(reply_to)
+    with pytest.raises(Refused, match="does not carry"):
+        narrow.request("SUBSCRIBE", {"destination": reply_to, "id": "watch", "browser": "true"})
+    narrow.send(reply_to, "intruder", headers={"cresco_tenant": "asking"})
+    if isinstance(way.end, ActiveMQ):
+        connection_id = reply_to.removeprefix("/remote-temp-queue/").rpartition(":")[0] or "tenantry|asking|east|a1|x"
+        with pytest.raises(Refused, match="DENY WRITE"):
+            way.client(way.end, "answering", "jms", connection_id=connection_id).temporary_queue()
+    responder.send(reply_to, "marker")
+    assert requester.receive().text == "marker"
+
+
+def test_only_its_tenant_hears_of_a_temporary_destination_that_has_crossed(link, join, name):
+    if not isinstance(link.far, ActiveMQ):
+        pytest.skip("the standalone broker has no advisories")
+    own, others = join(link.far, "asking"), [join(link.far, "answering"), join(link.far, "_broker", "narrow")]
+    for client in (own, *others):
+        client.subscribe("/topic/ActiveMQ.Advisory.TempQueue,/topic/ActiveMQ.Advisory.Consumer.Queue.>")
+    own.subscribe(f"/queue/T.asking.up.{name}")
+    join(link.near, "asking").send(f"/queue/T.asking.up.{name}", "question", **{"reply-to": "/temp-queue/r"})
+    own.receive_through("Consumer.Queue.tenantry|asking|")
+    others[0].subscribe(f"/queue/T.answering.{name}")
+    for client in others:
+        heard = client.receive_through(f"T.answering.{name}")
+        assert not [it for it in heard if "asking" in it.text + str(it.headers) or "Temp" in it.headers["destination"]]
+
+
+def test_a_guests_temporary_destination_is_answered_only_if_the_link_carries_the_guest(way):
+    host, requests = way.client(way.end, "answering", "jms"), f"/queue/T.answering.{way.name}.shared"
+    host.subscribe(requests)
+    visitor, uncarried = (way.client(way.start, it, "jms") for it in ("guest", "uncarried"))
+    visitor.send(requests, "question", reply_to=visitor.temporary_queue())
+    reply_to = host.receive().headers["reply-to"]
+    denied(way.client(way.end, "asking"), write=[reply_to])
+    host.send(reply_to, "answer")
+    assert visitor.receive().stamps == ("answering|east|a1", "guest")
+
+    uncarried.send(requests, "question", reply_to=uncarried.temporary_queue())
+    with pytest.raises(Refused, match="does not carry its tenant"):
+        host.send(host.receive().headers["reply-to"], "answer")
+
+
+def test_a_pattern_for_every_tenant_takes_those_that_are_carried_and_leaves_the_others(way, name):
+    def at(broker):
+        return {tenant: way.client(broker, tenant) for tenant in ("uncarried", "wide", "guest")}
+
+    senders, readers = at(way.start), at(way.end)
+    for tenant, reader in readers.items():
+        reader.subscribe(f"/topic/T.{tenant}.{way.name}.{name}")
+        reader.subscribe(f"/queue/T.{tenant}.{way.name}.{name}")
+    # A queue's message waits for the link, and shows that the demand for the topic has crossed too.
+    for kind in ("queue", "topic"):
+        for tenant, sender in senders.items():
+            sender.send(f"/{kind}/T.{tenant}.{way.name}.{name}", kind, persistent=True)
+        for tenant in ("wide", "guest"):
+            message = readers[tenant].receive()
+            assert (message.text, message.stamps) == (kind, (f"{tenant}|east|a1", tenant))
+    stayed = f"/queue/T.uncarried.{way.name}.{name}"
+    assert [it.text for it in senders["uncarried"].rest_of(stayed)] == ["queue"]
+    readers["uncarried"].send(stayed, "marker")
+    assert readers["uncarried"].receive().text == "marker"

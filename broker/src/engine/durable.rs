@@ -120,10 +120,8 @@ impl Engine {
         }
         for (name, topic) in wanted {
             if !self.queues.durables.contains_key(name) {
-                let id = self.add_durable(
-                    name.clone(),
-                    TopicFilter { topics: vec![topic.clone()], ..TopicFilter::default() },
-                );
+                let id = self
+                    .add_durable(name.clone(), TopicFilter { topics: vec![topic.clone()], ..TopicFilter::default() });
                 self.define(id);
             }
         }

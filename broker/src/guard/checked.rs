@@ -4,8 +4,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use tenantry_core::policy::{
-    Action, Creator, Decision, Destination, Inspection, InspectionRequest, LINK_NAME_PREFIX, NO_REPLY_ACROSS_BRIDGE, Principal,
-    QUARANTINE, Quarantined, Reason, TenantPolicy, properties,
+    Action, Creator, Decision, Destination, Inspection, InspectionRequest, LINK_NAME_PREFIX, NO_REPLY_ACROSS_BRIDGE,
+    Principal, QUARANTINE, Quarantined, Reason, TenantPolicy, properties,
 };
 use tenantry_core::{Error, ErrorKind, Result};
 use tenantry_node::audit;

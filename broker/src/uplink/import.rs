@@ -42,7 +42,9 @@ impl<'a, 'n> Import<'a, 'n> {
     ) -> Self {
         let (for_topics, window) = (not_through(own), WINDOW.to_string());
         let for_queues = match apart.filter(|tenants| !tenants.is_empty()).map(|tenants| tenants.join("', '")) {
-            Some(list) => format!("({for_topics}) AND ({TENANT_PROPERTY} IS NULL OR {TENANT_PROPERTY} NOT IN ('{list}'))"),
+            Some(list) => {
+                format!("({for_topics}) AND ({TENANT_PROPERTY} IS NULL OR {TENANT_PROPERTY} NOT IN ('{list}'))")
+            }
             None => for_topics.clone(),
         };
         // A failure to write shows at the connection's first turn.

@@ -19,8 +19,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustls::pki_types::ServerName;
-use tenantry_core::policy::{MAX_NARROWED, Principal};
 use tenantry_core::policy::properties::PATH;
+use tenantry_core::policy::{MAX_NARROWED, Principal};
 use tenantry_core::text::Quoted;
 use tenantry_core::{Error, ErrorKind, Identity, Result, TenantSet};
 use tenantry_node::tls;
@@ -214,7 +214,8 @@ impl Uplink {
     /// Carries messages until the connection ends, which is no error unless one of the brokers chose it.
     async fn run(&self, shared: &Shared, channel: &Channel, failures: &mut Failures) -> Result<()> {
         let dialling = tokio::time::timeout(shared.config.handshake_timeout, self.dial(shared, channel));
-        let Dialled { mut transport, connection, heart_beat, is_activemq } = dialling.await.map_err(|_| no_answer())??;
+        let Dialled { mut transport, connection, heart_beat, is_activemq } =
+            dialling.await.map_err(|_| no_answer())??;
         let caller = connection.caller();
         let tenants = caller.principal.as_deref().and_then(Principal::carries).cloned().unwrap_or(TenantSet::NONE);
         let peer = caller.principal.as_deref().and_then(Principal::identity).filter(|_| caller.is_bridge());
@@ -352,7 +353,8 @@ fn no_answer() -> Error {
 }
 
 fn not_carried() -> Error {
-    ErrorKind::Denied.because("one of the brokers does not carry the tenant; see bridge_tenants and the regions' scopes")
+    ErrorKind::Denied
+        .because("one of the brokers does not carry the tenant; see bridge_tenants and the regions' scopes")
 }
 
 /// Asks whether the other broker carries a tenant for this one, which would otherwise quarantine its messages. The

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use super::pattern::Target;
 use super::principal::Standing;
 use super::rights::Client;
-use super::{Action, Creator, Decision, Destination, Kind, LINK_NAME_PREFIX, LinkName, Place, Principal, Reason, TenantPolicy};
+use super::{
+    Action, Creator, Decision, Destination, Kind, LINK_NAME_PREFIX, LinkName, Place, Principal, Reason, TenantPolicy,
+};
 use crate::{Groups, Identity, Tenant};
 
 /// For how many seconds after a request its `reply-to` may be answered.

@@ -5,6 +5,7 @@ mod bridges;
 mod copies;
 mod files;
 mod groups;
+mod link_names;
 mod live;
 mod messages;
 mod plain;

@@ -74,3 +74,28 @@ fn shared_destinations_and_the_default_stamp_can_be_replaced() {
     check(&policy, &mesh.admit(&policy, "acme|east|a1"), &[("news.all", true, true), ("agent.event", false, false)]);
     assert_eq!(policy.stamp(&Principal::local(), "news.all"), "ops");
 }
+
+#[test]
+fn a_shared_destination_covers_the_names_below_it_only_if_it_says_so() {
+    let mesh = Mesh::new();
+    let shared = ("broker_shared_destinations", "global.event.>,region.event,*.x.>");
+    let policy = mesh.policy(&[("tenant_namespacing", "false"), shared, ("legacy_destinations", "globex=global.event.g")]);
+    let rows = [
+        ("global.event", true, true),
+        ("global.event.3", true, true),
+        ("global.event.3.a", true, true),
+        ("global.event.*", true, false),
+        ("global.event.g", false, false),
+        ("global.events", false, false),
+        ("global.*.3", false, false),
+        ("global.>", false, false),
+        ("region.event", true, true),
+        ("region.event.3", false, false),
+        ("globex.x.y", false, false),
+        ("*.x.y", false, false),
+    ];
+    check(&policy, &mesh.admit(&policy, "acme|east|a1"), &rows);
+    let namespaced = mesh.policy(&[shared]);
+    check(&namespaced, &mesh.admit(&namespaced, "acme|east|a1"), &[("global.event.3", false, false)]);
+    assert!(Settings::new([("broker_shared_destinations", "ActiveMQ.>")]).is_err());
+}

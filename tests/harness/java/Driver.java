@@ -10,6 +10,7 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.stream.Collectors;
+import java.util.stream.Stream;
 import javax.management.ObjectName;
 import javax.management.openmbean.CompositeData;
 import javax.management.openmbean.TabularData;
@@ -71,6 +72,9 @@ public final class Driver {
             ManagementFactory.getPlatformMBeanServer()
                 .getAttribute(
                     new ObjectName(request.path("bean").asText()), request.path("name").asText());
+        if (value instanceof ObjectName[] names) {
+          return Stream.of(names).map(ObjectName::toString).toList();
+        }
         return value instanceof TabularData table ? rowsOf(table) : value;
       case "move":
         return ManagementFactory.getPlatformMBeanServer()

@@ -159,7 +159,8 @@ final class JmsClient {
         }
       }
       case "temporary" -> {
-        return name(session.createTemporaryQueue());
+        boolean topic = request.path("topic").asBoolean();
+        return name(topic ? session.createTemporaryTopic() : session.createTemporaryQueue());
       }
       case "wait_denial" -> {
         return denials.poll(timeout, TimeUnit.MILLISECONDS);

@@ -15,7 +15,8 @@ use crate::message::Message;
 impl Connection<'_> {
     /// The temporary destination of this broker that a bridge names by its link name, if it does.
     pub(super) fn home_of(&self, address: &Address) -> Option<Address> {
-        (address.kind.is_temporary() && self.is_checked_as_bridge()).then(|| self.broker.engine.lock().home_of(address))?
+        (address.kind.is_temporary() && self.is_checked_as_bridge())
+            .then(|| self.broker.engine.lock().home_of(address))?
     }
 
     /// Makes the stand-in for the `reply-to` of a request that a bridge has brought, so that it can be answered at once.
