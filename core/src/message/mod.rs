@@ -81,6 +81,8 @@ impl Claims for Batch {
 /// The name that a signature binds: without `/queue/`, `topic://` or the like, so that every protocol agrees on it.
 pub(crate) fn bare_name(destination: &str) -> Result<Cow<'_, str>> {
     let name = Destination::parse(destination).name;
+    // A responder on another broker knows a temporary destination by its link name, and its creator does not.
+    let name = crate::policy::LinkName::parse(name).map_or(name, |link| link.local());
     check_size("the destination", name.len(), MAX_DESTINATION)?;
     if name.is_empty() {
         return Err(SignatureError::NoDestination.into());

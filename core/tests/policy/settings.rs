@@ -79,7 +79,8 @@ fn shared_destinations_and_the_default_stamp_can_be_replaced() {
 fn a_shared_destination_covers_the_names_below_it_only_if_it_says_so() {
     let mesh = Mesh::new();
     let shared = ("broker_shared_destinations", "global.event.>,region.event,*.x.>");
-    let policy = mesh.policy(&[("tenant_namespacing", "false"), shared, ("legacy_destinations", "globex=global.event.g")]);
+    let policy =
+        mesh.policy(&[("tenant_namespacing", "false"), shared, ("legacy_destinations", "globex=global.event.g")]);
     let rows = [
         ("global.event", true, true),
         ("global.event.3", true, true),

@@ -126,3 +126,11 @@ fn a_digest_of_pieces_is_that_of_the_whole() {
     [&b"bo"[..], b"", b"dy"].iter().for_each(|piece| pieces.write_all(piece).unwrap());
     assert_eq!(pieces.finish(), digest());
 }
+
+#[test]
+fn a_reply_signed_for_a_link_name_verifies_at_the_temporary_destination_itself() {
+    let region = Region::new();
+    let signature = region.sender("acme").sign(digest(), "tenantry|acme|west|a1|ID:host-1:1:1", NOW).unwrap();
+    let at = |dest| refusal(region.verifier(&[]).verify(digest(), &signature, dest, Freshness::at(NOW)));
+    assert_eq!([at("ID:host-1:1:1"), at("ID:host-1:1:2")], [None, Some(tenantry_core::ErrorKind::WrongDestination)]);
+}
