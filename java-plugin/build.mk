@@ -3,7 +3,8 @@ MVN_DEPENDENCY := $(MVN) org.apache.maven.plugins:maven-dependency-plugin:3.8.1
 JAR := java-plugin/target/tenantry-activemq.jar
 JAVA_SOURCES = $(shell find java-plugin/src java-plugin/examples tests demo bench -name '*.java')
 JAVA_FORMAT := build/google-java-format-1.28.0-all-deps.jar
-JAVAC := javac -Xlint:all,-path -Werror -proc:none -cp '$(JAR):build/activemq-6.2.7/*'
+FELIX := build/org.apache.felix.framework-7.0.5.jar
+JAVAC := javac -Xlint:all,-path -Werror -proc:none -cp '$(JAR):build/activemq-6.2.7/*:$(FELIX)'
 
 .PHONY: jar java-tools format-java bench-java soak
 
@@ -20,8 +21,11 @@ build/activemq-%/ready: java-plugin/runtime/pom.xml
 	touch $@
 
 # The programs of the demo, the tests, the examples and the benchmarks.
-java-tools: jar build/activemq-6.2.7/ready
+java-tools: jar build/activemq-6.2.7/ready $(FELIX)
 	$(JAVAC) -d build/java $(filter-out java-plugin/src/% tests/joram/%,$(JAVA_SOURCES))
+
+$(FELIX):
+	$(MVN_DEPENDENCY):copy -DoutputDirectory=build -Dartifact=org.apache.felix:org.apache.felix.framework:7.0.5
 
 $(JAVA_FORMAT):
 	$(MVN_DEPENDENCY):copy -DoutputDirectory=build \

@@ -26,6 +26,13 @@
       <version>6.2.7</version>
       <scope>provided</scope>
     </dependency>
+    <!-- The javax.jms API, for the helpers that serve ActiveMQ 5's client. -->
+    <dependency>
+      <groupId>org.apache.geronimo.specs</groupId>
+      <artifactId>geronimo-jms_1.1_spec</artifactId>
+      <version>1.1.1</version>
+      <scope>provided</scope>
+    </dependency>
     <dependency>
       <groupId>org.junit.jupiter</groupId>
       <artifactId>junit-jupiter</artifactId>
@@ -69,10 +76,34 @@
         <version>3.5.3</version>
       </plugin>
       <plugin>
+        <groupId>org.apache.felix</groupId>
+        <artifactId>maven-bundle-plugin</artifactId>
+        <version>5.1.9</version>
+        <executions>
+          <execution>
+            <goals>
+              <goal>manifest</goal>
+            </goals>
+          </execution>
+        </executions>
+        <configuration>
+          <instructions>
+            <Bundle-SymbolicName>io.tenantry</Bundle-SymbolicName>
+            <Export-Package>!io.tenantry.internal.*,io.tenantry.*</Export-Package>
+            <!-- io.tenantry needs only the JDK, and the rest works with ActiveMQ 5 or 6 and either JMS package. -->
+            <Import-Package>
+              !java.*,javax.net.*,!io.tenantry.*,*;resolution:=optional;version=0
+            </Import-Package>
+            <_removeheaders>Private-Package,Include-Resource,Bnd-LastModified,Tool</_removeheaders>
+          </instructions>
+        </configuration>
+      </plugin>
+      <plugin>
         <artifactId>maven-jar-plugin</artifactId>
         <version>3.4.2</version>
         <configuration>
           <archive>
+            <manifestFile>${project.build.outputDirectory}/META-INF/MANIFEST.MF</manifestFile>
             <manifestEntries>
               <Automatic-Module-Name>io.tenantry</Automatic-Module-Name>
             </manifestEntries>

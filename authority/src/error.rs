@@ -118,6 +118,12 @@ pub(crate) enum Error {
     #[error("{record} is older than sequence {seen}, which was already seen")]
     PolicyOlder { record: String, seen: u64 },
 
+    // The keys of groups.
+    #[error("tenant '{owner}' shares nothing with {asker}, which therefore cannot seal to its groups")]
+    GroupNotShared { owner: Tenant, asker: Identity },
+    #[error("a group's key that is signed by key {key} is not taken from this sender")]
+    GroupKeyForged { key: Fingerprint },
+
     // CAs, records and restores.
     #[error("{MAX_CAS} CAs have live leaves, which is the limit; wait for the oldest to lapse")]
     TooManyCas,
@@ -264,6 +270,7 @@ impl Error {
             Self::PolicyOutOfScope { .. } => ErrorKind::OutOfScope,
             Self::KeyUnknown { .. }
             | Self::PolicyForged { .. }
+            | Self::GroupKeyForged { .. }
             | Self::KeyReplaced(_)
             | Self::PinnedToOtherKey { .. }
             | Self::EndorsementMissing
@@ -282,6 +289,7 @@ impl Error {
             | Self::TokenForOtherAgent { .. }
             | Self::KeyInUse
             | Self::NameInUse(_)
+            | Self::GroupNotShared { .. }
             | Self::InvitationForOther { .. } => ErrorKind::Denied,
             Self::RecordUnknown { .. } | Self::ReplyReplayed | Self::PolicyOlder { .. } => ErrorKind::Replayed,
             Self::NoService { .. }

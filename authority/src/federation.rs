@@ -15,6 +15,7 @@ use tenantry_node::wire::{self, MAX_REQUEST};
 use zeroize::Zeroizing;
 
 use crate::error::{Error, Result};
+use crate::group_keys::KeyPage;
 use crate::policy::{PolicyOffer, PolicyPage};
 use crate::store::Tokens;
 use crate::tokens::{self, Grant, StoredToken};
@@ -58,6 +59,9 @@ pub(crate) struct Offer {
     pub(crate) leave: bool,
     #[serde(default)]
     pub(crate) policies: Option<PolicyOffer>,
+    /// The global's cursor of group keys, as far as the caller has fetched, and those that the global lacks.
+    #[serde(default)]
+    pub(crate) group_keys: Option<KeyPage>,
 }
 
 /// The reply to `/v1/sync`.
@@ -71,6 +75,9 @@ pub(crate) enum Answer {
         /// A global of the first release leaves this out, and relays no policy.
         #[serde(default)]
         policies: Option<PolicyPage>,
+        /// It leaves this out too.
+        #[serde(default)]
+        group_keys: Option<KeyPage>,
     },
     /// A signed [`Dismissal`].
     Dismissed(String),

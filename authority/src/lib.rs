@@ -20,6 +20,7 @@ mod admin;
 mod audit;
 mod error;
 mod federation;
+mod group_keys;
 mod issuer;
 mod keys;
 mod network;

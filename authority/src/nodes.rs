@@ -15,6 +15,7 @@ use tenantry_node::audit::{Event, Kind};
 use tenantry_node::wire::Enforcement;
 
 use crate::error::{Error, Result};
+use crate::group_keys::{groups_of, groups_of_all};
 use crate::store::{Enrolment, Nodes, Store};
 use crate::tokens::{self, Grant, StoredToken};
 use crate::view::{Change, View};
@@ -224,12 +225,17 @@ impl Approval {
 }
 
 impl Change<'_> {
-    pub(crate) fn store_leaf(&self, signed: SignedLeaf, remote: IpAddr) -> Result<Issue> {
+    pub(crate) fn store_leaf(&mut self, signed: SignedLeaf, remote: IpAddr) -> Result<Issue> {
         let SignedLeaf { approval: Approval { node, token, event, .. }, view, signed_at, issue } = signed;
         if !self.view.issues_like(&view, &node.identity.tenant)? {
             return Err(Error::Conflict);
         }
         let (leaf, lapsed_before) = (&issue.leaf, view.state.lapsed_before(self.now));
+        if token.is_some() {
+            // A key that enrols again replaces its earlier enrolment, and so leaves the groups that the new one lacks.
+            let earlier = groups_of_all(&self.nodes(Nodes::WithKey(node.key))?);
+            self.shut_out_of(&earlier - &groups_of(&node.identity.tenant, &node.groups))?;
+        }
         match &token {
             Some(token) => self.store.enrol(&Enrolment { node: &node, leaf, token, now: signed_at, lapsed_before })?,
             None => self.store.renew(&node, leaf, self.now)?,

@@ -109,6 +109,7 @@ impl Change<'_> {
     pub(crate) fn end_recovery(&mut self, source: &str) -> Result<()> {
         if self.edit(|state, _| Ok(state.recovery.take()))?.is_some() {
             self.note("resume", format!("on the word of {source}"));
+            self.reseed_group_keys()?;
             self.publish(&Revocations::default())?;
             self.resend_bundle()?;
         }
@@ -135,6 +136,7 @@ impl Change<'_> {
             revoked.cas.extend(lost.cas.iter().map(|ca| (ca.key(), ca.validity().not_after + age)));
         }
         self.merge_lost_cas(lost, &revoked)?;
+        self.merge_lost_group_keys(&lost.revoked)?;
         self.publish_after(lost.sequence, &revoked)?;
         self.resend_bundle()
     }

@@ -7,6 +7,7 @@ use tenantry_node::audit::{Event, Kind};
 
 use crate::Settings;
 use crate::error::{Error, Result};
+use crate::group_keys::groups_of_all;
 use crate::nodes::NodeInfo;
 use crate::store::{Nodes, Tokens};
 use crate::view::Change;
@@ -91,6 +92,7 @@ impl Change<'_> {
                 self.audit(Event::new(Kind::Revoked).uid(uid));
             }
         }
+        added.group_keys = self.replace_group_keys(groups_of_all(&nodes))?;
         if added != Revocations::default() {
             self.publish(&added)?;
         }
@@ -99,7 +101,7 @@ impl Change<'_> {
 
     /// How long the record must list the revocation of a leaf that ends at `leaf_end`: until nothing that it signed
     /// can verify, and it could not renew even at a region that was restored from an earlier backup.
-    fn listed_until(&self, leaf_end: u64) -> u64 {
+    pub(crate) fn listed_until(&self, leaf_end: u64) -> u64 {
         (leaf_end + self.view.state.settings.retention()).max(self.view.state.earlier_grace_until)
     }
 
@@ -159,8 +161,10 @@ impl Change<'_> {
     /// Deletes the nodes, tokens and revocations that had expired by `prune_time`. Revoked keys are kept for good.
     pub(crate) fn prune(&mut self, prune_time: u64) -> Result<()> {
         self.store.advance_prune_time(prune_time)?;
-        let settings = &self.view.state.settings;
+        let settings = &self.view.state.settings.clone();
         let horizon = prune_time.saturating_sub(settings.retention());
+        // A member that the region forgets can no longer be revoked, so it must not keep a current key.
+        self.shut_out_of(groups_of_all(&self.nodes(Nodes::MembersEndedBefore(horizon))?))?;
         self.store.prune_nodes(horizon)?;
         self.store.delete_tokens(Tokens::EndedBefore(horizon))?;
         let Ok(record) = self.view.record() else { return Ok(()) };

@@ -8,6 +8,7 @@ use zeroize::Zeroizing;
 
 use crate::Role;
 use crate::error::{Error, Result};
+use crate::group_keys::groups_of;
 use crate::settings::LONGEST;
 use crate::store::{Store, Tokens};
 use crate::view::Change;
@@ -163,7 +164,7 @@ pub(crate) fn list(store: &dyn Store, now: u64) -> Result<Vec<TokenInfo>> {
 }
 
 impl Change<'_> {
-    pub(crate) fn create_token(&self, spec: &TokenSpec) -> Result<Zeroizing<String>> {
+    pub(crate) fn create_token(&mut self, spec: &TokenSpec) -> Result<Zeroizing<String>> {
         self.view.require(Role::Region)?;
         let TokenSpec { tenant, agent, hosts, groups, replicas, uses, ttl } = spec.clone();
         if !tenant.is_broker() {
@@ -175,6 +176,7 @@ impl Change<'_> {
             return Err(Error::HostsDoNotFitRole);
         }
         ca::check_hosts(&hosts)?;
+        self.ensure_group_keys(&groups_of(&tenant, &groups))?;
         self.store_token(&Grant::Node { tenant, agent, hosts, replicas, groups }, uses, ttl)
     }
 

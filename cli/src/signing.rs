@@ -36,7 +36,7 @@ pub(crate) enum Command {
     },
     /// Encrypt and sign a file, to standard output
     #[command(
-        after_help = "Example:\n  tenantry seal --dir ids/a1 --dest T.acme.orders --to east/a2 order.json > order.sealed"
+        after_help = "Example:\n  tenantry seal --dir ids/a1 --dest T.acme.orders --to-group workers order.json > order.sealed"
     )]
     Seal {
         #[command(flatten)]
@@ -45,8 +45,11 @@ pub(crate) enum Command {
         #[arg(long)]
         dest: String,
         /// Who can open it: REGION/AGENT in your own tenant and region, or a certificate file
-        #[arg(long, value_name = "RECIPIENT", required = true, num_args = 1..)]
+        #[arg(long, value_name = "RECIPIENT", required_unless_present = "to_group", num_args = 1..)]
         to: Vec<PathBuf>,
+        /// A group whose present and future members can open it: GROUP of your own tenant, or TENANT/GROUP. Repeat it for several
+        #[arg(long, value_name = "GROUP")]
+        to_group: Vec<String>,
         /// The body, or - for standard input
         file: Option<PathBuf>,
     },
@@ -111,7 +114,7 @@ pub(crate) fn run(command: Command) -> Result<()> {
             let signature = signature_file.map_or(Ok(signature.unwrap_or_default()), |path| read_signature(&path))?;
             print_line(node.verify_digest(digest(&file)?, &signature, &dest, age.max_age)?.identity())
         }
-        Command::Seal { identity, dest, mut to, file } => {
+        Command::Seal { identity, dest, mut to, to_group, file } => {
             // `--to A B FILE` leaves the file among the recipients.
             let Some(file) = file.or_else(|| (to.len() > 1).then(|| to.pop()).flatten()) else {
                 let message = "give the FILE to seal after the recipients, or - for standard input\n";
@@ -120,7 +123,8 @@ pub(crate) fn run(command: Command) -> Result<()> {
             if io::stdout().is_terminal() {
                 return Err(ErrorKind::InvalidArgument.because("a sealed message is binary; redirect it to a file"));
             }
-            let (node, recipients) = (identity.open()?, to.iter().map(|it| recipient(it)).collect::<Result<Vec<_>>>()?);
+            let recipients = to.iter().map(|it| recipient(it)).chain(to_group.iter().map(|it| Recipient::group(it)));
+            let (node, recipients) = (identity.open()?, recipients.collect::<Result<Vec<_>>>()?);
             print(&node.seal(&read(&file, MAX_BODY)?, &dest, &recipients)?)
         }
         Command::Unseal { message: Message { identity, dest, file }, age } => {

@@ -10,6 +10,7 @@ pub mod bundle;
 pub mod ca;
 pub mod cert;
 mod error;
+pub mod group_key;
 mod groups;
 pub mod host_ca;
 pub mod keys;

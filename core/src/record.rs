@@ -37,6 +37,9 @@ pub struct Revocations {
     /// Distrusted CA keys, each with the time at which its entry expires.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub cas: BTreeMap<Fingerprint, u64>,
+    /// The keys of groups that a former member holds, each with the time at which its entry expires.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub group_keys: BTreeMap<Fingerprint, u64>,
 }
 
 impl Revocations {
@@ -50,6 +53,7 @@ impl Revocations {
         }
         merge_ends(&mut self.nodes, &other.nodes, now);
         merge_ends(&mut self.cas, &other.cas, now);
+        merge_ends(&mut self.group_keys, &other.group_keys, now);
         self.tenants.retain(|_, revocation| revocation.until >= now);
         for (tenant, new) in &other.tenants {
             let kept = self.tenants.entry(tenant.clone()).or_insert(*new);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use hpke::aead::AesGcm256;
 use hpke::kdf::HkdfSha256;
-use hpke::kem::DhP256HkdfSha256 as Kem;
+pub(crate) use hpke::kem::DhP256HkdfSha256 as Kem;
 use hpke::{Deserializable, OpModeR, OpModeS, Serializable};
 use p256::pkcs8::DecodePrivateKey;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
@@ -12,14 +12,17 @@ use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::error::{area_errors, check_size, check_version};
-use crate::message::{Freshness, MAX_SIGNATURE, Message, Sender, Signer, Verifier, bare_name};
+use crate::group_key::TenantGroup;
+use crate::message::{BodyKind, Freshness, MAX_SIGNATURE, Message, Sender, Signer, Verifier, bare_name};
 use crate::statement::{self, Claims};
-use crate::{Fingerprint, Identity, Leaf, PublicKey, Result, SigningKey, keys};
+use crate::{Fingerprint, Identity, Leaf, PublicKey, Region, Result, SigningKey, Tenant, keys};
 
 /// The most bytes in a body that is sealed.
 pub const MAX_BODY: usize = 1 << 30;
 /// The most recipients of one message.
 pub const MAX_RECIPIENTS: usize = 1024;
+/// The most groups that one message is sealed to.
+pub const MAX_GROUPS: usize = 64;
 /// The most bytes in a sealed message.
 pub const MAX_SEALED: usize = MAX_BODY + (1 << 20);
 
@@ -35,6 +38,17 @@ area_errors! {
     Seal: SealError {
         NoRecipient => InvalidArgument("there is no recipient; name at least one"),
         TooManyRecipients { count: usize } => TooLarge("there are {count} recipients; the limit is {MAX_RECIPIENTS}"),
+        TooManyGroups { count: usize } => TooLarge("there are {count} groups; the limit is {MAX_GROUPS}"),
+        NoGroupKey { group: TenantGroup } => Untrusted(
+            "no trusted region has a key for group '{group}'; check the name, and that a token was made with that group"
+        ),
+        GroupKeyRevoked { group: TenantGroup, region: Region } => Unavailable(
+            "region '{region}' has revoked its key for group '{group}', and the new one has not arrived; try again"
+        ),
+        StaleListing { group: TenantGroup } =>
+            Expired("the region's list of the keys of group '{group}' is not current; check this clock and any proxy"),
+        TenantRemoved { tenant: Tenant } => Revoked("tenant '{tenant}' is removed, so its groups have no keys"),
+        GroupKeyForAnother => Malformed("a group's key is damaged, or was wrapped to another node's key"),
         KeyOffCurve => Malformed("a recipient's key is not on the curve P-256"),
         CannotEncrypt => Internal("cannot encrypt the message"),
         NotSealed => Malformed("this is not a sealed message; pass it unchanged, as bytes and not as text"),
@@ -63,7 +77,36 @@ impl From<Sealed> for Message {
 
 /// A key that a [`Verifier`] has found fit to seal to.
 #[derive(Clone, Copy, Debug)]
-pub struct RecipientKey(PublicKey);
+pub struct RecipientKey(pub(crate) PublicKey);
+
+/// What the signature of a sealed message says about it, besides what any signature says.
+#[derive(Clone, Debug, Default)]
+pub struct Label {
+    /// How the body is to be read.
+    pub body_kind: Option<BodyKind>,
+    /// The groups whose keys are among the recipients.
+    pub groups: Vec<TenantGroup>,
+}
+
+/// Encrypts a short secret with HPKE. The result is the encapsulated key, and then the ciphertext.
+pub(crate) fn encrypt_to(recipient: &PublicKey, context: &[u8], secret: &[u8]) -> Result<Vec<u8>> {
+    let key = Deserializable::from_bytes(recipient.as_bytes()).map_err(|_| SealError::KeyOffCurve)?;
+    let (encapsulated, wrapped) =
+        hpke::single_shot_seal::<AesGcm256, HkdfSha256, Kem>(&OpModeS::Base, &key, context, secret, &[])
+            .map_err(|_| SealError::CannotEncrypt)?;
+    Ok([&encapsulated.to_bytes()[..], &wrapped].concat())
+}
+
+/// The secret that [`encrypt_to`] encrypted to the public half of `key`.
+pub(crate) fn decrypt_with(key: &SigningKey, context: &[u8], encrypted: &[u8]) -> Option<Zeroizing<Vec<u8>>> {
+    let scalar = Zeroizing::new(p256::SecretKey::from_pkcs8_der(key.pkcs8()).ok()?.to_bytes());
+    let key = Deserializable::from_bytes(&scalar).ok()?;
+    let (encapsulated, wrapped) = encrypted.split_at_checked(ENCAPSULATED)?;
+    let encapsulated = Deserializable::from_bytes(encapsulated).ok()?;
+    hpke::single_shot_open::<AesGcm256, HkdfSha256, Kem>(&OpModeR::Base, &key, &encapsulated, context, wrapped, &[])
+        .ok()
+        .map(Zeroizing::new)
+}
 
 /// The key of one message. It encrypts once, so its nonce is fixed.
 struct ContentKey(Zeroizing<[u8; 32]>);
@@ -81,27 +124,11 @@ impl ContentKey {
 
     /// The slot from which `recipient` gets this key.
     fn wrap(&self, recipient: &PublicKey, context: &[u8]) -> Result<Vec<u8>> {
-        let key = Deserializable::from_bytes(recipient.as_bytes()).map_err(|_| SealError::KeyOffCurve)?;
-        let (encapsulated, wrapped) =
-            hpke::single_shot_seal::<AesGcm256, HkdfSha256, Kem>(&OpModeS::Base, &key, context, &*self.0, &[])
-                .map_err(|_| SealError::CannotEncrypt)?;
-        Ok([&recipient.fingerprint().0[..], &encapsulated.to_bytes(), &wrapped].concat())
+        Ok([&recipient.fingerprint().0[..], &encrypt_to(recipient, context, &*self.0)?].concat())
     }
 
     fn from_slot(slot: &[u8; SLOT], key: &SigningKey, context: &[u8]) -> Option<Self> {
-        let scalar = Zeroizing::new(p256::SecretKey::from_pkcs8_der(key.pkcs8()).ok()?.to_bytes());
-        let key = Deserializable::from_bytes(&scalar).ok()?;
-        let (encapsulated, wrapped) = slot[32..].split_at(ENCAPSULATED);
-        let encapsulated = Deserializable::from_bytes(encapsulated).ok()?;
-        let opened = hpke::single_shot_open::<AesGcm256, HkdfSha256, Kem>(
-            &OpModeR::Base,
-            &key,
-            &encapsulated,
-            context,
-            wrapped,
-            &[],
-        );
-        Some(Self(Zeroizing::new(Zeroizing::new(opened.ok()?)[..].try_into().ok()?)))
+        Some(Self(Zeroizing::new(decrypt_with(key, context, &slot[32..])?[..].try_into().ok()?)))
     }
 }
 
@@ -118,7 +145,20 @@ fn length(count: usize) -> Result<[u8; 2]> {
 impl Sender {
     /// Encrypts `body` to each recipient, and signs the result. The sender can open it only if it is one of them.
     pub fn seal(&self, body: &[u8], destination: &str, recipients: &[RecipientKey], now: u64) -> Result<Vec<u8>> {
+        self.seal_as(body, Label::default(), destination, recipients, now)
+    }
+
+    /// Like [`seal`](Self::seal), and signs `label` too.
+    pub fn seal_as(
+        &self,
+        body: &[u8],
+        label: Label,
+        destination: &str,
+        recipients: &[RecipientKey],
+        now: u64,
+    ) -> Result<Vec<u8>> {
         check_size("the body", body.len(), MAX_BODY)?;
+        check_groups(label.groups.len())?;
         let recipients: BTreeMap<_, _> = recipients.iter().map(|RecipientKey(key)| (key.fingerprint(), key)).collect();
         check_recipients(recipients.len())?;
         let credential = self.credential_at(now)?;
@@ -138,7 +178,8 @@ impl Sender {
         let tag = cipher.seal_in_place_separate_tag(nonce, Aad::from(context), &mut sealed[start..]);
         sealed.extend_from_slice(tag.map_err(|_| SealError::CannotEncrypt)?.as_ref());
 
-        let claims = Sealed(Self::claims(Fingerprint::of(&sealed), destination, now)?);
+        let claims = Self::claims(Fingerprint::of(&sealed), destination, now)?;
+        let claims = Sealed(Message { body_kind: label.body_kind, sealed_to: label.groups, ..claims });
         let statement = statement::sign(&claims, credential)?;
         sealed.splice(..0, [&MAGIC[..], &[VERSION], &length(statement.len())?, statement.as_bytes()].concat());
         Ok(sealed)
@@ -152,6 +193,11 @@ pub fn check_recipients(count: usize) -> Result<()> {
         1..=MAX_RECIPIENTS => Ok(()),
         _ => Err(SealError::TooManyRecipients { count }.into()),
     }
+}
+
+/// Refuses more than [`MAX_GROUPS`].
+pub fn check_groups(count: usize) -> Result<()> {
+    if count > MAX_GROUPS { Err(SealError::TooManyGroups { count }.into()) } else { Ok(()) }
 }
 
 impl Verifier {
@@ -174,6 +220,11 @@ impl Verifier {
         keys: impl IntoIterator<Item = &'a SigningKey>,
         when: Freshness,
     ) -> Result<(Vec<u8>, Signer)> {
+        self.verify_sealed(sealed, destination, when)?.open(keys)
+    }
+
+    /// The first half of [`unseal`](Self::unseal), for a caller that may have to fetch a key.
+    pub fn verify_sealed<'a>(&self, sealed: &'a [u8], destination: &str, when: Freshness) -> Result<Verified<'a>> {
         check_size("the sealed message", sealed.len(), MAX_SEALED)?;
         let framed = sealed.strip_prefix(MAGIC).ok_or(SealError::NotSealed)?;
         let (&version, framed) = framed.split_first().ok_or(SealError::CutShort)?;
@@ -182,18 +233,45 @@ impl Verifier {
         let statement = str::from_utf8(statement).map_err(|_| SealError::CutShort)?;
         let (slots, rest) = counted(signed, SLOT).ok_or(SealError::CutShort)?;
         let (commitment, ciphertext) = rest.split_first_chunk::<32>().ok_or(SealError::CutShort)?;
-        let signer = self.verify_single::<Sealed>(Fingerprint::of(signed), statement, destination, when)?;
+        let (signer, groups) = self.verify_single::<Sealed>(Fingerprint::of(signed), statement, destination, when)?;
+        let context = context(signer.leaf(), destination)?;
+        Ok(Verified { signer, groups, context, slots: slots.as_chunks().0, commitment, ciphertext })
+    }
+}
 
-        let slot_of = |key: &'a SigningKey| {
+/// A sealed message whose signature holds, and which is not opened yet.
+pub struct Verified<'a> {
+    signer: Signer,
+    groups: Vec<TenantGroup>,
+    context: [u8; 32],
+    slots: &'a [[u8; SLOT]],
+    commitment: &'a [u8; 32],
+    ciphertext: &'a [u8],
+}
+
+impl Verified<'_> {
+    /// Whether its signer says that it is sealed to a group that `leaf` names.
+    pub fn is_for_group_of(&self, leaf: &Leaf) -> bool {
+        self.groups.iter().any(|group| group.has_member(leaf))
+    }
+
+    /// The fingerprints of the keys that it is sealed to.
+    pub fn recipients(&self) -> impl Iterator<Item = Fingerprint> {
+        self.slots.iter().take(MAX_RECIPIENTS).filter_map(|slot| slot.first_chunk().copied().map(Fingerprint))
+    }
+
+    /// Opens it with whichever of `keys` it is sealed to.
+    pub fn open<'k>(self, keys: impl IntoIterator<Item = &'k SigningKey>) -> Result<(Vec<u8>, Signer)> {
+        let Self { signer, context, slots, commitment, ciphertext, .. } = self;
+        let slot_of = |key: &'k SigningKey| {
             let fingerprint = key.public().fingerprint();
-            slots.as_chunks::<SLOT>().0.iter().find(|slot| slot.starts_with(&fingerprint.0)).map(|slot| (slot, key))
+            slots.iter().find(|slot| slot.starts_with(&fingerprint.0)).map(|slot| (slot, key))
         };
         let (slot, key) = keys
             .into_iter()
             .find_map(slot_of)
             .ok_or_else(|| SealError::NotRecipient { signer: signer.identity().clone() })?;
         let not_theirs = || SealError::SealedByAnother { signer: signer.identity().clone() };
-        let context = context(signer.leaf(), destination)?;
         let key = ContentKey::from_slot(slot, key, &context).filter(|key| key.commitment() == *commitment);
         let (cipher, nonce) = key.ok_or_else(not_theirs)?.cipher()?;
         let mut body = ciphertext.to_vec();

@@ -146,7 +146,7 @@ typedef struct tenantry_slice {
 
 // Whom a message is sealed to. Set one field, and leave the other NULL.
 typedef struct tenantry_recipient {
-  // "region/agent" in the sender's own tenant and region, or a certificate in PEM.
+  // "region/agent" in the sender's own tenant and region, "group:name", "group:tenant/name", or a certificate in PEM.
   const char *name;
   // A verified peer or signer.
   const struct tenantry_peer *peer;
@@ -310,7 +310,7 @@ struct tenantry_peer *tenantry_verify_digest(const struct tenantry_node *node,
                                              uint64_t max_age,
                                              struct tenantry_error **error);
 
-// Encrypts `body` to each of `count` recipients, and signs the result. One given as "region/agent" may cost a request.
+// Encrypts `body` to each of `count` recipients, and signs the result. One given by name may cost a request.
 struct tenantry_bytes *tenantry_seal(const struct tenantry_node *node,
                                      const uint8_t *body,
                                      size_t length,
@@ -319,7 +319,7 @@ struct tenantry_bytes *tenantry_seal(const struct tenantry_node *node,
                                      size_t count,
                                      struct tenantry_error **error);
 
-// The body of a message that was sealed to this node, verified as by tenantry_verify.
+// The body of a message that was sealed to this node or to one of its groups, verified as by tenantry_verify.
 //
 // Unless `signer` is NULL, *signer is set to who sealed it, or to NULL on failure.
 struct tenantry_bytes *tenantry_unseal(const struct tenantry_node *node,

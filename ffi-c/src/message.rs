@@ -23,7 +23,7 @@ pub struct Slice {
 /// Whom a message is sealed to. Set one field, and leave the other NULL.
 #[repr(C)]
 pub struct Recipient {
-    /// "region/agent" in the sender's own tenant and region, or a certificate in PEM.
+    /// "region/agent" in the sender's own tenant and region, "group:name", "group:tenant/name", or a certificate in PEM.
     pub name: *const c_char,
     /// A verified peer or signer.
     pub peer: *const Peer,
@@ -156,7 +156,7 @@ pub unsafe extern "C" fn tenantry_verify_digest(
     }
 }
 
-/// Encrypts `body` to each of `count` recipients, and signs the result. One given as "region/agent" may cost a request.
+/// Encrypts `body` to each of `count` recipients, and signs the result. One given by name may cost a request.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenantry_seal(
     node: *const Node,
@@ -183,7 +183,7 @@ pub unsafe extern "C" fn tenantry_seal(
     }
 }
 
-/// The body of a message that was sealed to this node, verified as by tenantry_verify.
+/// The body of a message that was sealed to this node or to one of its groups, verified as by tenantry_verify.
 ///
 /// Unless `signer` is NULL, *signer is set to who sealed it, or to NULL on failure.
 #[unsafe(no_mangle)]

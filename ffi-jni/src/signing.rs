@@ -2,8 +2,8 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use tenantry_core::message::Signer;
-use tenantry_core::{ErrorKind, Fingerprint};
+use tenantry_core::message::{BodyKind, SignatureError, Signer};
+use tenantry_core::{ErrorKind, Fingerprint, Identity, Result};
 use tenantry_node::Node;
 use tenantry_node::signing::Recipient;
 
@@ -14,7 +14,7 @@ type Recipients = Mutex<Vec<Recipient>>;
 
 java_objects! {
     /// What a signature that verified says.
-    "Claims" struct Claims { identity: Bytes, issued_at: i64, id: Bytes }
+    "Claims" struct Claims { identity: Bytes, issued_at: i64, id: Bytes, body_kind: i64 }
     "Verified" struct Verified { digest: Bytes, claims: Claims }
     "Opened" struct Opened { body: Bytes, claims: Claims, signer: Held<Signer> }
 }
@@ -24,12 +24,25 @@ fn claims(signer: &Signer) -> Claims {
         identity: Bytes(signer.identity().to_string().into()),
         issued_at: signer.issued_at().cast_signed(),
         id: Bytes(signer.id().to_string().into()),
+        body_kind: (0..).zip(body_kinds()).find(|(_, kind)| *kind == signer.body_kind()).map_or(0, |(at, _)| at),
     }
 }
 
+/// The kinds in the order of Java's `BodyKind`, which starts with plain bytes.
+fn body_kinds() -> impl Iterator<Item = Option<BodyKind>> {
+    std::iter::once(None).chain(BodyKind::ALL.map(Some))
+}
+
+fn body_kind(ordinal: i32) -> Result<Option<BodyKind>> {
+    let found = (0..).zip(body_kinds()).find(|(at, _)| *at == ordinal);
+    found
+        .map(|(_, kind)| kind)
+        .ok_or_else(|| ErrorKind::Internal.because("the jar knows a body kind that this library lacks"))
+}
+
 natives! {
-    "sign" fn sign(node: Held<Node>, body: Bytes, destination: String) -> Bytes {
-        Ok(Bytes(node.sign(&body.0, &destination)?.into()))
+    "sign" fn sign(node: Held<Node>, body: Bytes, kind: i32, destination: String) -> Bytes {
+        Ok(Bytes(node.sign_as(&body.0, body_kind(kind)?, &destination)?.into()))
     }
 
     "signBatch" fn sign_batch(node: Held<Node>, bodies: Vec<Bytes>, destination: String) -> Vec<Bytes> {
@@ -47,6 +60,14 @@ natives! {
         node.verify_digest(Fingerprint(digest), signature.text()?, &destination, None).map(Held::new)
     }
 
+    "signedName" fn signed_name(identity: String, destination: String) -> String {
+        Ok(identity.parse::<Identity>()?.signed_name(&destination))
+    }
+
+    "refuseBodyKind" fn refuse_body_kind(signed: String, found: String) -> () {
+        Err(SignatureError::OtherKind { signed, found }.into())
+    }
+
     "recipientsNew" fn recipients_new() -> Held<Recipients> {
         Ok(Held::new(Recipients::default()))
     }
@@ -57,8 +78,9 @@ natives! {
         Ok(())
     }
 
-    "seal" fn seal(node: Held<Node>, body: Bytes, destination: String, recipients: Held<Recipients>) -> Bytes {
-        node.seal(&body.0, &destination, &recipients.lock().unwrap_or_else(PoisonError::into_inner)).map(Bytes)
+    "seal" fn seal(node: Held<Node>, body: Bytes, kind: i32, destination: String, recipients: Held<Recipients>) -> Bytes {
+        let recipients = recipients.lock().unwrap_or_else(PoisonError::into_inner);
+        node.seal_as(&body.0, body_kind(kind)?, &destination, &recipients).map(Bytes)
     }
 
     "unseal" fn unseal(node: Held<Node>, sealed: Bytes, destination: String, max_age: i64) -> Opened {

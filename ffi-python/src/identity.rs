@@ -36,6 +36,12 @@ impl Identity {
         self.0.qualify(name)
     }
 
+    /// The destination to sign for and verify against under plain names: `/queue/orders` becomes
+    /// `/queue/T.<tenant>.orders`. A name that starts with `T.`, and a temporary one, stay as they are.
+    fn signed_name(&self, destination: &str) -> String {
+        self.0.signed_name(destination)
+    }
+
     /// The queue that this identity's tenant may write and only this identity may read.
     fn inbox(&self) -> String {
         self.0.inbox()

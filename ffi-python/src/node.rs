@@ -187,7 +187,8 @@ impl Node {
         Signer::wrap(py, call::quick(py, verify)?)
     }
 
-    /// Encrypts and signs `body`. Each recipient is "region/agent", an `Identity`, PEM, a `Peer` or a `Signer`.
+    /// Encrypts and signs `body`. Each recipient is "region/agent", "group:name", "group:tenant/name", an `Identity`,
+    /// PEM, a `Peer` or a `Signer`.
     fn seal(
         &self,
         py: Python<'_>,
@@ -203,7 +204,7 @@ impl Node {
         Ok(PyBytes::new(py, &call::slow(py, || self.node()?.seal(&body, destination, &recipients))?).unbind())
     }
 
-    /// The body and the signer of a message that was sealed to this node.
+    /// The body and the signer of a message that was sealed to this node, or to one of its groups.
     #[pyo3(signature = (sealed, destination, *, max_age = None))]
     fn unseal(
         &self,
@@ -213,7 +214,10 @@ impl Node {
         max_age: Option<u64>,
     ) -> PyResult<(Py<PyBytes>, Py<Signer>)> {
         let sealed = bytes_within("the sealed message", sealed, MAX_SEALED)?;
-        let (body, signer) = call::sized(py, sealed.len(), || self.node()?.unseal(&sealed, destination, max_age))?;
+        let unseal = || self.node()?.unseal(&sealed, destination, max_age);
+        // Only a member of a group may have to wait for its region.
+        let is_member = call::quick(py, || Ok(!self.node()?.snapshot().credential.leaf().groups().is_empty()))?;
+        let (body, signer) = if is_member { call::slow(py, unseal) } else { call::sized(py, sealed.len(), unseal) }?;
         Ok((PyBytes::new(py, &body).unbind(), Signer::wrap(py, signer)?))
     }
 

@@ -178,7 +178,7 @@ impl Directory {
     }
 
     /// Writes a file of private keys. Whoever can read `key.pem` can read a new one, since a node needs them all.
-    fn write_secret(&self, name: &str, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn write_secret(&self, name: &str, bytes: &[u8]) -> Result<()> {
         files::write_as(&self.0.join(name), bytes, SECRET, Access::of(&self.0.join(KEY)))
     }
 

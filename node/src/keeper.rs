@@ -124,7 +124,8 @@ impl<'a> Keeper<'a> {
             enforces: node.enforcement(),
             given_up: false,
         }));
-        let outcome = self.client().and_then(|client| node.poll(client, wait)).map(drop);
+        let outcome =
+            self.client().and_then(|client| node.poll(client, wait).map(|_| node.prefetch_group_keys(client)));
         if self.set_waiting(None).is_some_and(|waiting| waiting.given_up) || node.is_stopped() {
             // A poll that was given up proved nothing, so the next one must be answered.
             self.reachable = false;

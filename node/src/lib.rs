@@ -14,6 +14,7 @@ mod directory;
 mod enrol;
 pub mod files;
 mod fork;
+mod groups;
 pub mod hosted;
 mod keeper;
 mod log;

@@ -15,7 +15,7 @@ use crate::client::{Client, Endpoint};
 use crate::directory::{Directory, Home, NEXT_KEY, Stamp, own_record};
 use crate::policies::Journal;
 use crate::wire::{self, Enforcement, Issued, Poll, Position, Renew};
-use crate::{Snapshot, enrol, fork, keeper, log, now, now_millis};
+use crate::{Snapshot, enrol, fork, groups, keeper, log, now, now_millis};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Renewal {
@@ -33,6 +33,7 @@ pub(crate) struct Shared {
     pub(crate) enforces: ArcSwapOption<Enforcement>,
     /// The policy cursor that it has acted on. Until it names one, whatever has been fetched counts.
     pub(crate) enforced: AtomicU64,
+    pub(crate) groups: groups::State,
     home: ArcSwap<Home>,
     snapshot: ArcSwap<Snapshot>,
     process: ArcSwap<Process>,
@@ -80,6 +81,7 @@ impl Shared {
             stopped: false.into(),
             enforces: ArcSwapOption::empty(),
             enforced: u64::MAX.into(),
+            groups: groups::State::default(),
             home: ArcSwap::from_pointee(home),
             snapshot: ArcSwap::from_pointee(Snapshot { credential, bundle, retired_keys, generation: 1 }),
             process: ArcSwap::from_pointee(Process { epoch: fork::epoch(), state }),
@@ -324,6 +326,7 @@ impl Shared {
         let polled = self.catch_up(&client);
         self.process().lock().polled = Some(polled.clone());
         polled?;
+        self.prefetch_group_keys(&client);
         if self.needs_renewal() && check_own_leaf(&self.snapshot()).is_err() {
             renew(Renewal::IfDue)?;
         }

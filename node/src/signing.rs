@@ -1,6 +1,6 @@
 //! Signing, verifying and sealing with a node's current identity.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,17 +8,18 @@ use std::time::{Duration, Instant};
 use arc_swap::{ArcSwap, ArcSwapOption};
 use tenantry_core::bundle::ServerRegion;
 use tenantry_core::cert::certificates_from_pem;
-use tenantry_core::message::{Freshness, Sender, Signer, Verifier};
+use tenantry_core::group_key::TenantGroup;
+use tenantry_core::message::{BodyKind, Freshness, Sender, Signer, Verifier};
 use tenantry_core::policy::{Action, Destination, Settings, TenantPolicy};
-use tenantry_core::seal::{RecipientKey, check_recipients};
+use tenantry_core::seal::{Label, RecipientKey, check_groups, check_recipients};
 use tenantry_core::text::Quoted;
-use tenantry_core::{Agent, Error, ErrorKind, Fingerprint, Identity, Leaf, Peer, Region, Result};
+use tenantry_core::{Agent, Error, ErrorKind, Fingerprint, Group, Identity, Leaf, Peer, Region, Result, Tenant};
 
 use crate::{Node, Snapshot, hosted, now};
 
 /// For how long the region's answer about a recipient is used again.
-const LOOKUP_LIFETIME: Duration = Duration::from_secs(30);
-const MAX_LOOKUPS: usize = 1024;
+pub(crate) const LOOKUP_LIFETIME: Duration = Duration::from_secs(30);
+pub(crate) const MAX_LOOKUPS: usize = 1024;
 
 /// Whom a message is sealed to.
 #[derive(Clone, Debug)]
@@ -31,22 +32,39 @@ pub enum Recipient {
     Agent(Region, Agent),
     /// The same, by its whole identity.
     Identity(Identity),
+    /// Every present and future member of a group, of the sender's own tenant unless another is named.
+    Group(Option<Tenant>, Group),
+}
+
+impl Recipient {
+    /// Reads `group` or `tenant/group`.
+    pub fn group(text: &str) -> Result<Self> {
+        let text = text.trim();
+        if !text.contains('/') {
+            return Ok(Self::Group(None, text.parse()?));
+        }
+        text.parse().map(|TenantGroup { tenant, group }| Self::Group(Some(tenant), group))
+    }
 }
 
 impl FromStr for Recipient {
     type Err = Error;
 
-    /// Reads `region/agent`, `tenant|region|agent`, or a certificate in PEM.
+    /// Reads `region/agent`, `tenant|region|agent`, `group:name`, `group:tenant/name`, or a certificate in PEM.
     fn from_str(text: &str) -> Result<Self> {
         if text.contains("-----BEGIN ") {
             return Leaf::from_pem(text.as_bytes()).map(Self::Certificate);
         }
         let text = text.trim();
+        if let Some(group) = text.strip_prefix("group:") {
+            return Self::group(group);
+        }
         if text.contains('|') {
             return text.parse().map(Self::Identity);
         }
         let (region, agent) = text.split_once('/').ok_or_else(|| {
-            let message = format!("{} is not a recipient: give region/agent, or a certificate", Quoted(text));
+            let message =
+                format!("{} is not a recipient: give region/agent, group:NAME, or a certificate", Quoted(text));
             ErrorKind::InvalidArgument.because(message)
         })?;
         Ok(Self::Agent(region.parse()?, agent.parse()?))
@@ -173,6 +191,11 @@ impl Node {
         self.tools()?.sender.sign(digest, destination, now())
     }
 
+    /// Like [`sign`](Self::sign), and states the body's kind.
+    pub fn sign_as(&self, body: &[u8], kind: Option<BodyKind>, destination: &str) -> Result<String> {
+        self.tools()?.sender.sign_as(Fingerprint::of(body), kind, destination, now())
+    }
+
     /// Signs many bodies with one signature. Each result verifies alone.
     pub fn sign_batch(&self, bodies: &[impl AsRef<[u8]>], destination: &str) -> Result<Vec<String>> {
         self.tools()?.sender.sign_batch(bodies, destination, now())
@@ -197,7 +220,19 @@ impl Node {
 
     /// Encrypts `body` to each recipient, and signs the result. A recipient given by name may cost a request.
     pub fn seal(&self, body: &[u8], destination: &str, recipients: &[Recipient]) -> Result<Vec<u8>> {
+        self.seal_as(body, None, destination, recipients)
+    }
+
+    /// Like [`seal`](Self::seal), and states the body's kind.
+    pub fn seal_as(
+        &self,
+        body: &[u8],
+        body_kind: Option<BodyKind>,
+        destination: &str,
+        recipients: &[Recipient],
+    ) -> Result<Vec<u8>> {
         check_recipients(recipients.len())?;
+        let mut groups = BTreeSet::new();
         let mut keys = Vec::with_capacity(recipients.len());
         for recipient in recipients {
             match recipient {
@@ -211,18 +246,36 @@ impl Node {
                     })?);
                 }
                 Recipient::Identity(identity) => keys.extend(self.keys_of(identity)?),
+                Recipient::Group(tenant, group) => {
+                    let tenant = Tenant::ordinary(tenant.as_ref().unwrap_or(&self.identity().tenant).as_str())?;
+                    groups.insert(TenantGroup { tenant, group: group.clone() });
+                }
             }
         }
-        self.tools()?.sender.seal(body, destination, &keys, now())
+        check_groups(groups.len())?;
+        for group in &groups {
+            keys.extend(self.shared.group_recipients(group)?);
+        }
+        let label = Label { body_kind, groups: groups.into_iter().collect() };
+        self.tools()?.sender.seal_as(body, label, destination, &keys, now())
     }
 
-    /// Verifies a sealed message, and opens it with this node's current key or a retired one.
+    /// Verifies a sealed message, and opens it with this node's current key, a retired one, or that of one of its groups.
+    /// A group's key that the node does not have yet costs a request.
     pub fn unseal(&self, sealed: &[u8], destination: &str, max_age: Option<u64>) -> Result<(Vec<u8>, Signer)> {
         self.check_current()?;
         let tools = self.tools()?;
         let Snapshot { credential, retired_keys, .. } = &*tools.snapshot;
-        let keys = std::iter::once(credential.key()).chain(retired_keys).map(Arc::as_ref);
-        tools.verifier.unseal(sealed, destination, keys, Freshness { now: now(), max_age })
+        let message = tools.verifier.verify_sealed(sealed, destination, Freshness { now: now(), max_age })?;
+        let own = || std::iter::once(credential.key()).chain(retired_keys).map(Arc::as_ref);
+        let mut of_group = None;
+        if message.is_for_group_of(credential.leaf()) {
+            let recipients: Vec<_> = message.recipients().collect();
+            if !own().any(|key| recipients.contains(&key.public().fingerprint())) {
+                of_group = self.shared.group_key_among(&recipients)?;
+            }
+        }
+        message.open(own().chain(of_group.as_deref()))
     }
 
     /// A login for the one broker that calls itself `audience`. Make a new one for each use.

@@ -3,9 +3,10 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tenantry_core::bundle::Policies;
+use tenantry_core::group_key::{TenantGroup, WrappedKey};
 use tenantry_core::statement::Claims;
 use tenantry_core::text::Quoted;
-use tenantry_core::{Agent, ErrorKind, Leaf, Region, Result, Tenant};
+use tenantry_core::{Agent, ErrorKind, Fingerprint, Leaf, Region, Result, Tenant};
 use zeroize::Zeroizing;
 
 /// The most bytes in a request that carries no record.
@@ -136,6 +137,34 @@ pub struct Found {
     pub leaves: Vec<Leaf>,
 }
 
+/// `POST /v1/group`, signed by a sender. The reply is a signed `GroupListing`.
+#[derive(Serialize, Deserialize)]
+pub struct GroupLookup {
+    /// The node's clock.
+    pub iat: u64,
+    /// A group of the node's own tenant, or of one that shares something with it.
+    pub group: TenantGroup,
+}
+
+/// `POST /v1/group-keys`, signed by a member of some groups. The reply is [`GroupKeys`].
+#[derive(Serialize, Deserialize)]
+pub struct GroupKeyRequest {
+    /// The node's clock.
+    pub iat: u64,
+    /// The recipients of a message that the node cannot open yet.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub wanted: Vec<Fingerprint>,
+}
+
+/// Private keys of the caller's groups.
+#[derive(Serialize, Deserialize)]
+pub struct GroupKeys {
+    /// The current key of each group.
+    pub current: Vec<WrappedKey>,
+    /// The earlier keys that were asked for.
+    pub earlier: Vec<WrappedKey>,
+}
+
 /// A new leaf.
 #[derive(Serialize, Deserialize)]
 pub struct Issued {
@@ -174,6 +203,8 @@ statements! {
     Renew = "tenantry-renew",
     Poll = "tenantry-poll",
     Lookup = "tenantry-lookup",
+    GroupLookup = "tenantry-group-lookup",
+    GroupKeyRequest = "tenantry-group-key-request",
 }
 
 /// Encodes JSON.

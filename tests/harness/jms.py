@@ -11,6 +11,17 @@ from harness.processes import ROOT, Server
 JAR = ROOT / "java-plugin" / "target" / "tenantry-activemq.jar"
 # Starting quickly matters more here than running quickly.
 QUICK = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx512m"]
+# Debian's ActiveMQ 5.17 client, which has javax.jms and nothing of jakarta.jms.
+JAVAX_CLIENT = [
+    f"/usr/share/activemq/lib/{name}.jar"
+    for name in (
+        "activemq-client",
+        "geronimo-jms_1.1_spec",
+        "geronimo-j2ee-management-1.1-spec",
+        "hawtbuf",
+        "slf4j-api",
+    )
+]
 
 
 def java(version="6.2.7", flags=QUICK):

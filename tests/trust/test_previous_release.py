@@ -7,7 +7,7 @@ import pytest
 
 from harness.clients import Refused
 from harness.operator import attempt, judgement, scope
-from harness.processes import PATIENCE, tenantry, wait_until
+from harness.processes import PATIENCE, TENANTRY, tenantry, wait_until
 from harness.standalone import Standalone
 from harness.trust import Global, Identity, Region
 
@@ -92,6 +92,25 @@ def test_a_directory_goes_back_and_forth_between_the_releases(east):
     tenantry("tenant", "resume", "--dir", east.dir, "acme")
     broker.refresh()
     assert [judgement(broker, it) for it in (plain, sensor)] == ["allowed", "rule"]
+
+
+def test_sealed_messages_go_both_ways_and_a_groups_key_leaves_old_nodes_working(east):
+    new, old = east.enroll("acme", "new", ["sensors"]), enroll(east, "acme", "old", "--group", "sensors")
+
+    def run(program, command, node, body, *flags):
+        line = [program, command, "--dir", node.dir, "--dest", "jobs", *flags, "-"]
+        done = subprocess.run(line, input=body, capture_output=True, timeout=PATIENCE)
+        return done.stderr if done.returncode else done.stdout
+
+    # The record now lists a group's key, which the previous release has never heard of.
+    east.revoke(east.enroll("acme", "gone", ["sensors"]))
+    previous("refresh", "--dir", old.dir)
+    assert run(TENANTRY, "unseal", new, run(PREVIOUS, "seal", old, b"job", "--to", "east/new")) == b"job"
+    to_both = run(TENANTRY, "seal", new, b"job", "--to", "east/old", "--to-group", "sensors")
+    assert run(PREVIOUS, "unseal", old, to_both) == b"job"
+    to_group = run(TENANTRY, "seal", new, b"job", "--to-group", "sensors")
+    assert b"did not seal this to" in run(PREVIOUS, "unseal", old, to_group)
+    assert run(TENANTRY, "unseal", old, to_group) == b"job"
 
 
 def test_the_old_command_opens_a_store_until_it_would_ignore_a_policy_in_it(east):

@@ -174,7 +174,7 @@ impl Authority {
 }
 
 impl View {
-    fn bundle_about(&self, store: &dyn Store, subject: &Subject) -> Result<Bundle> {
+    pub(crate) fn bundle_about(&self, store: &dyn Store, subject: &Subject) -> Result<Bundle> {
         self.require(Role::Region)?;
         self.bundle_with(self.records_about(store, [subject].into_iter())?)
     }
@@ -274,6 +274,14 @@ impl Change<'_> {
                 batch.publish(record)
             })
         })?;
+        // A restored region may have got the tombstone back and still hold the keys, which the new tenant must not get.
+        for previous in applied.iter().filter_map(|it| it.previous.as_ref()) {
+            if let Some(tenant) = previous.tenant.tenant().filter(|_| previous.removed)
+                && previous.region == self.view.state.name
+            {
+                self.erase_group_keys(tenant)?;
+            }
+        }
         changed().for_each(|(file, it)| {
             self.note("apply policy", format!("{}: {}", file.subject, it.difference.join("; ")))
         });
@@ -298,6 +306,7 @@ impl Change<'_> {
         self.check_known(tenant)?;
         let is_enrolled = self.store.tenants()?.contains(tenant) || self.view.state.was_restored();
         let nodes = if is_enrolled { self.revoke(&Target::Tenant(tenant.clone()))? } else { Vec::new() };
+        self.erase_group_keys(tenant)?;
         let millis = self.millis;
         self.amend(&Subject::Tenant(tenant.clone()), |record| {
             (record.policy, record.removed) = (None, true);

@@ -17,11 +17,12 @@ use super::http::{Request, check_clock};
 use crate::Role;
 use crate::error::{Error, Result};
 use crate::federation::{Answer, Caller, Dismissal, Offer, edges};
+use crate::group_keys::KeyPage;
 use crate::policy::{PolicyPage, Sender};
 use crate::view::View;
 
-/// The most bytes in a region's `/v1/sync` request. It holds the region's own record, a page of its policies, and the
-/// keys whose records the region lacks.
+/// The most bytes in a region's `/v1/sync` request. It holds the region's own record, a page of its policies, one of
+/// its groups' keys, and the keys whose records the region lacks.
 const MAX_REGION_OFFER: usize = 2 * Record::LIMIT;
 
 impl View {
@@ -97,12 +98,17 @@ impl Service {
                 })
             });
             let policies = policies.transpose()?;
+            let group_keys = offer.group_keys.as_ref();
+            let group_keys = group_keys.map(|it| self.read(|store| KeyPage::read(store, it.cursor, None, tenants)));
+            let group_keys = group_keys.transpose()?;
+            let has_pages = policies.as_ref().is_some_and(|page| !page.signed.is_empty())
+                || group_keys.as_ref().is_some_and(|page| !page.signed.is_empty());
             let cursor = view.mesh.cursor();
             let records = view.mesh.gossip(key, if offer.since > cursor { 0 } else { offer.since }, &offer.misses);
-            if last || !records.is_empty() || policies.as_ref().is_some_and(|page| !page.signed.is_empty()) {
+            if last || !records.is_empty() || has_pages {
                 let mut misses = view.mesh.misses(&view.state.viewpoint(view.fingerprint()));
                 misses.retain(|missed| caller.role == Role::Global || *missed == key);
-                return Ok(wire::to_json(&Answer::Records { cursor, misses, records, policies })?.into());
+                return Ok(wire::to_json(&Answer::Records { cursor, misses, records, policies, group_keys })?.into());
             }
             drop(view);
             last = !matches!(timeout_at(deadline, changes.changed()).await, Ok(Ok(())));
@@ -121,13 +127,17 @@ impl Service {
         });
         let records = std::mem::take(&mut offer.records);
         let policies = offer.policies.as_mut().map(|it| std::mem::take(&mut it.signed)).unwrap_or_default();
+        let group_keys = offer.group_keys.as_mut().map(|it| std::mem::take(&mut it.signed)).unwrap_or_default();
         if leave {
             check_clock(caller.iat)?;
-        } else if certificate.is_none() && records.is_empty() && policies.is_empty() {
+        } else if certificate.is_none() && records.is_empty() && policies.is_empty() && group_keys.is_empty() {
             return Ok(());
         }
         self.write(move |change| {
             let edge = edges(change.view.grants()?, role).get(&name).filter(|edge| edge.key == key).cloned();
+            if let Some(edge) = &edge {
+                change.merge_group_keys(&group_keys, (role == Role::Region).then_some(key), &edge.tenants)?;
+            }
             match edge {
                 Some(_) if leave => change.set_edge(role, &name, None)?,
                 Some(edge) if certificate.is_some() => {

@@ -17,6 +17,7 @@ use super::{Service, spawn};
 use crate::Role;
 use crate::error::Result;
 use crate::federation::{Answer, Offer};
+use crate::group_keys::KeyPage;
 use crate::policy::{PolicyOffer, PolicyPage, Sender};
 use crate::status::Contact;
 use crate::view::{Link, View};
@@ -87,6 +88,29 @@ struct Session {
     /// The revision that the global has heard about.
     told: u64,
     policies: PolicyCursors,
+    group_keys: KeyCursors,
+}
+
+/// How far the public keys of groups have travelled each way in a session.
+#[derive(Default)]
+struct KeyCursors {
+    /// Our cursor, as far as the global has acknowledged.
+    pushed: u64,
+    /// The global's cursor, once it has answered and shown that it relays them.
+    since: Option<u64>,
+}
+
+impl KeyCursors {
+    /// The next offer, and where it leaves `pushed`. A region offers only its own keys.
+    fn offer(&self, service: &Service, view: &View, link: &Link) -> Result<(KeyPage, u64)> {
+        let Some(since) = self.since else { return Ok((KeyPage::default(), 0)) };
+        let page = service.read(|store| match view.grants().map(|own| own.peers.get(&link.name)) {
+            Ok(Some(edge)) => KeyPage::read(store, self.pushed, None, &edge.tenants),
+            Ok(None) => Ok(KeyPage::default()),
+            Err(_) => KeyPage::read(store, self.pushed, Some(view.fingerprint()), &link.tenants),
+        })?;
+        Ok((KeyPage { cursor: since, signed: page.signed }, page.cursor))
+    }
 }
 
 /// How far policies have travelled each way in a session.
@@ -140,6 +164,7 @@ impl Session {
             wanted: BTreeSet::new(),
             told: 0,
             policies: PolicyCursors::default(),
+            group_keys: KeyCursors::default(),
         })
     }
 
@@ -161,9 +186,10 @@ impl Session {
         let view = service.view();
         let (records, pushed) = self.outgoing(&view, link);
         let (policies, pushed_policies) = self.policies.offer(service, &view, link)?;
+        let (group_keys, pushed_keys) = self.group_keys.offer(service, &view, link)?;
         // Only a request that carries no changes is a long poll, because a long poll can be interrupted at any time.
-        let wait =
-            if records.is_empty() && policies.signed.is_empty() && self.told == view.revision { MAX_WAIT } else { 0 };
+        let is_empty = records.is_empty() && policies.signed.is_empty() && group_keys.signed.is_empty();
+        let wait = if is_empty && self.told == view.revision { MAX_WAIT } else { 0 };
         let misses = view.mesh.misses(&view.state.viewpoint(view.fingerprint()));
         let offer = Offer {
             since: self.since,
@@ -173,6 +199,7 @@ impl Session {
             certificate: view.certificate(),
             leave: link.leaving,
             policies: Some(policies),
+            group_keys: Some(group_keys),
         };
         self.waiting_on.store(if wait > 0 { view.revision } else { 0 }, SeqCst);
         let answer = match view.sync(&self.client, &offer) {
@@ -180,7 +207,7 @@ impl Session {
             answer => answer?,
         };
         let link = link.clone();
-        let Answer::Records { cursor, misses, records, policies } = answer else {
+        let Answer::Records { cursor, misses, records, policies, group_keys } = answer else {
             if !link.leaving {
                 tracing::warn!("global '{}' has withdrawn this service; it takes a new invitation to join", link.name);
             }
@@ -191,10 +218,13 @@ impl Session {
         let news = !records.is_empty();
         self.policies.note_answer(&view, &link, policies.as_ref(), pushed_policies);
         let policies = policies.map(|page| page.signed).unwrap_or_default();
-        if news || !policies.is_empty() || view.state.recovery.is_some() {
+        self.group_keys = KeyCursors { pushed: pushed_keys, since: group_keys.as_ref().map(|page| page.cursor) };
+        let group_keys = group_keys.map(|page| page.signed).unwrap_or_default();
+        if news || !policies.is_empty() || !group_keys.is_empty() || view.state.recovery.is_some() {
             service.write_blocking(move |change| {
                 change.merge(&records, link.endpoint.key)?;
                 change.merge_policies(&policies, Sender::Global(link.endpoint.key))?;
+                change.merge_group_keys(&group_keys, None, &TenantSet::All)?;
                 change.end_recovery(&format!("global {}", link.name))
             })?;
         }

@@ -2,6 +2,7 @@
 
 mod connections;
 mod global;
+mod group_keys;
 mod health;
 mod http;
 mod links;

@@ -3,6 +3,7 @@
 //! An operation that several requests can race for, such as spending a token or taking a name, checks its own
 //! conditions and relies on nothing that the caller read earlier. Times are Unix seconds unless stated.
 
+mod group_keys;
 mod policies;
 pub(crate) mod sqlite;
 
@@ -11,6 +12,7 @@ use std::path::Path;
 use tenantry_core::mesh::Entry;
 use tenantry_core::{Agent, Fingerprint, Leaf, Region, Tenant, Uid};
 
+pub(crate) use self::group_keys::{GroupKeyStore, Publication, Publications, StoredGroupKey};
 pub(crate) use self::policies::{Policies, PolicyHead, PolicyStore, StoredPolicy};
 use crate::Role;
 use crate::error::Result;
@@ -20,7 +22,9 @@ use crate::tokens::{NewToken, StoredToken};
 use crate::view::State;
 
 /// One connection to a service's database.
-pub(crate) trait Store: Transactions + ServiceStore + TokenStore + NodeStore + PolicyStore + Send {
+pub(crate) trait Store:
+    Transactions + ServiceStore + TokenStore + NodeStore + PolicyStore + GroupKeyStore + Send
+{
     /// Reads all of the database, and fails if it is damaged.
     fn check_integrity(&self) -> Result<()>;
 
@@ -138,6 +142,8 @@ pub(crate) enum Nodes<'a> {
     EnrolledBy(&'a Tenant, u64),
     /// The revoked nodes that were revoked at or after this time, or whose leaf lasted until it.
     RevokedAndLiveSince(u64),
+    /// The nodes in some group that are not revoked, and whose leaf ended before this time.
+    MembersEndedBefore(u64),
     /// The nodes with a current leaf that expire first.
     FirstToExpire {
         now: u64,

@@ -2,6 +2,7 @@
 
 mod directory;
 mod enrolment;
+mod group_keys;
 mod mesh;
 #[path = "../../examples/crowd/peer.rs"]
 mod peer;

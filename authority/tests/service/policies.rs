@@ -21,7 +21,7 @@ write = ["/queue/private"]
 "#;
 
 impl Service {
-    fn apply(&self, files: &[impl AsRef<[u8]>]) {
+    pub(crate) fn apply(&self, files: &[impl AsRef<[u8]>]) {
         let files: Vec<_> = files.iter().map(|file| PolicyFile::parse(file.as_ref()).unwrap()).collect();
         self.apply_policies(&files, false).unwrap();
     }

@@ -10,14 +10,14 @@ use crate::mesh::pair;
 use crate::{Service, kind, leaf, message, parse, verdict, wait_until};
 
 impl Service {
-    fn backed_up(&self) -> std::path::PathBuf {
+    pub(crate) fn backed_up(&self) -> std::path::PathBuf {
         let file = self.path();
         self.backup(&file).unwrap();
         file
     }
 
     /// Loses the disk, and serves from `backup`.
-    fn restart_from(&mut self, backup: &Path) {
+    pub(crate) fn restart_from(&mut self, backup: &Path) {
         self.stop();
         self.authority = Authority::restore(self.path(), backup).unwrap();
         self.start();

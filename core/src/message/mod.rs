@@ -11,7 +11,8 @@ pub(crate) use verify::check_not_ahead;
 pub use verify::{Freshness, Signer, Verifier};
 
 use crate::error::{area_errors, check_size};
-use crate::policy::{Destination, MAX_DESTINATION};
+use crate::group_key::TenantGroup;
+use crate::policy::{Destination, Kind, MAX_DESTINATION};
 use crate::statement::{self, Claims};
 use crate::text::{Excerpt, timestamp};
 use crate::{Credential, Fingerprint, Identity, Result, blazingmq, keys, text};
@@ -35,6 +36,8 @@ area_errors! {
         BatchTooLarge { count: usize } => TooLarge("the batch has {count} bodies; the limit is {MAX_BATCH}"),
         BadProof => Malformed("the batch proof does not fit its index; it may be cut short"),
         OtherBody => BadSignature("the signature is for another body; the message was altered, or re-encoded"),
+        OtherKind { signed: String, found: String } =>
+            BadSignature("the signature is for another kind of body ({signed}, not {found}); the message was altered"),
         OtherDestination { signed_for: Excerpt, expected: Excerpt } =>
             WrongDestination("the message was signed for {signed_for}, not {expected}"),
         NotPermitted { signer: Identity, destination: Excerpt } => Denied(
@@ -49,6 +52,29 @@ area_errors! {
     }
 }
 
+/// How a signer says that its body is to be read. A body of plain bytes has no kind.
+///
+/// The kind is signed so that no broker can pass off the bytes of one message as, for example, a serialised object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BodyKind {
+    /// UTF-8.
+    Text,
+    /// The entries of a JMS map message.
+    Map,
+    /// The values of a JMS stream message.
+    Stream,
+    /// A serialised Java object.
+    Object,
+    /// No body at all.
+    None,
+}
+
+impl BodyKind {
+    /// Every kind, in the order in which the bindings number them.
+    pub const ALL: [Self; 5] = [Self::Text, Self::Map, Self::Stream, Self::Object, Self::None];
+}
+
 /// The claims about one body.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Message {
@@ -56,6 +82,11 @@ pub(crate) struct Message {
     pub(crate) dest: String,
     pub(crate) iat: u64,
     pub(crate) jti: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) body_kind: Option<BodyKind>,
+    /// The groups that a sealed message is for. They tell a member that it should ask its region for a key.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) sealed_to: Vec<TenantGroup>,
 }
 
 impl Claims for Message {
@@ -88,6 +119,21 @@ pub(crate) fn bare_name(destination: &str) -> Result<Cow<'_, str>> {
         return Err(SignatureError::NoDestination.into());
     }
     Ok(blazingmq::destination_name(name).map_or(Cow::Borrowed(name), Cow::Owned))
+}
+
+impl Identity {
+    /// The destination that this identity signs for, and verifies against, under plain names. Each name in it gets its
+    /// tenant-qualified form, and keeps any prefix such as `/queue/`. A temporary destination stays as it is.
+    pub fn signed_name(&self, destination: &str) -> String {
+        let qualify = |member: &str| {
+            let Destination { kind, name } = Destination::parse(member);
+            if kind == Kind::Temporary || name.is_empty() || name.starts_with("/remote-temp-") {
+                return member.to_owned();
+            }
+            [&member[..member.len() - name.len()], &self.qualify_plain(name)].concat()
+        };
+        destination.split(',').map(|member| qualify(member.trim_ascii())).collect::<Vec<_>>().join(",")
+    }
 }
 
 /// A fresh `jti`.
@@ -147,12 +193,18 @@ impl Sender {
     /// The claims that this sender makes about the body with this digest.
     pub(crate) fn claims(digest: Fingerprint, destination: &str, now: u64) -> Result<Message> {
         let dest = bare_name(destination)?.into_owned();
-        Ok(Message { sha256: text::encode(digest.0), dest, iat: now, jti: unique_id()? })
+        let (sha256, jti) = (text::encode(digest.0), unique_id()?);
+        Ok(Message { sha256, dest, iat: now, jti, body_kind: None, sealed_to: Vec::new() })
     }
 
     /// Signs the body that has this SHA-256 digest.
     pub fn sign(&self, digest: Fingerprint, destination: &str, now: u64) -> Result<String> {
-        let claims = Self::claims(digest, destination, now)?;
+        self.sign_as(digest, None, destination, now)
+    }
+
+    /// Like [`sign`](Self::sign), and states the body's kind.
+    pub fn sign_as(&self, digest: Fingerprint, kind: Option<BodyKind>, destination: &str, now: u64) -> Result<String> {
+        let claims = Message { body_kind: kind, ..Self::claims(digest, destination, now)? };
         statement::sign_with_header(&self.header, &claims, self.credential_at(now)?.key())
     }
 

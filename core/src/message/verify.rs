@@ -4,8 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use super::cache::Cache;
 use super::merkle::ProofChecker;
-use super::{Batch, MAX_SIGNATURE, MAX_SKEW, Message, PROOF_SEPARATOR, SignatureError, bare_name};
+use super::{Batch, BodyKind, MAX_SIGNATURE, MAX_SKEW, Message, PROOF_SEPARATOR, SignatureError, bare_name};
 use crate::error::check_size;
+use crate::group_key::TenantGroup;
 use crate::policy::{Destination, TenantPolicy};
 use crate::statement::{Claims, Parts, SIGNATURE_TEXT};
 use crate::text::{self, Excerpt};
@@ -36,6 +37,7 @@ pub struct Signer {
     peer: Arc<Peer>,
     issued_at: u64,
     id: String,
+    body_kind: Option<BodyKind>,
 }
 
 impl Signer {
@@ -62,6 +64,11 @@ impl Signer {
     /// The claim `jti`, which the signer makes unique to the message. In a batch, `.` and the index follow it.
     pub fn id(&self) -> &str {
         &self.id
+    }
+
+    /// The claim `body_kind`, if the signer made it.
+    pub fn body_kind(&self) -> Option<BodyKind> {
+        self.body_kind
     }
 }
 
@@ -104,24 +111,24 @@ impl Verifier {
         let signature = signature.trim_start_matches('\u{feff}').trim_ascii();
         match signature.split_once(PROOF_SEPARATOR) {
             Some((statement, place)) => self.verify_in_batch(digest, statement, place, destination, when),
-            None => self.verify_single::<Message>(digest, signature, destination, when),
+            None => self.verify_single::<Message>(digest, signature, destination, when).map(|(signer, _)| signer),
         }
     }
 
-    /// Verifies a statement of kind `C`, whose claims are a message's.
+    /// Verifies a statement of kind `C`, whose claims are a message's. It also returns the claim `sealed_to`.
     pub(crate) fn verify_single<C: Claims + Into<Message>>(
         &self,
         digest: Fingerprint,
         statement: &str,
         destination: &str,
         when: Freshness,
-    ) -> Result<Signer> {
+    ) -> Result<(Signer, Vec<TenantGroup>)> {
         let (peer, claims) = self.read::<C>(statement)?;
-        let Message { sha256, dest, iat, jti } = claims.into();
+        let Message { sha256, dest, iat, jti, body_kind, sealed_to } = claims.into();
         if sha256 != text::encode(digest.0) {
             return Err(SignatureError::OtherBody.into());
         }
-        self.judge(Signer { peer, issued_at: iat, id: jti }, &dest, destination, when)
+        Ok((self.judge(Signer { peer, issued_at: iat, id: jti, body_kind }, &dest, destination, when)?, sealed_to))
     }
 
     fn verify_in_batch(
@@ -146,7 +153,8 @@ impl Verifier {
         if root.ok_or(SignatureError::BadProof)? != *batch.root {
             return Err(SignatureError::OtherBody.into());
         }
-        let signer = Signer { peer: Arc::clone(&batch.peer), issued_at: *iat, id: [jti, number].join(".") };
+        let signer =
+            Signer { peer: Arc::clone(&batch.peer), issued_at: *iat, id: [jti, number].join("."), body_kind: None };
         self.judge(signer, dest, destination, when)
     }
 

@@ -1,7 +1,7 @@
 use tenantry_core::bundle::RegionUpdate;
 use tenantry_core::ca::BACKDATE;
 use tenantry_core::record::{MAX_CAS, Record, Revocations, TenantRevocation, next_sequence};
-use tenantry_core::{Bundle, ErrorKind};
+use tenantry_core::{Bundle, ErrorKind, Fingerprint};
 
 use crate::{DAY, Issuer, NOW, kind, parse};
 
@@ -150,6 +150,7 @@ fn merging_revocations_keeps_the_later_end_and_cutoff() {
         nodes: [(uid.clone(), time)].into(),
         tenants: [(parse("acme"), TenantRevocation { cutoff: time, until: time })].into(),
         cas: [].into(),
+        group_keys: [(Fingerprint::of(b"key"), time)].into(),
     };
     for (first, second) in [(NOW + 1, NOW + 2), (NOW + 2, NOW + 1)] {
         let mut merged = until(first);
@@ -177,7 +178,8 @@ fn a_repeated_update_is_no_error_and_the_own_record_is_kept_as_signed() {
 #[test]
 fn a_revocation_of_a_tenant_or_a_ca_lasts_to_its_end() {
     let (tenant, ca) = (TenantRevocation { cutoff: NOW, until: NOW }, Issuer::new("east").pin());
-    let revoked = Revocations { tenants: [(parse("acme"), tenant)].into(), cas: [(ca, NOW)].into(), nodes: [].into() };
+    let revoked =
+        Revocations { tenants: [(parse("acme"), tenant)].into(), cas: [(ca, NOW)].into(), ..Default::default() };
     for (now, left) in [(NOW, revoked.clone()), (NOW + 1, Revocations::default())] {
         let mut merged = revoked.clone();
         merged.merge(&Revocations::default(), now);

@@ -15,7 +15,7 @@ from ._native import MAX_SEALED
 
 _MAX_TEXT = 1 << 20
 _PIECE = 1 << 20
-_NAME = re.compile(r"[\w-]+(/|\|[\w-]+\|)[\w-]+", re.ASCII)
+_NAME = re.compile(r"[\w-]+(/|\|[\w-]+\|)[\w-]+|group:.*", re.ASCII)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,7 +47,8 @@ def _parser() -> argparse.ArgumentParser:
     signature.add_argument("--signature", help="the signature")
     signature.add_argument("--signature-file", help="a file that holds the signature")
     sub = command("seal", "encrypt and sign a file, to standard output")
-    sub.add_argument("--to", required=True, nargs="+", action="extend", help="REGION/AGENT, or a certificate file")
+    sub.add_argument("--to", default=[], nargs="+", action="extend", help="REGION/AGENT, or a certificate file")
+    sub.add_argument("--to-group", default=[], action="append", metavar="GROUP", help="GROUP, or TENANT/GROUP")
     command("unseal", "verify and decrypt a sealed file, to standard output")
     sub = command("login", "print a BlazingMQ credential", message=False)
     sub.add_argument("--audience", required=True, help="the broker's audience setting")
@@ -109,6 +110,7 @@ def _run(args: argparse.Namespace) -> None:
             raise InvalidArgumentError("invalid_argument", "a sealed message is binary; redirect it to a file")
         # A name wins over a file of that name, so that the working directory cannot change who reads a message.
         recipients = [it if _NAME.fullmatch(it.strip()) else _read(it, _MAX_TEXT) for it in args.to]
+        recipients += [f"group:{it}" for it in args.to_group]
         sys.stdout.buffer.write(node.seal(_read(args.file, MAX_SEALED), args.dest, recipients))
     elif args.command == "unseal":
         body, signer = node.unseal(_read(args.file, MAX_SEALED), args.dest, max_age=args.max_age)
@@ -123,6 +125,8 @@ def _main() -> int:
     args = parser.parse_args()
     if args.command == "enroll" and not (args.token or args.token_file):
         parser.error("give --token or --token-file, or set TENANTRY_TOKEN")
+    if args.command == "seal" and not (args.to or args.to_group):
+        parser.error("give --to or --to-group")
     if args.command == "seal" and args.file is None:
         # `--to A B FILE` leaves the file among the recipients.
         if len(args.to) < 2:

@@ -150,10 +150,22 @@ class Client:
 
     Each call waits up to `timeout` seconds for the broker's receipt. A broker closes a connection when the certificate
     that opened it expires; calls then raise `UnavailableError`, and a new client uses the renewed certificate.
+
+    A signature binds each name as it is given. With `plain_names`, for a tenant whose policy says `names = "plain"`, it
+    binds the tenant-qualified name instead, and `Message.destination` is that name.
     """
 
-    def __init__(self, node: Node, host: str, port: int, *, region: str | None = None, timeout: float = 30) -> None:
-        self._node, self._timeout = node, timeout
+    def __init__(
+        self,
+        node: Node,
+        host: str,
+        port: int,
+        *,
+        region: str | None = None,
+        timeout: float = 30,
+        plain_names: bool = False,
+    ) -> None:
+        self._node, self._timeout, self._plain_names = node, timeout, plain_names
         self._numbers = itertools.count(1)
         self._signed_for: dict[str, str | None] = {}
         self._events = _Events()
@@ -190,9 +202,9 @@ class Client:
         fields = {"persistent": "true", **(headers or {}), "destination": destination}
         if seal_to is None:
             body = memoryview(body).tobytes()
-            fields[SIGNATURE_PROPERTY] = self._node.sign(body, destination)
+            fields[SIGNATURE_PROPERTY] = self._node.sign(body, self._signed_name(destination))
         else:
-            body = self._node.seal(body, destination, seal_to)
+            body = self._node.seal(body, self._signed_name(destination), seal_to)
             fields.pop(SIGNATURE_PROPERTY, None)
         # Without a length, a broker ends the body at its first NUL byte, and may take it for text and recode it.
         self._request("SEND", {**fields, "content-length": str(len(body))}, body)
@@ -244,8 +256,11 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _signed_name(self, destination: str) -> str:
+        return self._node.identity.signed_name(destination) if self._plain_names else destination
+
     def _open(self, body: bytes, headers: Mapping[str, str], max_age: int | None) -> Message:
-        destination = self._signed_for[headers["subscription"]] or headers["destination"]
+        destination = self._signed_name(self._signed_for[headers["subscription"]] or headers["destination"])
         signature = headers.get(SIGNATURE_PROPERTY)
         if signature is not None:
             signer = self._node.verify(body, signature, destination, max_age=max_age)

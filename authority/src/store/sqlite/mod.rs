@@ -1,5 +1,6 @@
 //! The store as one SQLite file, which holds all of a service, keys included. Every commit is synced to disk.
 
+mod group_keys;
 mod nodes;
 mod policies;
 mod service;
@@ -50,6 +51,9 @@ const SCHEMA: &str = "
     ) WITHOUT ROWID;
 ";
 
+/// What a store of the first release lacks, each part with the name of a table that shows whether it is there.
+const ADDITIONS: [(&str, &str); 2] = [("policies", policies::SCHEMA), ("group_keys", group_keys::SCHEMA)];
+
 /// Opens the store in `dir`.
 pub(crate) fn open(dir: &Path) -> Result<Box<dyn Store>> {
     let path = dir.join(FILE);
@@ -63,7 +67,7 @@ pub(crate) fn create(dir: &Path, fill: impl FnOnce(&dyn Store) -> Result<()>) ->
         store.batch(&format!(
             "PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {FIRST_VERSION}; {SCHEMA}"
         ))?;
-        store.batch(policies::SCHEMA)?;
+        ADDITIONS.iter().try_for_each(|(_, schema)| store.batch(schema))?;
         store.batch("PRAGMA journal_mode = WAL")?;
         fill(&store)
     })
@@ -176,10 +180,12 @@ impl Sqlite {
             FIRST_VERSION..=VERSION => store.batch("PRAGMA journal_mode = WAL")?,
             found => return Err(Error::StoreVersion { found, supported: VERSION }),
         }
-        let is_migrated = || store.exists("SELECT 1 FROM sqlite_schema WHERE name = 'policies'", []);
-        if !is_migrated()? {
-            // Another process may have migrated it while this one waited for the lock.
-            <dyn Store>::write(&store, || if is_migrated()? { Ok(()) } else { store.batch(policies::SCHEMA) })?;
+        for (table, schema) in ADDITIONS {
+            let is_migrated = || store.exists("SELECT 1 FROM sqlite_schema WHERE name = ?", [table]);
+            if !is_migrated()? {
+                // Another process may have migrated it while this one waited for the lock.
+                <dyn Store>::write(&store, || if is_migrated()? { Ok(()) } else { store.batch(schema) })?;
+            }
         }
         Ok(store)
     }

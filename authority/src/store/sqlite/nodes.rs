@@ -81,6 +81,9 @@ impl NodeStore for Sqlite {
             Nodes::RevokedAndLiveSince(time) => {
                 self.select_nodes(region, "WHERE revoked IS NOT NULL AND max(revoked, not_after) >= ?", [time])
             }
+            Nodes::MembersEndedBefore(time) => {
+                self.select_nodes(region, "WHERE revoked IS NULL AND not_after < ? AND agent_groups != ''", [time])
+            }
             Nodes::FirstToExpire { now, limit } => {
                 let clause = "WHERE revoked IS NULL AND not_after >= ? ORDER BY not_after LIMIT ?";
                 self.select_nodes(region, clause, (now, limit))

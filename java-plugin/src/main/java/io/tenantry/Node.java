@@ -121,7 +121,13 @@ public final class Node implements AutoCloseable {
 
   /** Signs a body for a destination. */
   public String sign(byte[] body, String destination) {
-    return new String(handle.call(node -> Native.sign(node, body, destination)), ISO_8859_1);
+    return sign(body, BodyKind.BYTES, destination);
+  }
+
+  /** Signs a body and its kind, which a verifier reads from {@link Signer#bodyKind}. */
+  public String sign(byte[] body, BodyKind kind, String destination) {
+    return new String(
+        handle.call(node -> Native.sign(node, body, kind.ordinal(), destination)), ISO_8859_1);
   }
 
   /** Signs many bodies with one signature. Each result verifies alone. */
@@ -158,15 +164,24 @@ public final class Node implements AutoCloseable {
 
   /** Encrypts a body to each recipient, and signs the result. */
   public byte[] seal(byte[] body, String destination, Recipient... recipients) {
+    return seal(body, BodyKind.BYTES, destination, recipients);
+  }
+
+  /** Seals a body and signs its kind, which a recipient reads from {@link Signer#bodyKind}. */
+  public byte[] seal(byte[] body, BodyKind kind, String destination, Recipient... recipients) {
     try (Handle list = new Handle(Native.recipientsNew())) {
       for (Recipient recipient : recipients) {
         list.run(recipient.addTo);
       }
-      return handle.call(node -> list.call(to -> Native.seal(node, body, destination, to)));
+      return handle.call(
+          node -> list.call(to -> Native.seal(node, body, kind.ordinal(), destination, to)));
     }
   }
 
-  /** Verifies a sealed message, and opens it with this node's current key or a retired one. */
+  /**
+   * Verifies a sealed message, and opens it with this node's current key, a retired one, or that of
+   * one of its groups.
+   */
   public Unsealed unseal(byte[] sealed, String destination) {
     return unseal(sealed, destination, -1);
   }

@@ -16,6 +16,14 @@ public final class Recipient {
     return new Recipient(recipients -> Native.recipientsAdd(recipients, nameOrCertificate, 0));
   }
 
+  /**
+   * Every present and future member of a group: {@code name} in the sender's own tenant, or {@code
+   * tenant/name}.
+   */
+  public static Recipient group(String group) {
+    return of("group:" + group);
+  }
+
   /** The signer of a message that would still verify. */
   public static Recipient of(Signer signer) {
     return new Recipient(

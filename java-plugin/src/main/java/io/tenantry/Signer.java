@@ -32,6 +32,11 @@ public final class Signer {
     return new String(claims.id, UTF_8);
   }
 
+  /** How it says that the body is to be read. */
+  public BodyKind bodyKind() {
+    return BodyKind.values()[claims.bodyKind];
+  }
+
   Handle proof() {
     return proof.get();
   }

@@ -8,9 +8,12 @@ public final class Claims {
 
   public final byte[] id;
 
-  Claims(byte[] identity, long issuedAt, byte[] id) {
+  public final int bodyKind;
+
+  Claims(byte[] identity, long issuedAt, byte[] id, long bodyKind) {
     this.identity = identity;
     this.issuedAt = issuedAt;
     this.id = id;
+    this.bodyKind = (int) bodyKind;
   }
 }

@@ -67,7 +67,7 @@ public final class Native {
   public static native String inbox(String identity);
 
   /** Signatures cross as UTF-8, and a negative maximum age is the region's. */
-  public static native byte[] sign(long node, byte[] body, String destination);
+  public static native byte[] sign(long node, byte[] body, int kind, String destination);
 
   public static native byte[][] signBatch(long node, byte[][] bodies, String destination);
 
@@ -77,11 +77,18 @@ public final class Native {
   public static native long signerOf(
       long node, byte[] digest, byte[] signature, String destination);
 
+  /** The name that a signature binds under plain names. */
+  public static native String signedName(String identity, String destination);
+
+  /** Always throws: a body of one kind bears the signature for another kind. */
+  public static native void refuseBodyKind(String signed, String found);
+
   public static native long recipientsNew();
 
   public static native void recipientsAdd(long recipients, String recipient, long signer);
 
-  public static native byte[] seal(long node, byte[] body, String destination, long recipients);
+  public static native byte[] seal(
+      long node, byte[] body, int kind, String destination, long recipients);
 
   public static native Opened unseal(long node, byte[] sealed, String destination, long maxAge);
 
