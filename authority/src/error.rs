@@ -190,6 +190,10 @@ pub(crate) enum Error {
     RequestNotText,
     #[error("the body is not the one that the caller signed")]
     BodyNotSigned,
+    #[error("{0} is not a broker, and only a broker may ask which clients have renewed")]
+    NotABroker(Identity),
+    #[error("the question names more than {limit} leaves; ask in several requests")]
+    TooManyLeaves { limit: usize },
     #[error("the request is for a global with another key")]
     WrongAudience,
     #[error("the caller's clock says {} and the service's clock {}; set both to within a minute",
@@ -266,6 +270,8 @@ impl Error {
             Self::RequestNotText => ErrorKind::Malformed,
             Self::TooManyCas | Self::RecordTooLarge(_) | Self::RequestTooLarge { .. } => ErrorKind::TooLarge,
             Self::StoreVersion { .. } => ErrorKind::UnsupportedVersion,
+            Self::TooManyLeaves { .. } => ErrorKind::TooLarge,
+            Self::NotABroker(_) => ErrorKind::WrongPurpose,
             Self::BodyNotSigned => ErrorKind::BadSignature,
             Self::PolicyOutOfScope { .. } => ErrorKind::OutOfScope,
             Self::KeyUnknown { .. }

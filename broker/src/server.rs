@@ -80,6 +80,7 @@ impl Broker {
         sockets.warn_if_short(config.settings.limits().connections);
         let mut engine = Engine::new(trust.policy());
         engine.set_connection_capacity(sockets.clients);
+        engine.set_renewals(trust.renewals()?);
         let store = DataDirectory::open(&data, &mut engine)?;
         let audit = Audit::open(config.audit_log.clone().unwrap_or_else(|| data.join("audit.jsonl")))?;
         let guard = Guard::new(trust, audit, config.settings.clone());

@@ -32,6 +32,7 @@ mod node;
 mod plain;
 mod policy;
 mod properties;
+mod renewals;
 mod settings;
 mod signing;
 mod tenants;

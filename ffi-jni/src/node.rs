@@ -44,6 +44,10 @@ natives! {
         node.health()
     }
 
+    "nodeCheckOwnLeaf" fn check_own_leaf(node: Held<Node>) -> () {
+        node.check_own_leaf()
+    }
+
     "nodeReportEnforcement" fn report_enforcement(node: Held<Node>, enforcing: bool) -> () {
         node.report_enforcement(if enforcing { Enforcement::Everything } else { Enforcement::Nothing });
         Ok(())

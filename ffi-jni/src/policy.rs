@@ -62,7 +62,7 @@ pub(crate) fn creator(own: bool, other: &Maybe<Principal>) -> Creator<'_> {
     if own { Creator::ThisConnection } else { other.0.as_deref().map_or(Creator::Unknown, Creator::Other) }
 }
 
-fn admitted(who: Principal) -> Admitted {
+pub(crate) fn admitted(who: Principal) -> Admitted {
     Admitted {
         role: who.role().to_string(),
         identity: who.to_string(),

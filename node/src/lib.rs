@@ -21,6 +21,7 @@ mod log;
 pub mod logins;
 mod node;
 mod policies;
+mod renewals;
 mod shared;
 pub mod signing;
 pub mod tls;
@@ -33,6 +34,7 @@ pub use enrol::{enroll, enroll_again, enroll_named, is_enrolled};
 pub use keeper::Backoff;
 pub use log::set_logger;
 pub use node::{Node, Options, Snapshot};
+pub use renewals::Renewals;
 pub use token::read_token;
 
 /// The wall clock, in seconds since the Unix epoch.

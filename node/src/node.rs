@@ -8,7 +8,7 @@ use tenantry_core::{Agent, Bundle, Credential, ErrorKind, Identity, Leaf, Result
 
 use crate::client::{Client, Url};
 use crate::directory::CERT;
-use crate::shared::{Renewal, Shared};
+use crate::shared::{Renewal, Shared, check_own_leaf};
 use crate::wire::{self, Enforcement, Found, Lookup};
 use crate::{enroll, files, is_enrolled, now, read_token, signing};
 
@@ -96,6 +96,11 @@ impl Node {
     /// region. A read-only directory is judged by its files alone.
     pub fn health(&self) -> Result<()> {
         self.shared.health()
+    }
+
+    /// Fails if a broker with this node's bundle would refuse the node's leaf: it is expired or revoked, or its CA is gone.
+    pub fn check_own_leaf(&self) -> Result<()> {
+        check_own_leaf(&self.snapshot())
     }
 
     /// Has the node tell its region, with each poll, how much of tenant policy the broker in this process enforces, and

@@ -394,7 +394,7 @@ impl fmt::Debug for Shared {
     }
 }
 
-fn check_own_leaf(snapshot: &Snapshot) -> Result<()> {
+pub(crate) fn check_own_leaf(snapshot: &Snapshot) -> Result<()> {
     snapshot.bundle.verify_leaf(snapshot.credential.leaf().clone(), now()).map(drop)
 }
 

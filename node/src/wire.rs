@@ -11,6 +11,8 @@ use zeroize::Zeroizing;
 
 /// The most bytes in a request that carries no record.
 pub const MAX_REQUEST: usize = 64 << 10;
+/// The most leaves in one [question](AskRenewals). A broker with more asks several.
+pub const MAX_EXPIRING: usize = 20_000;
 /// The most seconds for which a service holds a long poll.
 pub const MAX_WAIT: u64 = 25;
 
@@ -130,10 +132,20 @@ pub struct Lookup {
     pub agent: Agent,
 }
 
-/// The current leaves of a name.
+/// The statement ahead of `POST /v1/renewals`, signed by a broker. The body is a JSON list of
+/// [`Expiring`](tenantry_core::policy::Expiring) leaves, and the reply is [`Found`], with those that renew them.
+#[derive(Serialize, Deserialize)]
+pub struct AskRenewals {
+    /// The broker's clock.
+    pub iat: u64,
+    /// The SHA-256 of the body.
+    pub digest: Fingerprint,
+}
+
+/// The current leaves that a node asked for.
 #[derive(Serialize, Deserialize)]
 pub struct Found {
-    /// One for each replica.
+    /// One for each enrolment.
     pub leaves: Vec<Leaf>,
 }
 
@@ -205,6 +217,7 @@ statements! {
     Lookup = "tenantry-lookup",
     GroupLookup = "tenantry-group-lookup",
     GroupKeyRequest = "tenantry-group-key-request",
+    AskRenewals = "tenantry-renewals",
 }
 
 /// Encodes JSON.

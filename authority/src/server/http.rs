@@ -231,6 +231,7 @@ async fn respond(service: &Arc<Service>, request: Request, api: bool) -> Respons
         (Method::POST, "/v1/lookup", Some(Role::Region)) => (JSON, service.lookup(request).await),
         (Method::POST, "/v1/group", Some(Role::Region)) => (JOSE, service.group(request).await),
         (Method::POST, "/v1/group-keys", Some(Role::Region)) => (JSON, service.group_keys(request).await),
+        (Method::POST, "/v1/renewals", Some(Role::Region)) => (JSON, service.renewals(request).await),
         (Method::POST, "/v1/record", Some(Role::Region)) => (JSON, service.record(request).await),
         (Method::POST, "/v1/join", Some(Role::Global)) => (JOSE, service.join(request).await),
         (Method::POST, "/v1/sync", Some(Role::Global)) => (JSON, service.sync(request).await),

@@ -17,6 +17,7 @@ pub(super) struct Counters {
     refused: IntCounter,
     long_polls: IntGauge,
     pub(super) dropped_connections: IntCounter,
+    pub(super) renewal_questions: IntCounter,
 }
 
 /// Counts one long poll while it lives.
@@ -43,6 +44,10 @@ impl Counters {
             dropped_connections: IntCounter::new(
                 "tenantry_dropped_connections_total",
                 "Connections that were closed or refused because of a limit on connections.",
+            )?,
+            renewal_questions: IntCounter::new(
+                "tenantry_renewal_questions_total",
+                "Questions by brokers about whether their connected clients have renewed.",
             )?,
         })
     }
@@ -119,6 +124,7 @@ impl Service {
 
     fn scrape_region(&self, view: &View, scrape: &Scrape) -> Result<()> {
         scrape.0.register(Box::new(self.counters.issued.clone()))?;
+        scrape.0.register(Box::new(self.counters.renewal_questions.clone()))?;
         let revoked = &view.record()?.revoked;
         let entries = revoked.nodes.len() + revoked.tenants.len() + revoked.cas.len();
         scrape.gauge("tenantry_revocations", "Entries in the record.", entries)?;

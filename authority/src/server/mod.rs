@@ -8,6 +8,7 @@ mod http;
 mod links;
 mod metrics;
 mod region;
+mod renewals;
 mod signals;
 mod tls;
 mod writer;

@@ -181,6 +181,9 @@ pub(crate) trait NodeStore {
     /// The current leaves of one name.
     fn leaves(&self, tenant: &Tenant, agent: &Agent, now: u64) -> Result<Vec<Leaf>>;
 
+    /// The leaf that a node was given last, unless the node is unknown or revoked.
+    fn latest_leaf(&self, node: &Uid) -> Result<Option<Leaf>>;
+
     /// Every tenant that has a node or a token, in order.
     fn tenants(&self) -> Result<Vec<Tenant>>;
 

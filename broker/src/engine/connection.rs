@@ -55,7 +55,7 @@ pub(crate) struct Connection<'a> {
     transactions: Transactions,
     /// Subscriptions that have ended, and still hold messages that an open transaction has acknowledged.
     ended_subscriptions: Vec<SubscriptionId>,
-    /// The revision of the policy at the latest turn.
+    /// The revision of the caller's rights at the latest turn.
     revision: u64,
     /// The answer to a look inside the broker, until it has been taken. It is empty while it is being made.
     answer: Option<Answer>,
@@ -146,7 +146,10 @@ impl<'a> Connection<'a> {
     /// Applies as many requests as is fair to other clients, and takes the next events if there is room for them.
     pub(crate) fn turn(&mut self, mut events: Option<&mut Vec<Event>>) -> Status {
         let (mut engine, id, mut is_waiting) = (self.engine(), self.id, false);
-        self.revision = engine.revision.unwrap_or_default();
+        if let Some(caller) = engine.regrouped(id, &self.caller) {
+            self.caller = caller;
+        }
+        self.revision = self.caller.revision(engine.revision.unwrap_or_default());
         if let Some(why) = engine.clients.get_mut(&id).and_then(|client| client.lost_acknowledgements.take()) {
             let committing =
                 self.pending.iter().filter_map(|it| if let Request::Commit(it) = &it.0 { Some(&**it) } else { None });

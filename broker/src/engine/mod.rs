@@ -20,6 +20,7 @@ mod publish;
 mod purge;
 mod queue;
 mod queues;
+mod renewal;
 mod review;
 mod settle;
 mod subscribe;
@@ -35,6 +36,7 @@ use std::sync::Arc;
 
 use tenantry_core::Error;
 use tenantry_core::policy::{Mode, TenantPolicy};
+use tenantry_node::Renewals;
 use tokio::sync::Notify;
 
 pub(crate) use account::Usage;
@@ -78,6 +80,7 @@ pub(crate) struct Engine {
     policy: TenantPolicy,
     /// The revision of the policy that everything open has been decided under, once one has been adopted.
     revision: Option<u64>,
+    renewals: Option<Renewals>,
     /// Milliseconds since the Unix epoch.
     now: u64,
     accounts: account::Accounts,
@@ -119,6 +122,7 @@ impl Engine {
             accounts: account::Accounts::new(policy.clone()),
             policy,
             revision: None,
+            renewals: None,
             now: 0,
             clients: client::Clients::default(),
             queues: queues::Queues::default(),

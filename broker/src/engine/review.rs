@@ -39,6 +39,7 @@ impl Engine {
             return;
         }
         for id in if everyone { self.clients.ids() } else { unreviewed } {
+            self.follow_renewal(id);
             let who = self.clients.get(&id).and_then(|client| client.principal.as_deref());
             if let Some(Err(why)) = who.map(|who| self.policy.recheck(who, self.now / 1000)) {
                 self.close(id, Some(why));
@@ -64,7 +65,7 @@ impl Engine {
     }
 
     /// Ends a subscription that has lost its right, and otherwise matches its wildcards to queues again.
-    fn review_subscription(&mut self, subscriber: Subscriber) {
+    pub(super) fn review_subscription(&mut self, subscriber: Subscriber) {
         let Some(client) = self.clients.get(&subscriber.client).filter(|it| it.role() != Role::Superuser) else {
             return;
         };

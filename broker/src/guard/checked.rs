@@ -199,7 +199,7 @@ impl Guard {
         let envelope = Envelope { destination, producer: id.producer, ..Envelope::clone(&letter.envelope) }.into();
         let mut message = Message { envelope, sequence: id.sequence, received: now_millis(), ..letter.clone() };
         message.properties.retain(kept_from_clients);
-        Ok(Outgoing(message.into(), policy.revision()))
+        Ok(Outgoing(message.into(), caller.revision(policy.revision())))
     }
 
     /// Checks the destination of a message again, because the policy has changed since it was checked.
@@ -228,7 +228,7 @@ impl Guard {
             self.or_reply(&policy, decide(&policy, who, Action::Write, &stored, creator), who, &stored)
         })?;
         check_single(&destination)?;
-        let (revision, is_reply) = (policy.revision(), reason == Some(Reason::Reply));
+        let (revision, is_reply) = (caller.revision(policy.revision()), reason == Some(Reason::Reply));
         let Some(who) = caller.principal.as_deref().filter(|_| self.enforces()) else {
             let envelope = Envelope { destination, producer, sender: None, stamp: None };
             return Ok(Writable { envelope: envelope.into(), keeps: |_| true, revision, is_reply });
@@ -287,7 +287,7 @@ impl Guard {
             None => (tenant.map(Into::into), sender.map(Into::into)),
         };
         let envelope = Envelope { destination, producer: id.producer, sender, stamp }.into();
-        Writable { envelope, keeps: kept_from_bridges, revision: policy.revision(), is_reply: false }.message(
+        Writable { envelope, keeps: kept_from_bridges, revision: caller.revision(policy.revision()), is_reply: false }.message(
             id.sequence,
             reply_to.as_ref(),
             content,

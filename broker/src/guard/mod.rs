@@ -39,12 +39,19 @@ pub(crate) struct Caller {
     pub(crate) label: Arc<str>,
     pub(crate) remote: SocketAddr,
     fingerprint: Option<Fingerprint>,
+    /// How often a renewal has given it other groups.
+    pub(crate) regroupings: u64,
 }
 
 impl Caller {
     /// A caller with no identity is held to a tenant's limits.
     pub(crate) fn role(&self) -> Role {
         self.principal.as_deref().map_or(Role::Tenant, Principal::role)
+    }
+
+    /// A number that differs whenever its rights may differ, given the revision of the policy.
+    pub(crate) fn revision(&self, of_policy: u64) -> u64 {
+        of_policy.wrapping_add(self.regroupings)
     }
 
     pub(crate) fn is_bridge(&self) -> bool {
@@ -97,7 +104,7 @@ impl Guard {
             (Err(_), None) => "anonymous".into(),
         };
         let fingerprint = chain.first().map(|leaf| Fingerprint::of(leaf));
-        let mut caller = Caller { principal: None, label: label.into(), remote, fingerprint };
+        let mut caller = Caller { principal: None, label: label.into(), remote, fingerprint, regroupings: 0 };
         match (admitted, self.settings.mode()) {
             (Ok(who), _) => caller.principal = Some(who.into()),
             (Err(why), Mode::Enforce) => return Err(self.refuse(&caller, why)),

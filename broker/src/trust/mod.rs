@@ -17,7 +17,7 @@ use tenantry_core::cert::certificates_from_pem;
 use tenantry_core::policy::{Mode, Settings, TenantPolicy};
 use tenantry_core::{Error, ErrorKind, Identity, Region, Result};
 use tenantry_node::wire::Enforcement;
-use tenantry_node::{Node, files, now, tls};
+use tenantry_node::{Node, Renewals, files, now, tls};
 
 use self::verifiers::{AnyClient, CompanyClients};
 
@@ -63,6 +63,14 @@ impl Trust {
         match self {
             Self::Region { node, settings, .. } => TenantPolicy::new(settings.clone(), node.snapshot().bundle.clone()),
             Self::Files { policy, .. } => policy.clone(),
+        }
+    }
+
+    /// Starts asking the region about connected clients' renewals. An existing PKI has nobody to ask.
+    pub(crate) fn renewals(&self) -> Result<Option<Renewals>> {
+        match self {
+            Self::Region { node, .. } => Renewals::start(node).map(Some),
+            Self::Files { .. } => Ok(None),
         }
     }
 

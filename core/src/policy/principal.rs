@@ -91,6 +91,11 @@ impl Principal {
         }
     }
 
+    /// The verified leaf, if the client presented one that a region issued.
+    pub(super) fn peer(&self) -> Option<&Peer> {
+        if let Proof::Leaf(peer) = &self.proof { Some(peer) } else { None }
+    }
+
     /// The agent whose rights are looked up, if the role is [`Role::Tenant`].
     pub(super) fn client(&self) -> Option<Client<'_>> {
         self.identity().filter(|_| self.role() == Role::Tenant).map(|identity| Client::new(identity, self.groups()))

@@ -101,6 +101,11 @@ impl NodeStore for Sqlite {
         found.iter().map(|der| Leaf::from_der(der).map_err(Error::damaged)).collect()
     }
 
+    fn latest_leaf(&self, node: &Uid) -> Result<Option<Leaf>> {
+        let der = self.value::<Vec<u8>>("SELECT leaf FROM nodes WHERE uid = ? AND revoked IS NULL", [node.as_str()])?;
+        der.map(|der| Leaf::from_der(&der).map_err(Error::damaged)).transpose()
+    }
+
     fn tenants(&self) -> Result<Vec<Tenant>> {
         let sql =
             "SELECT DISTINCT tenant FROM nodes UNION SELECT tenant FROM tokens WHERE tenant IS NOT NULL ORDER BY 1";

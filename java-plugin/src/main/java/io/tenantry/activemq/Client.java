@@ -74,8 +74,11 @@ final class Client {
   final String remote;
   final TransportConnection connection;
 
-  /** Null only in audit mode, for a client that would have been refused. */
-  final Principal who;
+  /**
+   * Null only in audit mode, for a client that would have been refused. A renewal replaces it with
+   * one of the same identity and role.
+   */
+  volatile Principal who;
 
   /**
    * Whether it is one of ActiveMQ's own network bridges, rather than a broker that speaks STOMP. A

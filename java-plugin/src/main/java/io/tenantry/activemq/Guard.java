@@ -16,6 +16,7 @@ import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.ScheduledExecutorService;
 import java.util.concurrent.ScheduledThreadPoolExecutor;
 import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicLong;
 import java.util.function.LongConsumer;
 import org.apache.activemq.broker.ConnectionContext;
 import org.apache.activemq.command.ActiveMQDestination;
@@ -59,6 +60,9 @@ final class Guard {
   private final Map<String, Client> clients = new ConcurrentHashMap<>();
   private final ScheduledExecutorService watcher = daemonThread("Tenantry watcher");
   private volatile long generation;
+
+  /** How often a renewal has given a connected client other groups. */
+  private final AtomicLong regroupings = new AtomicLong();
 
   private volatile long policyCursor;
   private long watchedSecond;
@@ -236,22 +240,27 @@ final class Guard {
    * round.
    */
   private void readPolicy() {
-    long current = node == null ? 0 : node.call(Native::nodeGeneration);
+    long current = latestGeneration();
     policyCursor = rules.policyCursor();
     generation = current;
+  }
+
+  private long latestGeneration() {
+    return node == null ? 0 : node.call(Native::nodeGeneration) + regroupings.get();
   }
 
   private void watch(LongConsumer policyChanged) {
     long second = System.currentTimeMillis() / 1000;
 
-    boolean changed = node != null && node.call(Native::nodeGeneration) != generation;
+    boolean changed = latestGeneration() != generation;
     if (changed) {
       readPolicy();
     }
     if (changed || second != watchedSecond) {
       watchedSecond = second;
       for (Client client : clients.values()) {
-        if (client.who != null && (changed || client.who.notAfter <= second)) {
+        Principal who = client.who;
+        if (who != null && (changed || Math.min(who.renewsFrom, who.notAfter) <= second)) {
           recheck(client);
         }
       }
@@ -265,10 +274,25 @@ final class Guard {
   void recheck(Client client) {
     try {
       if (client.who != null && !client.isLocal()) {
+        followRenewal(client);
         rules.recheck(client.who);
       }
     } catch (RuntimeException lapse) {
       client.close(lapse);
+    }
+  }
+
+  /** Gives a connection the expiry and groups of its holder's newer certificate, if there is one. */
+  private void followRenewal(Client client) {
+    synchronized (client) {
+      Principal before = client.who;
+      Principal renewed = rules.renewed(before);
+      if (renewed != null) {
+        client.who = renewed;
+        if (!renewed.asHolder().equals(before.asHolder())) {
+          regroupings.incrementAndGet();
+        }
+      }
     }
   }
 }

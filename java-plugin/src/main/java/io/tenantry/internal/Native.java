@@ -39,6 +39,8 @@ public final class Native {
 
   public static native long nodeNotAfter(long node);
 
+  public static native void nodeCheckOwnLeaf(long node);
+
   static native Credential nodeCredential(long node);
 
   public static native void nodeHealth(long node);
@@ -130,6 +132,12 @@ public final class Native {
   static native boolean quotaBinds(long who, int quota);
 
   static native void recheck(long policy, long who);
+
+  static native long renewalsStart(long node);
+
+  static native long renewsFrom(long who);
+
+  static native Principal renewed(long policy, long renewals, long who);
 
   static native String scopeClientId(long who, String id);
 

@@ -36,6 +36,9 @@ public final class Principal {
   /** The last second of its certificate. */
   public final long notAfter;
 
+  /** The second from which its holder may have renewed the certificate. */
+  public final long renewsFrom;
+
   final Handle handle;
   private final Set<Quota> quotas = EnumSet.noneOf(Quota.class);
 
@@ -45,6 +48,7 @@ public final class Principal {
     this.identity = identity;
     this.tenant = tenant;
     this.notAfter = notAfter;
+    this.renewsFrom = this.handle.call(Native::renewsFrom);
     for (Quota quota : Quota.values()) {
       if (this.handle.call(who -> Native.quotaBinds(who, quota.ordinal()))) {
         quotas.add(quota);

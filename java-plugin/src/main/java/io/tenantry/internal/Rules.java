@@ -29,6 +29,10 @@ public final class Rules implements AutoCloseable {
   }
 
   private final Handle policy;
+
+  /** Null for a broker that keeps an existing PKI. */
+  private final Handle renewals;
+
   private final Handle grants = new Handle(Native.grantsNew());
   private final LongAdder questions = new LongAdder();
 
@@ -41,6 +45,7 @@ public final class Rules implements AutoCloseable {
                     node == null
                         ? Native.policyNew(read, 0)
                         : node.call(own -> Native.policyNew(read, own))));
+    renewals = node == null ? null : new Handle(node.call(Native::renewalsStart));
   }
 
   public Principal admit(X509Certificate[] chain) {
@@ -49,6 +54,17 @@ public final class Rules implements AutoCloseable {
 
   public Principal admitAsserted(String user, String password) {
     return policy.call(rules -> Native.admitAsserted(rules, user, password));
+  }
+
+  /**
+   * Notes that a client is connected, and returns it with its newer certificate once the region has
+   * named one. Until then it returns null.
+   */
+  public Principal renewed(Principal who) {
+    return renewals == null
+        ? null
+        : policy.call(
+            rules -> renewals.call(all -> who.handle.call(me -> Native.renewed(rules, all, me))));
   }
 
   /** Throws if the connection must be closed. */
@@ -287,5 +303,8 @@ public final class Rules implements AutoCloseable {
   public void close() {
     policy.close();
     grants.close();
+    if (renewals != null) {
+      renewals.close();
+    }
   }
 }
