@@ -14,3 +14,12 @@ bench-tenants: $(VENV)/ready
 	cargo build --locked --release --workspace --bins --examples
 	$(MAKE) PROFILE=release java-tools
 	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/tenants.py
+
+.PHONY: bench-applications
+
+bench:: bench-applications
+
+bench-applications: $(VENV)/ready
+	cargo build --locked --release --workspace --bins --examples
+	$(MAKE) PROFILE=release java-tools
+	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/applications.py $(PARTS)

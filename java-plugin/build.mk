@@ -22,7 +22,7 @@ build/activemq-%/ready: java-plugin/runtime/pom.xml
 
 # The programs of the demo, the tests, the examples and the benchmarks.
 java-tools: jar build/activemq-6.2.7/ready $(FELIX)
-	$(JAVAC) -d build/java $(filter-out java-plugin/src/% tests/joram/%,$(JAVA_SOURCES))
+	$(JAVAC) -d build/java $(filter-out java-plugin/src/% tests/joram/% tests/applications/%,$(JAVA_SOURCES))
 
 $(FELIX):
 	$(MVN_DEPENDENCY):copy -DoutputDirectory=build -Dartifact=org.apache.felix:org.apache.felix.framework:7.0.5

@@ -45,6 +45,9 @@
     <finalName>tenantry-activemq</finalName>
     <resources>
       <resource>
+        <directory>src/main/resources</directory>
+      </resource>
+      <resource>
         <directory>${native.dir}</directory>
         <targetPath>io/tenantry/internal/${os.name}-${os.arch}</targetPath>
         <includes>

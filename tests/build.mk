@@ -1,6 +1,6 @@
 SEEDS ?= 0-9999
 
-.PHONY: differential joram
+.PHONY: differential joram test-applications
 
 # `make test` plays a few hundred of these cases.
 differential: build java-tools
@@ -19,3 +19,16 @@ ifdef URL
 else
 	$(PYTHON) -m pytest tests/joram/joram_on_activemq.py
 endif
+
+APPLICATIONS := build/applications
+
+$(APPLICATIONS)/lib/ready: tests/applications/pom.xml
+	rm -rf $(@D)
+	$(MVN_DEPENDENCY):copy-dependencies -f $< -DoutputDirectory=$(abspath $(@D))
+	touch $@
+
+# The applications are compiled without Tenantry's jar, which shows that they know nothing of it.
+test-applications: build java-tools $(APPLICATIONS)/lib/ready
+	javac -Xlint:all,-path,-classfile -Werror -proc:none -cp '$(APPLICATIONS)/lib/*' -d $(APPLICATIONS)/classes \
+		$(wildcard tests/applications/shop/*.java)
+	$(PYTHON) -m pytest tests/applications/five_lifetimes.py

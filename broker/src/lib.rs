@@ -3,7 +3,8 @@
 //! Bytes come in through `transport` (TLS) and `stomp` (the wire format). A front end reaches the `engine`, which
 //! routes, only through an `engine::Connection`, whose operations take addresses that only the `guard` can make. The
 //! guard puts every question of trust and policy to the core. The `store` commits the engine's batches. The `uplink` is
-//! a STOMP client of another broker, built from the same parts, as is the `client` of the `tenantry` command.
+//! a STOMP client of another broker, built from the same parts, as is the `client` of the `tenantry` command. Its
+//! `proxy` shares the transport and that client's routes.
 
 #![forbid(unsafe_code)]
 
@@ -15,6 +16,7 @@ mod guard;
 mod listener;
 mod message;
 mod metrics;
+pub mod proxy;
 mod selector;
 mod server;
 mod stomp;

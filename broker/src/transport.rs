@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 /// The most bytes taken from the socket at once.
 pub(crate) const READ: usize = 128 << 10;
 /// How long a closing connection waits for the other end.
-const LINGER: Duration = Duration::from_secs(2);
+pub(crate) const LINGER: Duration = Duration::from_secs(2);
 
 thread_local! {
     static CIPHERTEXT: RefCell<Vec<u8>> = RefCell::new(vec![0; READ]);
@@ -119,7 +119,12 @@ impl Transport {
 
     /// Waits until the socket can take what is blocked, or, if `reading`, has something to read.
     pub(crate) async fn ready(&self, reading: bool) {
-        let interest = match (reading, self.is_blocked()) {
+        self.ready_for(reading, self.is_blocked()).await;
+    }
+
+    /// Waits until the socket can be read or written, as far as either is wanted.
+    pub(crate) async fn ready_for(&self, reading: bool, writing: bool) {
+        let interest = match (reading, writing) {
             (true, true) => Interest::READABLE | Interest::WRITABLE,
             (true, false) => Interest::READABLE,
             (false, true) => Interest::WRITABLE,
@@ -127,6 +132,16 @@ impl Transport {
         };
         // The next read or write reports any error.
         _ = self.socket.ready(interest).await;
+    }
+
+    /// Tells the peer, at the next [`flush`](Self::flush), that no more will come. The peer can still send.
+    pub(crate) fn finish_sending(&mut self) {
+        self.tls.send_close_notify();
+    }
+
+    /// The error that ended the TLS session, such as the peer's alert.
+    pub(crate) fn failure(&mut self) -> Option<rustls::Error> {
+        self.tls.process_new_packets().err()
     }
 
     /// Sends what is left and closes. It reads on for a while, or a reset would destroy the last frame in transit.

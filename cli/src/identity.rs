@@ -9,7 +9,9 @@ use tenantry_core::{Agent, ErrorKind, Result};
 use tenantry_node::{Node, Options};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::args::{self, TokenSource, print};
+use crate::args::{self, TokenSource, note, print};
+use crate::export;
+use crate::watch::{Contents, Follower, TICK};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -28,8 +30,9 @@ pub(crate) enum Command {
         #[arg(long)]
         replace: bool,
     },
-    /// Fetch the bundle, and renew the certificate when that is due
-    #[command(after_help = "Examples:\n  tenantry refresh --dir ids/a1\n  tenantry refresh --dir ids/a1 --watch")]
+    /// Fetch the bundle, renew the certificate when that is due, and rewrite the exports
+    #[command(after_help = "Examples:\n  tenantry refresh --dir ids/a1\n  \
+        tenantry refresh --dir ids/a1 --watch --exec 'systemctl reload orders'")]
     Refresh {
         /// The identity directory
         #[arg(long)]
@@ -43,6 +46,9 @@ pub(crate) enum Command {
         /// Keep the directory fresh until stopped, also through outages. SIGHUP refreshes at once
         #[arg(long)]
         watch: bool,
+        /// Run this with /bin/sh each time that the certificate, the CAs or an export have changed
+        #[arg(long, value_name = "COMMAND", requires = "watch")]
+        exec: Option<String>,
     },
 }
 
@@ -57,8 +63,13 @@ pub(crate) fn run(command: Command) -> Result<()> {
             let enroll = if replace { tenantry_node::enroll_again } else { tenantry_node::enroll };
             print(enroll(&dir, &token.read()?, agent.as_ref())?)
         }
-        Command::Refresh { dir, renew, rekey, watch: true } => watch(&dir, renew, rekey),
-        Command::Refresh { dir, renew, rekey, watch: false } => print(describe(&refresh(&dir, renew, rekey)?)),
+        Command::Refresh { dir, renew, rekey, watch: true, exec } => watch(&dir, renew, rekey, exec),
+        Command::Refresh { dir, renew, rekey, watch: false, .. } => {
+            let node = refresh(&dir, renew, rekey)?;
+            // The directory itself is fresh, which is all that the exit code has ever said.
+            export::rewrite_all(&node, |_| {}).unwrap_or_else(|error| note(format!("warning: {error}")));
+            print(describe(&node))
+        }
     }
 }
 
@@ -79,7 +90,8 @@ fn describe(node: &Node) -> String {
 }
 
 /// Keeps `dir` fresh until SIGINT or SIGTERM arrives, and refreshes it at once on SIGHUP.
-fn watch(dir: &Path, renew: bool, rekey: bool) -> Result<()> {
+fn watch(dir: &Path, renew: bool, rekey: bool, command: Option<String>) -> Result<()> {
+    let mut follower = Follower::new(Contents::of(dir), command);
     let cannot_start = |error: io::Error| ErrorKind::Io.because(format!("cannot catch signals: {error}"));
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.max_blocking_threads(1).enable_io().build().map_err(cannot_start)?;
@@ -96,6 +108,14 @@ fn watch(dir: &Path, renew: bool, rekey: bool) -> Result<()> {
         let mut terminate = signal(SignalKind::terminate()).map_err(cannot_start)?;
         let node = Arc::new(Node::open(dir)?);
         tracing::info!("keeping {} fresh", node.identity());
+        let followed = node.clone();
+        let follow = std::thread::Builder::new().spawn(move || {
+            loop {
+                follower.step(&followed);
+                std::thread::sleep(TICK);
+            }
+        });
+        follow.map_err(|error| ErrorKind::Io.because(format!("cannot start a thread: {error}")))?;
         let refresh_on_hangup = async {
             while hangup.recv().await.is_some() {
                 let node = node.clone();

@@ -12,6 +12,7 @@ mod global;
 mod identity;
 mod inspect;
 mod messages;
+mod proxy;
 mod region;
 mod root;
 mod service;
@@ -19,6 +20,7 @@ mod signing;
 mod status;
 mod store;
 mod tenant;
+mod watch;
 
 use std::process::ExitCode;
 
@@ -49,6 +51,7 @@ enum Command {
     Explain(explain::Args),
     /// Write an identity as PKCS#12, for stock Java clients
     Export(export::Args),
+    Proxy(proxy::Args),
     #[command(flatten)]
     Inspect(inspect::Command),
     #[command(flatten)]
@@ -99,6 +102,7 @@ fn main() -> ExitCode {
         Command::Status(args) => status::run(args),
         Command::Explain(args) => explain::run(args),
         Command::Export(args) => export::run(args),
+        Command::Proxy(args) => proxy::run(args),
         Command::Inspect(command) => inspect::run(command),
         Command::Messages(command) => messages::run(command),
         Command::Audit(command) => audit::run(command),

@@ -38,7 +38,7 @@ def test_every_listener_and_bridge_follows_three_lifetimes_and_a_rollover_under_
     receiver.subscribe("/queue/T.acme.load")
     sender.send("/queue/T.acme.load", "0", persistent=True)
     assert receiver.receive().text == "0"
-    refusals = [broker.status("Refusals") for broker in (left, right)]
+    refusals, closures = ([broker.status(it) for broker in (left, right)] for it in ("Refusals", "Closures"))
 
     region.run("rotate")
     sent, end = 1, time.monotonic() + 3 * lifetime
@@ -51,7 +51,7 @@ def test_every_listener_and_bridge_follows_three_lifetimes_and_a_rollover_under_
         missing.discard(int(receiver.receive().text))
 
     assert [broker.status("Refusals") for broker in (left, right)] == refusals
-    assert left.status("Closures") >= 3
+    assert [broker.status("Closures") for broker in (left, right)] == closures
     for port in left.ports.values():
         leaf = served_leaf(port, identity)
         assert leaf.not_valid_before_utc > first.not_valid_before_utc and leaf.issuer != first.issuer

@@ -4,6 +4,7 @@ import contextlib
 
 from harness.activemq import ActiveMQ
 from harness.jms import Jms
+from harness.proxy import Proxy
 from harness.standalone import Standalone
 from harness.stomp_client import Stomp
 from harness.trust import Global, Region
@@ -34,6 +35,10 @@ class World(contextlib.ExitStack):
     def standalone(self, region, settings=None, name=None):
         name = name or f"{region.name}-standalone"
         return self.own(Standalone(self.dir / name, region.enroll("_broker", name), settings))
+
+    def proxy(self, identity, *ports, **options):
+        """A running `tenantry proxy` for the brokers at these ports."""
+        return self.own(Proxy(self.dir, identity, ports, **options)).start()
 
     def closing(self, client):
         self.callback(client.close)

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 
 import pytest
 
@@ -136,3 +137,19 @@ def test_revocations_cross_a_mesh_in_which_one_service_is_old(world, east, old):
         assert judgement(broker, node) == "allowed"
         home.revoke(node)
         wait_until(lambda broker=broker, node=node: broker.refresh() or judgement(broker, node) == "revocation")
+
+
+@pytest.mark.parametrize("old", ["region", "client"])
+def test_a_connection_outlives_its_leaf_unless_the_region_is_old(world, old):
+    east = world.own(Region(world.dir / "east", "east"))
+    command = [PREVIOUS, "region", "serve", "--dir", east.dir]
+    east.spawn(command, "is listening on").ready() if old == "region" else east.start()
+    broker = world.standalone(east).start()
+    east.run("set", "--leaf-ttl", "8s")
+    node = enroll(east, "acme", "a1")
+    client, end = world.stomp(broker, node), node.leaf().not_valid_after_utc.timestamp()
+    east.run("set", "--leaf-ttl", "1h")
+    previous("refresh", "--dir", node.dir, "--renew")
+    assert client.wait_closed(end + 3 - time.time()) == (old == "region")
+    assert time.time() >= end and ("cannot ask the region" in broker.log()) == (old == "region")
+    assert may_send(world, broker, node, "orders")

@@ -10,6 +10,7 @@ mod policies;
 mod races;
 mod recovery;
 mod renewal;
+mod renewal_questions;
 mod revocation;
 mod rollover;
 mod tls;

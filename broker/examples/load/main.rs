@@ -7,6 +7,8 @@
 //! load stomp PORT IDENTITY DESTINATION latency SECONDS                      the 99th percentile, in microseconds
 //! load stomp PORT IDENTITY DESTINATION idle CONNECTIONS                     their number, held until input ends
 //! ```
+//!
+//! With `proxied` in place of `stomp`, it speaks STOMP with no TLS, to `tenantry proxy`.
 
 mod wire;
 

@@ -21,7 +21,8 @@ const MARK: u8 = 1;
 pub(crate) struct Target {
     port: u16,
     is_nats: bool,
-    tls: Arc<ClientConfig>,
+    /// It is `None` for the plain side of a proxy.
+    tls: Option<Arc<ClientConfig>>,
 }
 
 impl Target {
@@ -36,7 +37,7 @@ impl Target {
         let builder = ClientConfig::builder_with_provider(provider.into());
         let builder = builder.with_protocol_versions(&[&rustls::version::TLS13])?.with_root_certificates(roots);
         let tls = builder.with_client_auth_cert(chain?, PrivateKeyDer::from_pem_file(identity.join("key.pem"))?)?;
-        Ok(Self { port, is_nats: protocol == "nats", tls: tls.into() })
+        Ok(Self { port, is_nats: protocol == "nats", tls: (protocol != "proxied").then(|| tls.into()) })
     }
 
     pub(crate) fn connect(&self, buffer: usize) -> Result<Client> {
@@ -47,8 +48,13 @@ impl Target {
         if self.is_nats {
             socket.read_line(&mut String::new())?;
         }
-        let tls = ClientConnection::new(self.tls.clone(), "127.0.0.1".try_into()?)?;
-        let mut client = Client { stream: StreamOwned::new(tls, Socket(socket)), is_nats: self.is_nats };
+        let stream: Box<dyn Stream> = match self.tls.clone() {
+            Some(tls) => {
+                Box::new(StreamOwned::new(ClientConnection::new(tls, "127.0.0.1".try_into()?)?, Socket(socket)))
+            }
+            None => Box::new(Socket(socket)),
+        };
+        let mut client = Client { stream, is_nats: self.is_nats };
         if self.is_nats {
             client.request("CONNECT {\"verbose\":false}\r\nPING\r\n", "PONG")?;
         } else {
@@ -104,7 +110,7 @@ fn subject(destination: &str) -> &str {
 }
 
 pub(crate) struct Client {
-    stream: StreamOwned<ClientConnection, Socket>,
+    stream: Box<dyn Stream>,
     is_nats: bool,
 }
 
@@ -136,7 +142,8 @@ impl Client {
 
     /// Whether more than the end of a line, or a NATS server's ping, has arrived and not been read.
     pub(crate) fn has_more(&mut self) -> bool {
-        self.stream.conn.reader().into_first_chunk().is_ok_and(|chunk| chunk.len() > 1 && !chunk.starts_with(b"PING"))
+        let chunk = self.stream.buffered();
+        chunk.len() > 1 && !chunk.starts_with(b"PING")
     }
 
     fn request(&mut self, text: &str, answer: &str) -> Result<()> {
@@ -185,7 +192,34 @@ impl Client {
     }
 }
 
+trait Stream: BufRead + Write + Send {
+    /// Input that can be read with no wait.
+    fn buffered(&mut self) -> &[u8];
+}
+
+impl Stream for StreamOwned<ClientConnection, Socket> {
+    fn buffered(&mut self) -> &[u8] {
+        self.conn.reader().into_first_chunk().unwrap_or_default()
+    }
+}
+
+impl Stream for Socket {
+    fn buffered(&mut self) -> &[u8] {
+        self.0.buffer()
+    }
+}
+
 struct Socket(BufReader<TcpStream>);
+
+impl BufRead for Socket {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        self.0.fill_buf()
+    }
+
+    fn consume(&mut self, length: usize) {
+        self.0.consume(length);
+    }
+}
 
 impl Read for Socket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

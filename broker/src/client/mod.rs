@@ -5,6 +5,7 @@ mod wire;
 
 use std::time::Duration;
 
+pub(crate) use route::CONNECT;
 pub use route::{BrokerAddress, Route};
 use serde::de::DeserializeOwned;
 use tenantry_core::policy::{Destination, InspectionRequest, Kind};

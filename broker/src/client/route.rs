@@ -12,12 +12,12 @@ use tenantry_core::{Error, ErrorKind, Region, Result};
 use tenantry_node::Node;
 
 /// How long a broker has to accept a connection, and then to finish the handshake.
-pub(super) const CONNECT: Duration = Duration::from_secs(10);
+pub(crate) const CONNECT: Duration = Duration::from_secs(10);
 
 /// `HOST:PORT`, where an IPv6 address stands in brackets.
 #[derive(Clone, Debug)]
 pub struct BrokerAddress {
-    pub(super) host: ServerName<'static>,
+    pub(crate) host: ServerName<'static>,
     pub(super) port: u16,
 }
 
@@ -46,8 +46,8 @@ impl fmt::Display for BrokerAddress {
 /// A broker's address, with the TLS configuration by which one node dials it.
 #[derive(Debug)]
 pub struct Route {
-    pub(super) broker: BrokerAddress,
-    pub(super) tls: Arc<ClientConfig>,
+    pub(crate) broker: BrokerAddress,
+    pub(crate) tls: Arc<ClientConfig>,
 }
 
 impl Route {
@@ -56,13 +56,13 @@ impl Route {
         Ok(Self { broker, tls: node.client_config(region.map_or(ServerRegion::Own, ServerRegion::Named))? })
     }
 
-    pub(super) fn unreachable(&self, error: &io::Error) -> Error {
+    pub(crate) fn unreachable(&self, error: &io::Error) -> Error {
         let message =
             format!("cannot connect to {}: {error}; check the address, and that the broker runs", self.broker);
         ErrorKind::Unavailable.because(message)
     }
 
-    pub(super) fn silent(&self) -> Error {
+    pub(crate) fn silent(&self) -> Error {
         let (broker, seconds) = (&self.broker, CONNECT.as_secs());
         ErrorKind::Unavailable.because(format!("{broker} did not answer in {seconds} s; is it a broker's TLS port?"))
     }
@@ -73,7 +73,7 @@ impl Route {
 
     /// Explains a failure that came before the broker's first byte. A refusal by either end is of a kind that a newer
     /// certificate or bundle may cure.
-    pub(super) fn handshake_failed(&self, error: &io::Error) -> Error {
+    pub(crate) fn handshake_failed(&self, error: &io::Error) -> Error {
         let broker = &self.broker;
         if let Some(why) = tenantry_node::tls::refusal(error) {
             return ErrorKind::Untrusted.because(format!("{broker} is not a broker that this identity trusts: {why}"));

@@ -287,11 +287,8 @@ impl Guard {
             None => (tenant.map(Into::into), sender.map(Into::into)),
         };
         let envelope = Envelope { destination, producer: id.producer, sender, stamp }.into();
-        Writable { envelope, keeps: kept_from_bridges, revision: caller.revision(policy.revision()), is_reply: false }.message(
-            id.sequence,
-            reply_to.as_ref(),
-            content,
-        )
+        Writable { envelope, keeps: kept_from_bridges, revision: bridge.revision(policy.revision()), is_reply: false }
+            .message(id.sequence, reply_to.as_ref(), content)
     }
 }
 

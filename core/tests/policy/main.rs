@@ -10,6 +10,7 @@ mod live;
 mod messages;
 mod plain;
 mod properties;
+mod renewals;
 mod replies;
 mod settings;
 mod shares;
