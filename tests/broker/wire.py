@@ -22,11 +22,13 @@ def frame(command, headers=None, body=b""):
 class Wire(Client):
     """Headers are neither escaped nor unescaped, and bodies hold no NUL. With `hello=None` it sends no CONNECT."""
 
-    def __init__(self, broker, identity, hello=(), ca=None):
-        plain = socket.create_connection(("127.0.0.1", broker.stomp_port), PATIENCE)
+    def __init__(self, broker, identity, hello=(), ca=None, port=None, inside=None):
+        plain = socket.create_connection(("127.0.0.1", port or broker.stomp_port), PATIENCE)
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         context = tls_context(identity, ca or broker.identity.dir / "ca.pem")
         self.socket = context.wrap_socket(plain, server_hostname="127.0.0.1")
+        if inside:
+            self.socket = inside(self.socket, port)
         self._numbers = itertools.count()
         self._pieces = []
         self._frames = collections.deque()

@@ -71,6 +71,11 @@ class ActiveMQ(Jvm):
     def url(self, scheme="ssl"):
         return f"{scheme}://127.0.0.1:{self.ports[scheme]}"
 
+    def add_websocket(self):
+        """Adds the connector `wss`, unless the broker is Debian's, which has no such transport."""
+        if self.version != DEBIAN:
+            self.ports["wss"] = free_port()
+
     def bridge_to(self, peer, scheme="ssl", inside="", **attributes):
         uri = f"static:({peer.url(scheme)})?initialReconnectDelay=100&useExponentialBackOff=false"
         self.bridges.append(({"name": f"to-{peer.name}", "uri": uri, "networkTTL": "3", **attributes}, inside))

@@ -12,12 +12,16 @@ from harness.trust import tls_context
 
 
 class Mqtt:
-    """The session is persistent. A will is a topic and a payload."""
+    """The session is persistent. A will is a topic and a payload. A `wss` connector is dialled as a WebSocket."""
 
-    def __init__(self, broker, identity, client_id, will=None):
+    def __init__(self, broker, identity, client_id, will=None, connector="mqtt+ssl"):
         self.messages, self._granted, self._closed = queue.Queue(), queue.Queue(), threading.Event()
         self.client = mqtt.Client(
-            mqtt.CallbackAPIVersion.VERSION2, client_id, clean_session=False, reconnect_on_failure=False
+            mqtt.CallbackAPIVersion.VERSION2,
+            client_id,
+            clean_session=False,
+            transport="websockets" if "wss" in connector else "tcp",
+            reconnect_on_failure=False,
         )
         self.client.tls_set_context(tls_context(identity, identity.dir / "ca.pem"))
         self.client.on_message = lambda _, __, message: self.messages.put(message)
@@ -25,7 +29,7 @@ class Mqtt:
         self.client.on_disconnect = lambda *_: self._closed.set()
         if will:
             self.client.will_set(*will, qos=1)
-        self.client.connect("127.0.0.1", broker.ports["mqtt+ssl"])
+        self.client.connect("127.0.0.1", broker.ports[connector])
         self.client.loop_start()
         wait_until(self.client.is_connected, what="the CONNACK")
 
@@ -50,6 +54,9 @@ class Mqtt:
     def drop(self):
         """Ends the connection with no DISCONNECT, so that the broker sends the will."""
         socket.socket.shutdown(self.client.socket(), socket.SHUT_RDWR)
+
+    def wait_closed(self, timeout):
+        return self._closed.wait(timeout)
 
     def close(self):
         self.client.disconnect()

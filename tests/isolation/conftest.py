@@ -11,6 +11,7 @@ import pytest
 from broker.wire import Wire
 
 from harness.activemq import DEBIAN
+from harness.websocket import WebWire
 from harness.world import World
 
 
@@ -33,6 +34,8 @@ BROKERS = {
     "activemq-debian": (activemq(DEBIAN), ("jms", "stomp")),
     "standalone": (World.standalone, ("stomp",)),
 }
+# A test that is marked `websocket` runs once more on this broker, with its `wire` over a WebSocket.
+WEBSOCKET_BROKER = "activemq-6.2.7"
 
 LIMITS = {"connections": 3, "subscriptions": 3, "destinations": 5, "bytes": 200_000, "rate": 50}
 # The flags of the region and the settings of the broker. A test picks one with `pytest.mark.setup`.
@@ -78,6 +81,9 @@ def pytest_generate_tests(metafunc):
         for protocol in protocols
         if all(re.search(word, f"{kind}-{protocol}") for word in words)
     ]
+    if metafunc.definition.get_closest_marker("websocket"):
+        group = pytest.mark.xdist_group(WEBSOCKET_BROKER)
+        cases.append(pytest.param(WEBSOCKET_BROKER, "websocket", id=f"{WEBSOCKET_BROKER}-websocket", marks=group))
     metafunc.parametrize(("kind", "protocol"), cases)
 
 
@@ -90,7 +96,10 @@ def sites(tmp_path_factory, jvm):
             region_flags, settings = SETUPS[setup]
             world = everything.enter_context(World(tmp_path_factory.mktemp(kind), jvm))
             region = world.region("east", *region_flags)
-            return Site(region, BROKERS[kind][0](world, region, settings).start())
+            broker = BROKERS[kind][0](world, region, settings)
+            if setup == "default" and kind != "standalone":
+                broker.add_websocket()
+            return Site(region, broker.start())
 
         yield site
 
@@ -122,7 +131,7 @@ def guest(name):
 @pytest.fixture
 def dial(world, protocol):
     """Connects to a broker with an identity, over the protocol under test."""
-    return getattr(world, protocol)
+    return world.jms if protocol == "websocket" else getattr(world, protocol)
 
 
 @pytest.fixture
@@ -136,11 +145,12 @@ def connect(site, dial):
 
 
 @pytest.fixture
-def wire(world, site):
+def wire(world, site, protocol):
     """Like `connect`, for tests that write STOMP frames themselves. The keywords are the headers of CONNECT."""
 
     def connect(tenant="acme", agent="a1", groups=(), version="1.2", **hello):
         identity = site.identity(tenant, agent, groups)
-        return world.closing(Wire(site.broker, identity, {"accept-version": version, **hello}))
+        client = WebWire if protocol == "websocket" else Wire
+        return world.closing(client(site.broker, identity, {"accept-version": version, **hello}))
 
     return connect

@@ -1,7 +1,7 @@
 """Messages that change protocol inside ActiveMQ, and refusals in each protocol's own terms."""
 
 import pytest
-from broker.wire import Wire, frame
+from broker.wire import frame
 
 from harness.clients import Refused
 from harness.mqtt import Mqtt
@@ -13,23 +13,16 @@ STAMPS = ("acme|east|a1", "acme")
 FORGED = "forged"
 
 
-@pytest.fixture
-def wire(world, site):
-    def connect(version="1.2", tenant="acme"):
-        return world.closing(Wire(site.broker, site.identity(tenant, "a1"), {"accept-version": version}))
-
-    return connect
-
-
 def values_of(message, header):
     """Every value that a reader which trims names and ignores their case could take for the header."""
     lines = (line.partition(":") for it in message.lines for line in it.split("\r"))
     return [value for name, _, value in lines if name.strip().lower() == header.lower()]
 
 
+@pytest.mark.websocket
 @pytest.mark.parametrize("version", ["1.0", "1.1", "1.2"])
 def test_no_jms_property_passes_for_a_stomp_header(connect, wire, name, version):
-    sender, reader, queue = connect("acme"), wire(version), f"/queue/T.acme.{name}"
+    sender, reader, queue = connect("acme"), wire(version=version), f"/queue/T.acme.{name}"
     reader.subscribe(queue)
     guarded = ["JMSXUserID", "cresco_tenant", "destination", "reply-to", "message-id", "content-length", "ack"]
     names = [f"{letter}:1\n{header}" for letter in "abcdefgh" for header in guarded]
@@ -73,6 +66,7 @@ def test_a_text_body_cannot_hold_a_further_stomp_frame(site, world, connect, nam
     assert (messages[0].text, messages[2].text) == (body, "marker")
 
 
+@pytest.mark.websocket
 def test_a_stomp_error_names_its_kind_only_if_it_is_the_plugins(wire, name):
     client = wire()
     client.write(frame("SEND", {"destination": f"/queue/T.globex.{name}"}))
@@ -99,6 +93,7 @@ def test_a_refused_jms_send_rolls_its_transaction_back(connect, name, asynchrono
     assert acme.receive().text == "committed"
 
 
+@pytest.mark.websocket
 @pytest.mark.parametrize("command, headers", [("SEND", {}), ("ACK", {"id": "unknown"})])
 def test_a_frame_that_the_stomp_adapter_refuses_rolls_its_transaction_back(wire, name, command, headers):
     client, queue = wire(), f"/queue/T.acme.{name}"
@@ -151,7 +146,7 @@ def amqp(site, jvm):
 
 @pytest.mark.only("activemq-6")
 def test_no_amqp_property_passes_for_a_stomp_header(amqp, wire, name):
-    reader = wire("1.0")
+    reader = wire(version="1.0")
     reader.subscribe(f"/queue/T.acme.{name}")
     properties = {"reply-to": "/queue/T.globex.x", "a:1\nJMSXUserID": FORGED, "JMSXUserID": FORGED}
     amqp(address=f"T.acme.{name}", text="body", properties=properties, correlation_id=f"1\nJMSXUserID:{FORGED}")
@@ -171,10 +166,14 @@ def test_a_refused_amqp_send_rolls_its_transaction_back(amqp, connect, name):
 
 @pytest.mark.only("activemq-6")
 @pytest.mark.parametrize("qos, topic", [(1, "T/globex/x"), (2, "T/globex/x"), (1, "$SYS/x")])
-def test_a_denied_mqtt_publish_closes_the_connection_and_the_will_is_sent(world, site, connect, name, qos, topic):
+@pytest.mark.parametrize("connector", ["mqtt+ssl", "wss"])
+def test_a_denied_mqtt_publish_closes_the_connection_and_the_will_is_sent(
+    world, site, connect, name, qos, topic, connector
+):
     watcher = connect("acme")
     watcher.subscribe(f"/topic/T.acme.{name}")
-    client = world.closing(Mqtt(site.broker, site.identity("acme", "a1"), name, will=(f"T/acme/{name}", "gone")))
+    will = (f"T/acme/{name}", "gone")
+    client = world.closing(Mqtt(site.broker, site.identity("acme", "a1"), name, will, connector))
     client.publish(topic, "at most once", qos=0)
     client.publish(f"T/acme/{name}", "allowed", qos=qos)
     with pytest.raises(Refused, match="closed the connection"):

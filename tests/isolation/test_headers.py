@@ -56,6 +56,7 @@ def test_no_header_passes_for_the_brokers(wire, name, sent_in):
                 assert [it for it in GUARDED if "forged" in headers.get(it, ())] == [], line
 
 
+@pytest.mark.websocket
 @pytest.mark.parametrize("sent_in", VERSIONS)
 def test_an_escaped_value_arrives_whole_in_every_version(wire, name, sent_in):
     topic, readers = f"/topic/T.acme.{name}", {version: wire(version=version) for version in VERSIONS}
@@ -66,6 +67,7 @@ def test_an_escaped_value_arrives_whole_in_every_version(wire, name, sent_in):
     assert received == {"1.0": r"a:b\nc", "1.1": r"a\cb\nc", "1.2": r"a\cb\nc"}
 
 
+@pytest.mark.websocket
 def test_the_headers_that_brokers_write_are_removed_from_a_clients_message(wire, name):
     client, queue = wire(), f"/queue/T.acme.{name}"
     forged = ["original-destination", "dlqDeliveryFailureCause", "originalExpiration", "browser", "ack", "redelivered"]

@@ -124,8 +124,23 @@ final class Internals {
     inserted.setTransportListener(upper);
   }
 
+  /** Replaces the STOMP adapter of a WebSocket that has not started. */
+  static void setStompAdapter(Transport socket, Object adapter) {
+    set(socket.getClass(), socket, "protocolConverter", adapter);
+  }
+
+  /** Has the MQTT adapter of a WebSocket publish its client's will. */
+  static void publishMqttWill(Transport socket) {
+    Object adapter = get(socket.getClass(), socket, "protocolConverter");
+    try {
+      adapter.getClass().getMethod("onTransportError").invoke(adapter);
+    } catch (ReflectiveOperationException error) {
+      throw unsupported(error);
+    }
+  }
+
   /** The id of the open transaction that a STOMP client calls {@code name}, or null. */
-  static TransactionId stompTransaction(TransportFilter adapter, String name) {
+  static TransactionId stompTransaction(Object adapter, String name) {
     Object converter = get(adapter.getClass(), adapter, "protocolConverter");
     return (TransactionId)
         ((Map<?, ?>) get(converter.getClass(), converter, "transactions")).get(name);
@@ -238,9 +253,16 @@ final class Internals {
   }
 
   private static Field field(Class<?> type, String name) throws NoSuchFieldException {
-    Field field = type.getDeclaredField(name);
-    field.setAccessible(true);
-    return field;
+    try {
+      Field field = type.getDeclaredField(name);
+      field.setAccessible(true);
+      return field;
+    } catch (NoSuchFieldException absent) {
+      if (type.getSuperclass() == null) {
+        throw absent;
+      }
+      return field(type.getSuperclass(), name);
+    }
   }
 
   private static IllegalStateException unsupported(Exception cause) {

@@ -58,6 +58,10 @@ final class MqttConnection extends TransportFilter {
       lowest = (TransportFilter) lowest.getNext();
     }
     try {
+      if (lowest == this) {
+        // A WebSocket has no filter below this one, and calls its adapter directly.
+        Internals.publishMqttWill(next);
+      }
       lowest.onException(new IOException("an MQTT message was refused: " + refusal.getMessage()));
     } finally {
       closed = true;

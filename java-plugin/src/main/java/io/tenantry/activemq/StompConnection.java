@@ -17,7 +17,6 @@ import org.apache.activemq.command.MessageDispatch;
 import org.apache.activemq.command.RemoveInfo;
 import org.apache.activemq.transport.Transport;
 import org.apache.activemq.transport.TransportFilter;
-import org.apache.activemq.transport.stomp.StompTransportFilter;
 
 /**
  * Sees the commands between the broker and ActiveMQ's STOMP adapter. It keeps a message's
@@ -26,8 +25,6 @@ import org.apache.activemq.transport.stomp.StompTransportFilter;
  */
 final class StompConnection extends TransportFilter {
   private final Guard guard;
-
-  /** Null for a transport that has no filter to put it under, such as a WebSocket. */
   private final StompFrames frames;
 
   private volatile String connectionId;
@@ -35,8 +32,7 @@ final class StompConnection extends TransportFilter {
   private StompConnection(Transport next, Guard guard) {
     super(next);
     this.guard = guard;
-    StompTransportFilter adapter = next.narrow(StompTransportFilter.class);
-    frames = adapter == null ? null : StompFrames.install(adapter, this::client);
+    frames = StompFrames.install(next, this::client);
   }
 
   /**
@@ -56,7 +52,7 @@ final class StompConnection extends TransportFilter {
   public void onCommand(Object command) {
     if (command instanceof ConnectionInfo) {
       connectionId = ((ConnectionInfo) command).getConnectionId().getValue();
-    } else if (frames != null && command instanceof Message) {
+    } else if (command instanceof Message) {
       frames.restoreTransformation((Message) command);
     } else if (command instanceof RemoveInfo && ((RemoveInfo) command).isConsumerRemove()) {
       unsubscribing((ConsumerId) ((RemoveInfo) command).getObjectId());
@@ -84,9 +80,9 @@ final class StompConnection extends TransportFilter {
   public void oneway(Object command) throws IOException {
     if (command instanceof MessageDispatch && ((MessageDispatch) command).getMessage() != null) {
       dispatch((MessageDispatch) command);
-    } else if (frames != null && command instanceof ExceptionResponse) {
+    } else if (command instanceof ExceptionResponse) {
       frames.reporting(((ExceptionResponse) command).getException(), next, command);
-    } else if (frames != null && command instanceof ConnectionError) {
+    } else if (command instanceof ConnectionError) {
       frames.reporting(((ConnectionError) command).getException(), next, command);
     } else {
       super.oneway(command);

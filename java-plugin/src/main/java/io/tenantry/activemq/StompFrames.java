@@ -11,6 +11,7 @@ import org.apache.activemq.transport.TransportFilter;
 import org.apache.activemq.transport.stomp.ProtocolException;
 import org.apache.activemq.transport.stomp.Stomp;
 import org.apache.activemq.transport.stomp.StompFrame;
+import org.apache.activemq.transport.stomp.StompTransport;
 import org.apache.activemq.transport.stomp.StompTransportFilter;
 
 /**
@@ -30,7 +31,7 @@ final class StompFrames extends TransportFilter {
   };
   private static final String ERROR_KIND = "tenantry_error";
 
-  private final StompTransportFilter adapter;
+  private final StompTransport adapter;
   private final Supplier<Client> client;
 
   /** The broker's error that this thread is passing to the adapter, or null. */
@@ -49,14 +50,18 @@ final class StompFrames extends TransportFilter {
    */
   private String transformation;
 
-  private StompFrames(StompTransportFilter adapter, Supplier<Client> client) {
-    super(adapter.getNext());
+  StompFrames(Transport socket, StompTransport adapter, Supplier<Client> client) {
+    super(socket);
     this.adapter = adapter;
     this.client = client;
   }
 
-  static StompFrames install(StompTransportFilter adapter, Supplier<Client> client) {
-    StompFrames frames = new StompFrames(adapter, client);
+  static StompFrames install(Transport accepted, Supplier<Client> client) {
+    StompTransportFilter adapter = accepted.narrow(StompTransportFilter.class);
+    if (adapter == null) {
+      return StompWebSocket.install(accepted, client);
+    }
+    StompFrames frames = new StompFrames(adapter.getNext(), adapter, client);
     Internals.insertBelow(adapter, frames);
     return frames;
   }
