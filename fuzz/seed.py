@@ -41,6 +41,7 @@ def seeds() -> Iterator[tuple[str, bytes]]:
     for url in (b"https://east.invalid:7443/path", b"https://[::1]"):
         yield "tokens", b"\1" + bytes(64) + url
     yield "tokens", b"token: tenantry1_AAAA\r\n"
+    yield "tickets", b'{"aud":"acme","sub":"alice","groups":["viewers"],"iat":1750000000,"exp":1750000300}'
 
     bundle = json.loads(vectors["directory"]["bundle.json"])
     yield "records", json.dumps(bundle).encode()
@@ -54,6 +55,7 @@ def seeds() -> Iterator[tuple[str, bytes]]:
             yield "statements", ssl.PEM_cert_to_DER_cert(case["certificate"])
         if signature := case.get("signature"):
             yield "statements", signature.encode()
+            yield "tickets", f"tenantry_ticket_{signature}".encode()
             if signature.count(".") == 2:
                 claims = base64.urlsafe_b64decode(signature.split(".")[1] + "==")
                 yield "statements", claims + "".join(signature.partition("~")[1:]).encode()

@@ -1,6 +1,6 @@
 SEEDS ?= 0-9999
 
-.PHONY: differential joram test-applications
+.PHONY: differential joram test-applications test-browser
 
 # `make test` plays a few hundred of these cases.
 differential: build java-tools
@@ -32,3 +32,11 @@ test-applications: build java-tools $(APPLICATIONS)/lib/ready
 	javac -Xlint:all,-path,-classfile -Werror -proc:none -cp '$(APPLICATIONS)/lib/*' -d $(APPLICATIONS)/classes \
 		$(wildcard tests/applications/shop/*.java)
 	$(PYTHON) -m pytest tests/applications/five_lifetimes.py
+
+tests/browser/node_modules/ready: tests/browser/package-lock.json
+	cd tests/browser && npm ci --silent --ignore-scripts
+	touch $@
+
+# Needs Debian's chromium and libnss3-tools.
+test-browser: build java-tools build/activemq-6.3.3/ready tests/browser/node_modules/ready
+	$(PYTHON) -m pytest tests/browser/in_chromium.py

@@ -19,7 +19,8 @@ const DEFAULT_LIMITS: [(&str, &str); 4] = [
     ("tenant_max_destinations", "16384"),
     ("tenant_max_bytes", "8589934592"),
 ];
-const OWN_NAMES: [&str; 8] = [
+const OWN_NAMES: [&str; 9] = [
+    "tickets",
     "max_body_bytes",
     "max_headers",
     "max_header_bytes",
@@ -35,6 +36,8 @@ const UPLINK_NAMES: [&str; 5] = ["address", "region", "outbound", "inbound", "he
 #[derive(Clone, Debug)]
 pub struct Config {
     pub(crate) settings: Arc<Settings>,
+    /// Whether the listener takes tickets.
+    pub(crate) tickets: bool,
     pub(crate) frames: FrameLimits,
     pub(crate) handshake_timeout: Duration,
     pub(crate) frame_timeout: Duration,
@@ -89,13 +92,28 @@ impl Config {
         let (handshake_timeout, frame_timeout) = (timeout("handshake_timeout", 10)?, timeout("frame_timeout", 60)?);
         let slow_consumer_timeout = timeout("slow_consumer_timeout", 10)?;
         let audit_log = take(&mut table, "audit_log", string)?.map(PathBuf::from);
+        let tickets = take(&mut table, "tickets", switch)?.unwrap_or(false);
         let uplink = take(&mut table, "uplink", uplink)?;
 
         let shared = table.into_iter().map(|(name, value)| Ok((setting(&name, value).map_err(within(&name))?, name)));
         let shared = shared.collect::<Result<Vec<_>>>()?;
         let pairs = DEFAULT_LIMITS.into_iter().chain(shared.iter().map(|(value, name)| (&**name, &**value)));
-        let settings = Settings::new(pairs)?.into();
-        Ok(Self { settings, frames, handshake_timeout, frame_timeout, slow_consumer_timeout, audit_log, uplink })
+        let settings = Arc::new(Settings::new(pairs)?);
+        if tickets && !settings.regional_ca() {
+            return Err(invalid(
+                "a ticket is checked against the bundle, so tickets needs security_regional_ca = true",
+            ));
+        }
+        Ok(Self {
+            settings,
+            tickets,
+            frames,
+            handshake_timeout,
+            frame_timeout,
+            slow_consumer_timeout,
+            audit_log,
+            uplink,
+        })
     }
 }
 
@@ -120,6 +138,10 @@ fn take<T>(table: &mut Table, name: &str, read: impl Fn(Value) -> Result<T>) -> 
 
 fn string(value: Value) -> Result<String> {
     value.as_str().map(Into::into).ok_or_else(|| invalid("give a string in quotes"))
+}
+
+fn switch(value: Value) -> Result<bool> {
+    value.as_bool().ok_or_else(|| invalid("give true or false, with no quotes"))
 }
 
 fn strings(value: Value) -> Result<Vec<String>> {

@@ -74,7 +74,7 @@ impl Broker {
     pub fn start(options: Options) -> Result<Self> {
         let Options { dir, enrolment, data, listen, metrics, config } = options;
         config.settings.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-        let trust = Trust::open(&dir, enrolment, config.settings.clone())?;
+        let trust = Trust::open(&dir, enrolment, config.settings.clone(), config.tickets)?;
         let uplink = config.uplink.clone().map(|uplink| Uplink::new(uplink, &trust)).transpose()?;
         let sockets = SocketBudget::take(uplink.as_ref().map_or(0, |uplink| uplink.states().len()))?;
         sockets.warn_if_short(config.settings.limits().connections);

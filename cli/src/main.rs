@@ -20,6 +20,7 @@ mod signing;
 mod status;
 mod store;
 mod tenant;
+mod ticket;
 mod watch;
 
 use std::process::ExitCode;
@@ -73,6 +74,7 @@ enum Command {
     },
     #[command(flatten)]
     Signing(signing::Command),
+    Ticket(ticket::Args),
     Broker(broker::Args),
     /// Check, repair or back up the standalone broker's store
     #[command(subcommand)]
@@ -114,6 +116,7 @@ fn main() -> ExitCode {
             args::print(String::from_utf8_lossy(&script).trim_end())
         }
         Command::Signing(command) => signing::run(command),
+        Command::Ticket(args) => ticket::run(args),
         Command::Broker(args) => broker::run(args),
         Command::Store(command) => store::run(command),
         Command::Dev(args) => dev::run(args),

@@ -10,6 +10,7 @@ use crate::login::LoginError;
 use crate::message::SignatureError;
 use crate::names::NameError;
 use crate::seal::SealError;
+use crate::ticket::TicketError;
 
 /// A result whose error is Tenantry's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -110,6 +111,8 @@ pub enum Cause {
     Seal(SealError),
     /// A BlazingMQ login is refused.
     Login(LoginError),
+    /// A ticket cannot be made, or is refused.
+    Ticket(TicketError),
 }
 
 /// Defines the error enum of one area. Each variant is followed by its [`ErrorKind`] and the format of its message.

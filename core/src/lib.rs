@@ -24,6 +24,7 @@ pub mod root;
 pub mod seal;
 pub mod statement;
 pub mod text;
+pub mod ticket;
 
 pub use bundle::{Bundle, Peer};
 pub use cert::{Credential, Leaf};

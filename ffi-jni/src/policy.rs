@@ -49,6 +49,7 @@ java_objects! {
         identity: String,
         tenant: Option<String>,
         not_after: i64,
+        holds_ticket: bool,
     }
 }
 
@@ -68,6 +69,7 @@ pub(crate) fn admitted(who: Principal) -> Admitted {
         identity: who.to_string(),
         tenant: who.identity().map(|identity| identity.tenant.to_string()),
         not_after: who.not_after().map_or(i64::MAX, u64::cast_signed),
+        holds_ticket: who.holds_ticket(),
         handle: Held::new(who),
     }
 }
@@ -87,6 +89,14 @@ natives! {
 
     "admitAsserted" fn admit_asserted(policy: Held<Policy>, user: String, password: String) -> Admitted {
         policy.current().admit_asserted(&user, &password).map(admitted)
+    }
+
+    "isTicket" fn is_ticket(text: String) -> bool {
+        Ok(tenantry_core::ticket::is_ticket(&text))
+    }
+
+    "admitTicket" fn admit_ticket(policy: Held<Policy>, ticket: String, listener_takes_tickets: bool) -> Admitted {
+        policy.current().admit_ticket(&ticket, listener_takes_tickets, now()).map(admitted)
     }
 
     "admitLocal" fn admit_local() -> Admitted {

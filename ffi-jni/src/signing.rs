@@ -3,6 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use tenantry_core::message::{BodyKind, SignatureError, Signer};
+use tenantry_core::ticket::Terms;
 use tenantry_core::{ErrorKind, Fingerprint, Identity, Result};
 use tenantry_node::Node;
 use tenantry_node::signing::Recipient;
@@ -86,6 +87,10 @@ natives! {
     "unseal" fn unseal(node: Held<Node>, sealed: Bytes, destination: String, max_age: i64) -> Opened {
         let (body, signer) = node.unseal(&sealed.0, &destination, max_age.try_into().ok())?;
         Ok(Opened { body: Bytes(body), claims: claims(&signer), signer: Held::new(signer) })
+    }
+
+    "ticket" fn ticket(node: Held<Node>, holder: Option<String>, groups: Vec<String>, seconds: i64) -> String {
+        node.ticket(&Terms::new(holder.as_deref(), &groups, seconds.try_into().unwrap_or(0))?)
     }
 
     "login" fn login(node: Held<Node>, audience: String) -> String {

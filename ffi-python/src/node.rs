@@ -10,6 +10,7 @@ use pyo3::types::PyBytes;
 use tenantry_core::message::MAX_BATCH;
 use tenantry_core::policy::{Action, Settings};
 use tenantry_core::seal::{MAX_BODY, MAX_SEALED, check_recipients};
+use tenantry_core::ticket::Terms;
 use tenantry_core::{ErrorKind, Fingerprint, Region, Result};
 use tenantry_node::Options;
 use tenantry_node::signing::Recipient;
@@ -219,6 +220,14 @@ impl Node {
         let is_member = call::quick(py, || Ok(!self.node()?.snapshot().credential.leaf().groups().is_empty()))?;
         let (body, signer) = if is_member { call::slow(py, unseal) } else { call::sized(py, sealed.len(), unseal) }?;
         Ok((PyBytes::new(py, &body).unbind(), Signer::wrap(py, signer)?))
+    }
+
+    /// A password for a client that has no certificate, good for `ttl` seconds or until this node's certificate ends.
+    ///
+    /// With no `holder` the name is random, and with no `groups` the ticket has this node's rights.
+    #[pyo3(signature = (holder = None, *, groups = None, ttl = 300))]
+    fn ticket(&self, py: Python<'_>, holder: Option<&str>, groups: Option<Vec<String>>, ttl: u64) -> PyResult<String> {
+        call::quick(py, || self.node()?.ticket(&Terms::new(holder, &groups.unwrap_or_default(), ttl)?))
     }
 
     /// A BlazingMQ credential for the broker that calls itself `audience`. Make a new one for each use.

@@ -13,6 +13,7 @@ use tenantry_core::message::{BodyKind, Freshness, Sender, Signer, Verifier};
 use tenantry_core::policy::{Action, Destination, Settings, TenantPolicy};
 use tenantry_core::seal::{Label, RecipientKey, check_groups, check_recipients};
 use tenantry_core::text::Quoted;
+use tenantry_core::ticket::Terms;
 use tenantry_core::{Agent, Error, ErrorKind, Fingerprint, Group, Identity, Leaf, Peer, Region, Result, Tenant};
 
 use crate::{Node, Snapshot, hosted, now};
@@ -281,6 +282,11 @@ impl Node {
     /// A login for the one broker that calls itself `audience`. Make a new one for each use.
     pub fn login(&self, audience: &str) -> Result<String> {
         self.tools()?.sender.login(audience, now())
+    }
+
+    /// A password for a client that has no certificate. It ends no later than this node's leaf.
+    pub fn ticket(&self, terms: &Terms) -> Result<String> {
+        self.tools()?.sender.ticket(terms, now())
     }
 
     /// The keys of an agent's replicas. While the region is unreachable, its last answer serves for as long as it holds.

@@ -60,6 +60,8 @@ class ActiveMQ(Jvm):
         self.expiry_period = 500
         # The XML of a persistence adapter, in place of the broker's own KahaDB.
         self.store = None
+        # The XML of further properties of the plugin's bean.
+        self.plugin_properties = ""
         self.other_plugins = ""
         self.extra = ""
         self.bridges = []
@@ -69,12 +71,14 @@ class ActiveMQ(Jvm):
         return self.ports["stomp+ssl"]
 
     def url(self, scheme="ssl"):
-        return f"{scheme}://127.0.0.1:{self.ports[scheme]}"
+        """A connector is named by its scheme, which `-` and a word may follow."""
+        return f"{scheme.partition('-')[0]}://127.0.0.1:{self.ports[scheme]}"
 
     def add_websocket(self):
-        """Adds the connector `wss`, unless the broker is Debian's, which has no such transport."""
+        """Adds the connectors `wss` and `wss-tickets`, unless the broker is Debian's, which has no such transport."""
         if self.version != DEBIAN:
-            self.ports["wss"] = free_port()
+            self.ports |= {"wss": free_port(), "wss-tickets": free_port()}
+            self.settings["ticketConnectors"] = "wss-tickets"
 
     def bridge_to(self, peer, scheme="ssl", inside="", **attributes):
         uri = f"static:({peer.url(scheme)})?initialReconnectDelay=100&useExponentialBackOff=false"
@@ -85,7 +89,8 @@ class ActiveMQ(Jvm):
             return " ".join(f"{name}={quoteattr(str(value))}" for name, value in pairs.items())
 
         settings = {"identityDir": self.identity.dir, **self.settings} if self.identity else self.settings
-        bean = BEAN.format("".join(f"<property {attributes({'name': n, 'value': v})}/>" for n, v in settings.items()))
+        properties = "".join(f"<property {attributes({'name': n, 'value': v})}/>" for n, v in settings.items())
+        bean = BEAN.format(properties + self.plugin_properties)
         plugins = (bean if self.plugin else "") + self.other_plugins
         kahadb = {"directory": self.dir / "data" / "kahadb", "journalMaxFileLength": self.journal}
         return XML.format(

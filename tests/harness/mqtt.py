@@ -14,7 +14,7 @@ from harness.trust import tls_context
 class Mqtt:
     """The session is persistent. A will is a topic and a payload. A `wss` connector is dialled as a WebSocket."""
 
-    def __init__(self, broker, identity, client_id, will=None, connector="mqtt+ssl"):
+    def __init__(self, broker, identity, client_id, will=None, connector="mqtt+ssl", password=None):
         self.messages, self._granted, self._closed = queue.Queue(), queue.Queue(), threading.Event()
         self.client = mqtt.Client(
             mqtt.CallbackAPIVersion.VERSION2,
@@ -23,7 +23,9 @@ class Mqtt:
             transport="websockets" if "wss" in connector else "tcp",
             reconnect_on_failure=False,
         )
-        self.client.tls_set_context(tls_context(identity, identity.dir / "ca.pem"))
+        self.client.tls_set_context(tls_context(identity, (identity or broker.identity).dir / "ca.pem"))
+        if password:
+            self.client.username_pw_set("anyone", password)
         self.client.on_message = lambda _, __, message: self.messages.put(message)
         self.client.on_subscribe = lambda _, __, ___, codes, ____: self._granted.put(not codes[0].is_failure)
         self.client.on_disconnect = lambda *_: self._closed.set()

@@ -58,9 +58,10 @@ def certificate(directory, name="cert.pem"):
 
 
 def jose_sign(directory, typ, header=None, **claims):
-    """A statement in which Tenantry had no hand."""
+    """A statement in which Tenantry had no hand. A claim that is None is left out."""
     leaf = base64.b64encode(certificate(directory).public_bytes(serialization.Encoding.DER)).decode()
     claims = {"iat": int(time.time()), "jti": secrets.token_hex(), **claims}
+    claims = {name: value for name, value in claims.items() if value is not None}
     return jwt.encode(claims, private_key(directory), "ES256", {"typ": typ, "x5c": [leaf], **(header or {})})
 
 

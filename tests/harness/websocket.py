@@ -12,14 +12,15 @@ from harness.processes import PATIENCE
 class Stream:
     """Gives a WebSocket the shape of a socket. Each write is one text message, and so must be one frame."""
 
-    def __init__(self, tls, port):
+    def __init__(self, tls, port, protocol="v12.stomp"):
         url = f"wss://127.0.0.1:{port}/"
         try:
-            self._web = websocket.create_connection(url, PATIENCE, socket=tls, subprotocols=["v12.stomp"])
+            self._web = websocket.create_connection(url, PATIENCE, socket=tls, subprotocols=[protocol])
         except (websocket.WebSocketException, OSError) as error:
             tls.close()
             raise Closed(error) from error
         self.setsockopt, self.settimeout, self.close = tls.setsockopt, tls.settimeout, tls.close
+        self.send_binary = self._web.send_binary
 
     def sendall(self, data):
         try:

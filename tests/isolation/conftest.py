@@ -41,6 +41,8 @@ LIMITS = {"connections": 3, "subscriptions": 3, "destinations": 5, "bytes": 200_
 # The flags of the region and the settings of the broker. A test picks one with `pytest.mark.setup`.
 SETUPS = {
     "default": ((), {}),
+    # Only for the standalone broker. ActiveMQ takes tickets on one connector of its default set-up.
+    "tickets": ((), {"tickets": True}),
     "short leaves": (("--leaf-ttl", "6s"), {}),
     "limited": ((), {f"tenant_max_{quota}": limit for quota, limit in LIMITS.items()}),
     "named": (

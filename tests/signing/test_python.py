@@ -7,11 +7,12 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import jwt
 import pytest
 import tenantry
 
 from harness.processes import ROOT, wait_until
-from harness.signing import VECTORS, Host, expected, run, sha256
+from harness.signing import VECTORS, Host, certificate, expected, run, sha256
 
 DEST = "T.acme.orders"
 
@@ -207,3 +208,14 @@ def test_a_host_ca_issues_only_what_its_region_may(tmp_path, host):
     assert kind_of(host.ca.issue, request, "_authority|east|east") == "invalid_argument"
     assert kind_of(host.ca.issue, request, "acme|east|a1", hosts=["localhost"]) == "invalid_argument"
     assert kind_of(host.ca.issue, request, "acme|east|a1", lifetime=0) == "invalid_argument"
+
+
+def test_a_ticket_is_a_jws_with_the_terms_that_it_was_given(a1):
+    def claims(ticket):
+        key = certificate(a1.directory).public_key()
+        return jwt.decode(ticket.removeprefix("tenantry_ticket_"), key, ["ES256"], audience="acme")
+
+    given = claims(a1.ticket("alice", groups=["viewers"], ttl=60))
+    assert (given["sub"], given["groups"], given["exp"] - given["iat"]) == ("alice", ["viewers"], 60)
+    assert claims(a1.ticket())["sub"] != claims(a1.ticket())["sub"]
+    assert kind_of(a1.ticket, "alice", ttl=3601) == kind_of(a1.ticket, "a|b") == "invalid_argument"

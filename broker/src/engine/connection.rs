@@ -69,12 +69,14 @@ pub(crate) struct Connection<'a> {
 impl<'a> Connection<'a> {
     /// Adds an admitted client, whose use counts against `account`. Its `client_id` must be unique within that.
     pub(crate) fn open(broker: &'a Shared, caller: Caller, account: &str, client_id: Option<&str>) -> Result<Self> {
+        let client_id = client_id.map(|id| caller.client_id(id)).transpose();
+        let client_id = client_id.map_err(|why| broker.guard.refuse(&caller, why))?;
         let wake = Arc::new(Notify::new());
         let mut engine = broker.engine.lock();
         // A removed tenant's name may have been given to a new tenant. Taking up the policy first starts the purge of
         // the old tenant's messages before the new one can connect.
         engine.adopt(broker.guard.trust.policy());
-        let joined = engine.connect(account, caller.principal.clone(), client_id, wake.clone());
+        let joined = engine.connect(account, caller.principal.clone(), client_id.as_deref(), wake.clone());
         if let Some(client) = joined.as_ref().ok().and_then(|(id, _)| engine.clients.get_mut(id)) {
             client.caller = Some(caller.clone());
         }

@@ -4,6 +4,7 @@ mod checked;
 mod naming;
 mod replies;
 
+use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,6 +12,7 @@ use std::sync::{Arc, Mutex};
 
 use rustls::pki_types::CertificateDer;
 use tenantry_core::policy::{Action, Decision, Mode, Principal, Reason, ReplyGrants, Role, Settings};
+use tenantry_core::ticket::is_ticket;
 use tenantry_core::{Error, ErrorKind, Fingerprint, Result, cert};
 use tenantry_node::audit::{Audit, Event, Kind};
 use tenantry_node::now;
@@ -68,6 +70,11 @@ impl Caller {
         }
     }
 
+    /// The form of one of its client ids within its account.
+    pub(crate) fn client_id<'a>(&self, given: &'a str) -> Result<Cow<'a, str>> {
+        self.principal.as_ref().map_or(Ok(given.into()), |who| who.tenant_client_id(given))
+    }
+
     fn event(&self, kind: Kind) -> Event {
         Event::new(kind).identity(&self.label).remote(self.remote)
     }
@@ -91,10 +98,12 @@ impl Guard {
         &self,
         chain: &[CertificateDer<'_>],
         login: (&str, &str),
+        takes_tickets: bool,
         remote: SocketAddr,
     ) -> Result<Caller> {
         let policy = self.trust.policy();
         let admitted = match chain {
+            [] if is_ticket(login.1) => policy.admit_ticket(login.1, takes_tickets, now()),
             [] => policy.admit_asserted(login.0, login.1),
             _ => self.trust.check_chain(chain).and_then(|()| policy.admit(chain, now())),
         };

@@ -146,7 +146,8 @@ impl Greeting {
         transport: &mut Transport,
         remote: SocketAddr,
     ) -> Result<(Connection<'a>, Version, HeartBeat)> {
-        let caller = broker.guard.admit(transport.peer_chain(), (self.login.trim_ascii(), &self.passcode), remote)?;
+        let login = (self.login.trim_ascii(), &*self.passcode);
+        let caller = broker.guard.admit(transport.peer_chain(), login, broker.config.tickets, remote)?;
         let connection = Connection::open(broker, caller.clone(), caller.account(), self.client_id.as_deref())?;
         let millis = |every: Option<Duration>| every.map_or(0, |every| every.as_millis());
         let beats = format!("{},{}", millis(self.heart_beat.send), millis(self.heart_beat.expect));

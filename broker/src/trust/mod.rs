@@ -38,7 +38,12 @@ pub(crate) struct Loaded {
 }
 
 impl Trust {
-    pub(crate) fn open(dir: &Path, enrolment: tenantry_node::Options, settings: Arc<Settings>) -> Result<Self> {
+    pub(crate) fn open(
+        dir: &Path,
+        enrolment: tenantry_node::Options,
+        settings: Arc<Settings>,
+        takes_tickets: bool,
+    ) -> Result<Self> {
         if !settings.regional_ca() {
             let policy = TenantPolicy::without_bundle(settings.clone())?;
             let loaded = ArcSwap::from_pointee(Loaded::new(dir, read_all(dir)?, &settings)?);
@@ -49,7 +54,7 @@ impl Trust {
         node.report_enforced(0);
         node.report_enforcement(if enforces { Enforcement::Everything } else { Enforcement::Nothing });
         let server = match settings.mode() {
-            Mode::Enforce if settings.require_client_auth() => node.server_config()?,
+            Mode::Enforce if settings.require_client_auth() && !takes_tickets => node.server_config()?,
             Mode::Enforce => node.server_config_optional_client()?,
             Mode::Audit | Mode::Off => {
                 tls::server(Arc::new(AnyClient::new()), node.server_config()?.cert_resolver.clone())?.into()

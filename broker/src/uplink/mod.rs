@@ -342,7 +342,7 @@ impl Uplink {
             _ => why,
         })?;
         let agreed = HeartBeat { send: Some(*every / 2), expect: theirs.expect.map(|theirs| theirs.max(*every)) };
-        let caller = shared.guard.admit(transport.peer_chain(), ("", ""), remote)?;
+        let caller = shared.guard.admit(transport.peer_chain(), ("", ""), false, remote)?;
         let connection = Connection::open(shared, caller, ACCOUNT, Some(&channel.name()))?;
         Ok(Dialled { transport, connection, heart_beat: agreed, is_activemq })
     }

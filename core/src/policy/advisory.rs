@@ -47,9 +47,9 @@ impl TenantPolicy {
         let allowed = |action, destination| self.decide(who, action, destination).is_allowed();
         match (&who.standing, subject) {
             (Standing::Local | Standing::Superuser(_), _) => true,
-            (Standing::Tenant(me), AdvisorySubject::Client(client)) => {
-                client.identity() == Some(me)
-                    || self.decide_inspection(who, Inspection::Connection(client)).is_allowed()
+            _ if who.holds_ticket() => false,
+            (Standing::Tenant(_), AdvisorySubject::Client(client)) => {
+                who.is_same_client(client) || self.decide_inspection(who, Inspection::Connection(client)).is_allowed()
             }
             (Standing::Tenant(me), AdvisorySubject::Temporary(creator)) => {
                 creator.identity().is_some_and(|creator| creator.tenant == me.tenant)
@@ -81,6 +81,9 @@ impl TenantPolicy {
         let Some(me) = agent else {
             return Reason::Advisory;
         };
+        if me.ticket.is_some() {
+            return Reason::NotForTickets;
+        }
         let (event, rest) = first_segment(&topic.name[PREFIX.len()..]);
         let allowed = match rest.map(first_segment) {
             None => GENERAL.contains(&event) || topic.is_wildcard(),

@@ -116,6 +116,7 @@ reasons! {
                           ask the operator to define them with `tenantry tenant apply`",
         GuestDelete: "a guest cannot delete or purge what is shared with it",
         NeverShared: "a share never covers its owner's inboxes or dead letters",
+        NotForTickets: "a ticket gives no right to advisories, or to another client's temporary destinations",
         Removed: "the tenant has been removed",
         NotOneName: "this takes one full name, with no wildcard, comma or option",
         NotDeadLetters: "only a dead-letter queue is replayed; give a name that ends in `.DLQ`",

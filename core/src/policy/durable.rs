@@ -7,18 +7,21 @@ use super::principal::Standing;
 use super::rights::Client;
 use super::{Action, Decision, Destination, Principal, Reason, TenantPolicy};
 use crate::text::{Quoted, serde_as_text};
+use crate::ticket::TicketHolder;
 use crate::{Error, ErrorKind, Groups, Identity, Result, Tenant};
 
 /// Who made a durable subscription, in a form that a broker stores with it. It proves nothing: it can only keep a
 /// subscription collecting, and whoever resumes that subscription is judged by its own certificate.
 ///
-/// It prints and parses as one line of ASCII: `1 agent acme|east|a1 billing,sensors`, `1 tenant acme` or `1 local`.
+/// It prints and parses as one line of ASCII: `1 agent acme|east|a1 billing,sensors`, `1 tenant acme` or `1 local`. That of
+/// a ticket's holder is `1 ticket acme|east|web alice backend;viewers`, with the signer's groups and then the ticket's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holder(Made);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Made {
     ByAgent(Identity, Groups),
+    ByTicket(Identity, Groups, TicketHolder),
     ByTenant(Tenant),
     Locally,
 }
@@ -33,9 +36,9 @@ impl Holder {
     /// The holder's tenant, unless it is a bridge or a local client.
     pub fn tenant(&self) -> Option<&Tenant> {
         match &self.0 {
-            Made::ByAgent(Identity { tenant, .. }, _) | Made::ByTenant(tenant) => {
-                tenant.is_ordinary().then_some(tenant)
-            }
+            Made::ByAgent(Identity { tenant, .. }, _)
+            | Made::ByTicket(Identity { tenant, .. }, ..)
+            | Made::ByTenant(tenant) => tenant.is_ordinary().then_some(tenant),
             Made::Locally => None,
         }
     }
@@ -43,7 +46,11 @@ impl Holder {
 
 impl From<&Principal> for Holder {
     fn from(who: &Principal) -> Self {
-        Self(who.identity().map_or(Made::Locally, |identity| Made::ByAgent(identity.clone(), who.groups().clone())))
+        Self(match (who.identity(), who.ticket_holder()) {
+            (Some(signer), Some(holder)) => Made::ByTicket(signer.clone(), who.groups().clone(), holder.clone()),
+            (Some(identity), None) => Made::ByAgent(identity.clone(), who.groups().clone()),
+            (None, _) => Made::Locally,
+        })
     }
 }
 
@@ -51,9 +58,14 @@ impl FromStr for Holder {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Ok(Self(match text.splitn(4, ' ').collect::<Vec<_>>()[..] {
+        Ok(Self(match text.splitn(5, ' ').collect::<Vec<_>>()[..] {
             ["1", "agent", identity] => Made::ByAgent(identity.parse()?, Groups::NONE),
             ["1", "agent", identity, groups] => Made::ByAgent(identity.parse()?, groups.parse()?),
+            ["1", "ticket", signer, name, groups] if groups.contains(';') => {
+                let (signers, groups) = groups.split_once(';').unwrap_or_default();
+                let holder = TicketHolder { name: name.parse()?, groups: groups.parse()? };
+                Made::ByTicket(signer.parse()?, signers.parse()?, holder)
+            }
             ["1", "tenant", tenant] => Made::ByTenant(tenant.parse()?),
             ["1", "local"] => Made::Locally,
             _ => {
@@ -69,6 +81,9 @@ impl fmt::Display for Holder {
         match &self.0 {
             Made::ByAgent(identity, groups) if groups.is_empty() => write!(f, "1 agent {identity}"),
             Made::ByAgent(identity, groups) => write!(f, "1 agent {identity} {groups}"),
+            Made::ByTicket(signer, signers, TicketHolder { name, groups }) => {
+                write!(f, "1 ticket {signer} {name} {signers};{groups}")
+            }
             Made::ByTenant(tenant) => write!(f, "1 tenant {tenant}"),
             Made::Locally => f.write_str("1 local"),
         }
@@ -90,7 +105,10 @@ impl TenantPolicy {
             Made::Locally => return Decision(Reason::Local),
             _ if holder.tenant().is_none() => return Decision(Reason::Relay),
             Made::ByAgent(identity, groups) => Client::new(identity, groups),
-            Made::ByTenant(tenant) => Client { tenant: tenant.as_str(), identity: None, groups: &Groups::NONE },
+            Made::ByTicket(signer, groups, holder) => Client { ticket: Some(holder), ..Client::new(signer, groups) },
+            Made::ByTenant(tenant) => {
+                Client { tenant: tenant.as_str(), identity: None, groups: &Groups::NONE, ticket: None }
+            }
         };
         if self.is_superuser(holder) {
             return Decision(Reason::Superuser);
@@ -131,7 +149,7 @@ impl TenantPolicy {
         match &holder.0 {
             Made::ByAgent(identity, groups) => matches!(self.standing(identity, groups), Ok(Standing::Superuser(_))),
             Made::ByTenant(tenant) => self.settings.superuser_tenants.contains(tenant),
-            Made::Locally => false,
+            Made::ByTicket(..) | Made::Locally => false,
         }
     }
 }

@@ -100,7 +100,6 @@ impl Reader<'_> {
             return self.refuse(&root, "the file names no tenant; start it with tenant = \"NAME\", or tenant = \"*\"");
         };
         let subject = self.parsed(tenant, "tenant = \"acme\"", str::parse)?;
-        self.refuse_later_features(tickets)?;
 
         let mut rules = Rules::default();
         if let Some(names) = names {
@@ -112,6 +111,9 @@ impl Reader<'_> {
         }
         if let Some(inboxes) = inboxes {
             rules.inboxes = self.switch(inboxes, "inboxes")?;
+        }
+        if let Some(tickets) = tickets {
+            rules.tickets = self.switch(tickets, "tickets")?;
         }
         if let Some(limits) = limits {
             rules.limits = self.limits(limits)?;
@@ -133,16 +135,6 @@ impl Reader<'_> {
             }
         }
         Ok(PolicyFile { subject, rules, text: self.text.replace("\r\n", "\n") })
-    }
-
-    /// Accepts the default of each key whose other value this release cannot enforce.
-    fn refuse_later_features(&self, tickets: Option<&Value<'_>>) -> Result<()> {
-        match tickets {
-            Some(tickets) if self.switch(tickets, "tickets")? => {
-                self.refuse(tickets, "this release does not support tickets = true; remove the line")
-            }
-            _ => Ok(()),
-        }
     }
 
     /// The value of each `known` key. Any other key is refused.

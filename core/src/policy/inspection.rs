@@ -48,7 +48,7 @@ impl TenantPolicy {
             Inspection::Connections | Inspection::Connection(_) => Decision(match (who.client(), inspection) {
                 (None, _) if who.role() == Role::Local => Reason::Local,
                 (None, _) => Reason::Superuser,
-                (Some(me), _) if !self.reads_whole_subtree(me) => Reason::HiddenConnections,
+                (Some(me), _) if who.holds_ticket() || !self.reads_whole_subtree(me) => Reason::HiddenConnections,
                 (Some(me), Inspection::Connection(other))
                     if other.identity().is_none_or(|other| other.tenant.as_str() != me.tenant) =>
                 {

@@ -30,6 +30,7 @@ mod rules;
 mod selector_names;
 mod settings;
 mod shared;
+mod tickets;
 
 use std::sync::Arc;
 
@@ -154,9 +155,7 @@ impl TenantPolicy {
             return Decision(Reason::Local);
         }
         Decision::for_each(destination, |member| match &who.standing {
-            Standing::Tenant(identity) => {
-                self.for_agent(Client::new(identity, who.groups()), action, destination, member)
-            }
+            Standing::Tenant(identity) => self.for_agent(who.as_client(identity), action, destination, member),
             _ if destination.name.len() > MAX_DESTINATION => Reason::TooLong,
             Standing::Local => Reason::Local,
             Standing::Superuser(_) => Reason::Superuser,
@@ -217,6 +216,10 @@ impl TenantPolicy {
             (Standing::Superuser(_), _) => Reason::Superuser,
             (Standing::Bridge(..), _) => Reason::TemporaryAcrossBridge,
             (Standing::Tenant(_), Creator::ThisConnection) => Reason::OwnTemporary,
+            // No right in a policy can limit this, so a ticket's holder writes to none but its own.
+            (Standing::Tenant(_), Creator::Other(creator)) if who.holds_ticket() && !who.is_same_client(creator) => {
+                Reason::NotForTickets
+            }
             (Standing::Tenant(me), Creator::Other(creator))
                 if action == Action::Write && creator.identity().is_some_and(|it| it.tenant == me.tenant) =>
             {

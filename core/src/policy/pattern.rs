@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use super::copies::DEAD_LETTER_SUFFIX;
 use super::destination::first_segment;
+use super::rights::Client;
 use super::{Destination, Kind, MAX_DESTINATION};
 use crate::error::check_size;
 use crate::text::{Quoted, serde_as_text};
@@ -12,6 +13,8 @@ use crate::{Error, ErrorKind, Identity, Result, names};
 
 const AGENT: &str = "{agent}";
 const REGION: &str = "{region}";
+/// The name of a ticket's holder. For an agent it is `*`, since an agent can sign a ticket for any name.
+const HOLDER: &str = "{holder}";
 /// First segments to which brokers give a meaning, and which a placeholder therefore never stands for.
 const RESERVED_FIRST: [&str; 3] = ["Consumer", "VirtualTopic", "temporary"];
 
@@ -42,7 +45,18 @@ impl Pattern {
         self.tenant.as_deref()
     }
 
-    /// Whether it holds `{agent}` or `{region}`.
+    pub(super) fn kind(&self) -> Kind {
+        if self.is_topic { Kind::Topic } else { Kind::Queue }
+    }
+
+    /// What follows the tenant, with the client's names in place of the placeholders.
+    pub(super) fn filled_for(&self, client: Client<'_>) -> String {
+        let (region, agent) = client.identity.map_or(("*", "*"), |it| (it.region.as_str(), it.agent.as_str()));
+        let holder = client.ticket.map_or("*", |it| it.name.as_str());
+        self.below.replace(AGENT, agent).replace(REGION, region).replace(HOLDER, holder)
+    }
+
+    /// Whether it holds `{agent}`, `{region}` or `{holder}`.
     pub(super) fn has_placeholder(&self) -> bool {
         self.below.contains('{')
     }
@@ -64,8 +78,8 @@ impl Pattern {
 
     /// Whether every name that `target` can match is matched by this pattern, from the policy of `author`.
     ///
-    /// If `client` is `None`, the agent and its region are unknown, so a placeholder matches any text.
-    pub(super) fn covers(&self, author: &str, target: Target<'_>, client: Option<&Identity>) -> bool {
+    /// If the client's agent and region are unknown, a placeholder matches any text.
+    pub(super) fn covers(&self, author: &str, target: Target<'_>, client: Client<'_>) -> bool {
         let tenant = self.tenant().unwrap_or(author);
         if self.is_topic != (target.kind == Kind::Topic) || (tenant != "*" && tenant != target.owner) {
             return false;
@@ -77,12 +91,18 @@ impl Pattern {
                 (">", _) => return true,
                 (_, None | Some(">")) => false,
                 ("*", _) => true,
+                (HOLDER, _) if client.ticket.is_none() => true,
                 (_, Some("*")) => false,
                 (_, Some(segment)) if wanted.contains('{') => {
                     let reserved =
                         segment == &DEAD_LETTER_SUFFIX[1..] || (index == 0 && RESERVED_FIRST.contains(&segment));
-                    let names_inbox = index == 0 && target.in_peer_inbox && wanted.contains(AGENT);
-                    !reserved && !names_inbox && client.is_none_or(|client| fills(wanted, segment, client))
+                    let names_inbox =
+                        index == 0 && target.in_peer_inbox && (wanted.contains(AGENT) || wanted == HOLDER);
+                    let is_filled = match client.ticket {
+                        Some(holder) if wanted == HOLDER => segment == holder.name.as_str(),
+                        _ => client.identity.is_none_or(|client| fills(wanted, segment, client)),
+                    };
+                    !reserved && !names_inbox && is_filled
                 }
                 (_, Some(segment)) => wanted == segment,
             };
@@ -121,8 +141,11 @@ fn fills(mut template: &str, mut segment: &str, client: &Identity) -> bool {
 
 /// What is wrong with the placeholders of one segment, if anything.
 fn placeholder_problem(segment: &str) -> Option<&'static str> {
+    if segment.contains(HOLDER) {
+        return (segment != HOLDER).then_some("make {holder} a whole segment, with '.' around it");
+    }
     if segment.replace(AGENT, "x").replace(REGION, "x").contains(['{', '}']) {
-        return Some("the only placeholders are {agent} and {region}");
+        return Some("the only placeholders are {agent}, {region} and {holder}");
     }
     // Region `east` with agent `1-a`, and region `east-1` with agent `a`, would both fill `{region}-{agent}` alike.
     let between = segment.split_once('}').and_then(|(_, rest)| rest.split_once('{')).map(|(between, _)| between);

@@ -1,5 +1,6 @@
 //! Admission: from a certificate, or the lack of one, to a role.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use subtle::ConstantTimeEq;
@@ -7,7 +8,11 @@ use subtle::ConstantTimeEq;
 use super::TenantPolicy;
 use super::rights::Client;
 use crate::cert::{self, Validity};
+use crate::ticket::{Ticket, TicketHolder};
 use crate::{ErrorKind, Fingerprint, Groups, Identity, Peer, Result, Tenant, TenantSet};
+
+/// What the client ids of tickets' holders start with, within their tenant.
+const TICKET_CLIENT_IDS: &str = "~ticket|";
 
 /// What a connection may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,13 +48,15 @@ pub(super) enum Standing {
 
 /// What an identity rests on, kept so that it can be judged again.
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Proof {
+pub(super) enum Proof {
     Leaf(Peer),
     OtherPki(Validity, Groups),
+    Ticket(Box<Ticket>),
     None,
 }
 
-/// A client that was admitted, with its role. It prints as its identity.
+/// A client that was admitted, with its role. It prints as its identity, which `~` and the name of a ticket's holder
+/// may follow.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Principal {
     pub(super) standing: Standing,
@@ -72,7 +79,7 @@ impl Principal {
         }
     }
 
-    /// The identity, which a local client lacks.
+    /// The identity, which a local client lacks. A ticket's holder has that of its signer.
     pub fn identity(&self) -> Option<&Identity> {
         match &self.standing {
             Standing::Tenant(identity) | Standing::Superuser(identity) | Standing::Bridge(identity, _) => {
@@ -87,6 +94,7 @@ impl Principal {
         match &self.proof {
             Proof::Leaf(peer) => peer.leaf().groups(),
             Proof::OtherPki(_, groups) => groups,
+            Proof::Ticket(ticket) => ticket.signer.leaf().groups(),
             Proof::None => &Groups::NONE,
         }
     }
@@ -98,7 +106,26 @@ impl Principal {
 
     /// The agent whose rights are looked up, if the role is [`Role::Tenant`].
     pub(super) fn client(&self) -> Option<Client<'_>> {
-        self.identity().filter(|_| self.role() == Role::Tenant).map(|identity| Client::new(identity, self.groups()))
+        self.identity().filter(|_| self.role() == Role::Tenant).map(|identity| self.as_client(identity))
+    }
+
+    pub(super) fn as_client<'a>(&'a self, identity: &'a Identity) -> Client<'a> {
+        Client { ticket: self.ticket_holder(), ..Client::new(identity, self.groups()) }
+    }
+
+    pub(super) fn ticket_holder(&self) -> Option<&TicketHolder> {
+        if let Proof::Ticket(ticket) = &self.proof { Some(&ticket.holder) } else { None }
+    }
+
+    /// Whether it was admitted by a ticket.
+    pub fn holds_ticket(&self) -> bool {
+        self.ticket_holder().is_some()
+    }
+
+    /// Whether both are the same agent, or the same holder of that agent's tickets.
+    pub(super) fn is_same_client(&self, other: &Self) -> bool {
+        let [ours, theirs] = [self, other].map(|who| (who.identity(), who.ticket_holder().map(|it| &it.name)));
+        ours == theirs
     }
 
     /// The tenants that a bridge carries.
@@ -109,13 +136,26 @@ impl Principal {
         }
     }
 
-    /// The last second at which the certificate holds, if there is one.
+    /// The last second at which the certificate holds, if there is one, or the second at which the ticket ends.
     pub fn not_after(&self) -> Option<u64> {
         match &self.proof {
             Proof::Leaf(peer) => Some(peer.leaf().validity().not_after),
             Proof::OtherPki(validity, _) => Some(validity.not_after),
+            Proof::Ticket(ticket) => Some(ticket.ends),
             Proof::None => None,
         }
+    }
+
+    /// The form of a client id within its tenant. Agents share their ids, and each holder of a ticket has its own.
+    pub fn tenant_client_id<'a>(&self, id: &'a str) -> Result<Cow<'a, str>> {
+        if self.holds_ticket() {
+            return Ok(format!("{TICKET_CLIENT_IDS}{self}|{id}").into());
+        }
+        if id.starts_with(TICKET_CLIENT_IDS) {
+            let message = format!("client ids that start with '{TICKET_CLIENT_IDS}' are for tickets; use another");
+            return Err(ErrorKind::Denied.because(message));
+        }
+        Ok(id.into())
     }
 
     /// The broker-wide form of a client id, which keeps ids and durable subscriptions apart by tenant.
@@ -123,7 +163,9 @@ impl Principal {
     /// A bridge's id stays as it is, since ActiveMQ reads meaning into it, and so must not look like a tenant's.
     pub fn scope_client_id(&self, id: &str) -> Result<String> {
         match &self.standing {
-            Standing::Tenant(identity) | Standing::Superuser(identity) => Ok(format!("{}|{id}", identity.tenant)),
+            Standing::Tenant(identity) | Standing::Superuser(identity) => {
+                Ok(format!("{}|{}", identity.tenant, self.tenant_client_id(id)?))
+            }
             Standing::Bridge(..) if id.contains('|') => {
                 Err(ErrorKind::Denied.because("a bridge's client id cannot hold '|'; rename the broker or connector"))
             }
@@ -134,9 +176,10 @@ impl Principal {
 
 impl fmt::Display for Principal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.identity() {
-            Some(identity) => identity.fmt(f),
-            None => f.write_str("local"),
+        match (self.identity(), self.ticket_holder()) {
+            (Some(signer), Some(holder)) => f.write_str(&holder.label(signer)),
+            (Some(identity), None) => identity.fmt(f),
+            (None, _) => f.write_str("local"),
         }
     }
 }
@@ -167,7 +210,7 @@ impl TenantPolicy {
         matches!(self.standing(peer.identity(), peer.leaf().groups()), Ok(Standing::Superuser(_)))
     }
 
-    fn let_in(&self, standing: Standing, proof: Proof) -> Result<Principal> {
+    pub(super) fn let_in(&self, standing: Standing, proof: Proof) -> Result<Principal> {
         let who = Principal { standing, proof };
         if who.role() == Role::Tenant && self.bundle.policies().is_incomplete() {
             return Err(ErrorKind::Unavailable
@@ -216,6 +259,7 @@ impl TenantPolicy {
         self.check_tenant(who)?;
         match (&who.proof, who.identity()) {
             (Proof::Leaf(peer), _) => self.bundle.recheck(peer, now)?,
+            (Proof::Ticket(ticket), _) => return self.recheck_ticket(ticket, now),
             (Proof::OtherPki(validity, _), Some(identity)) => validity.check(identity, now)?,
             _ => return Ok(()),
         }

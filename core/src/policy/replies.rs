@@ -150,11 +150,17 @@ impl TenantPolicy {
                 return None;
             }
             let (name, is_temporary) = match reply_to {
-                ReplyTo::Named(inbox) if self.is_inbox_of(&guest, inbox) => (inbox.name, false),
+                ReplyTo::Named(inbox) if !from.holds_ticket() && self.is_inbox_of(&guest, inbox) => (inbox.name, false),
                 ReplyTo::Temporary(name, _) if name.starts_with(LINK_NAME_PREFIX) => {
-                    LinkName::parse(name).filter(|link| *link.creator() == guest).map(|_| (name, true))?
+                    LinkName::parse(name).filter(|link| *link.creator() == guest && !from.holds_ticket())?;
+                    (name, true)
                 }
                 ReplyTo::Temporary(name, Creator::ThisConnection) if from.client().is_some() => (name, true),
+                ReplyTo::Temporary(_, Creator::Other(creator))
+                    if from.holds_ticket() && !from.is_same_client(creator) =>
+                {
+                    return None;
+                }
                 ReplyTo::Temporary(name, Creator::Other(creator)) if creator.identity() == Some(&guest) => (name, true),
                 _ => return None,
             };
@@ -177,7 +183,8 @@ impl TenantPolicy {
         to: Destination<'_>,
         now: u64,
     ) -> Decision {
-        let Some(me) = who.client().filter(|_| !denied.is_allowed() && to.kind != Kind::Topic) else { return denied };
+        let may_answer = !denied.is_allowed() && to.kind != Kind::Topic && !who.holds_ticket();
+        let Some(me) = who.client().filter(|_| may_answer) else { return denied };
         let first = Key::first(to.name, to.kind == Kind::Temporary, me.tenant);
         let mut candidates = grants.grants.range::<Key, _>(&first..).take_while(|(key, _)| {
             (&key.reply_to, key.is_temporary, &key.owner) == (&first.reply_to, first.is_temporary, &first.owner)

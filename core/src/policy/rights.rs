@@ -9,6 +9,7 @@ use super::principal::Standing;
 use super::{Action, Destination, Kind, Pattern, Place, Principal, Reason, Rights, Rules, Share, TenantPolicy};
 use crate::bundle::PolicyRecord;
 use crate::text::Quoted;
+use crate::ticket::{SEPARATOR, TicketHolder};
 use crate::{Group, Groups, Identity};
 
 /// The agent that a decision is about.
@@ -18,11 +19,23 @@ pub(super) struct Client<'a> {
     /// `None` for a durable subscription that was stored with only its tenant.
     pub(super) identity: Option<&'a Identity>,
     pub(super) groups: &'a Groups,
+    /// For the holder of a ticket, whose signer the other fields then describe.
+    pub(super) ticket: Option<&'a TicketHolder>,
 }
 
 impl<'a> Client<'a> {
     pub(super) fn new(identity: &'a Identity, groups: &'a Groups) -> Self {
-        Self { tenant: identity.tenant.as_str(), identity: Some(identity), groups }
+        Self { tenant: identity.tenant.as_str(), identity: Some(identity), groups, ticket: None }
+    }
+
+    /// Whether `<region>_<agent>` is this client's inbox. That of a ticket's holder is `<region>_<signer>~<holder>`.
+    fn owns_inbox(self, region: &str, agent: &str) -> bool {
+        let (agent, holder) = agent.split_once(SEPARATOR).map_or((agent, None), |(agent, rest)| (agent, Some(rest)));
+        self.identity.is_none_or(|me| {
+            region == me.region.as_str()
+                && agent == me.agent.as_str()
+                && holder == self.ticket.map(|it| it.name.as_str())
+        })
     }
 
     /// The groups that limit the agent: those in its certificate, or else the default group if `rules` defines one. An
@@ -60,7 +73,7 @@ struct Search<'a, I> {
     holders: I,
     /// The tenant that the policy's names are relative to.
     author: &'a str,
-    client: Option<&'a Identity>,
+    client: Client<'a>,
 }
 
 impl<'r, H: Copy, I: Iterator<Item = (H, &'r Rights)> + Clone> Search<'_, I> {
@@ -122,8 +135,18 @@ impl TenantPolicy {
         self.bundle.policy_of(tenant).and_then(PolicyRecord::rules)
     }
 
-    /// Decides a single, well-formed name for an agent.
+    /// Decides a single, well-formed name for an agent. A ticket's holder needs its signer's right and its own.
     pub(super) fn for_tenant<'a>(&'a self, me: Client<'a>, action: Action, member: Destination<'_>) -> Ruling<'a> {
+        let ruling = self.by_groups(me, action, member);
+        match me.ticket {
+            Some(TicketHolder { groups, .. }) if ruling.reason.allows() && !groups.is_empty() => {
+                self.by_groups(Client { groups, ..me }, action, member)
+            }
+            _ => ruling,
+        }
+    }
+
+    fn by_groups<'a>(&'a self, me: Client<'a>, action: Action, member: Destination<'_>) -> Ruling<'a> {
         let record = self.bundle.policy_of(me.tenant);
         if record.is_some_and(|record| record.removed) {
             return Reason::Removed.into();
@@ -154,7 +177,7 @@ impl TenantPolicy {
         }
 
         let holders = groups.filter_map(|group| Some((group, rules?.groups.get(group)?)));
-        let search = Search { holders, author: me.tenant, client: me.identity };
+        let search = Search { holders, author: me.tenant, client: me };
         match target.and_then(|target| search.find(action, target)) {
             Some(group) if ruling.share.is_some() => Ruling { group: Some(group), ..ruling },
             Some(group) => Ruling { group: Some(group), ..Reason::GroupRight.into() },
@@ -192,7 +215,7 @@ impl TenantPolicy {
     pub(super) fn as_guest(&self, me: Client<'_>, action: Action, target: Target<'_>) -> Ruling<'_> {
         let Some(rules) = self.rules(target.owner) else { return Reason::OutsideSubtree.into() };
         let holders = rules.shares.iter().filter(|it| it.with.contains(me.tenant)).map(|it| (it, &it.rights));
-        let search = Search { holders, author: target.owner, client: me.identity };
+        let search = Search { holders, author: target.owner, client: me };
         let Some(share) = search.find(if action == Action::Delete { Action::Create } else { action }, target) else {
             return Reason::OutsideSubtree.into();
         };
@@ -211,9 +234,24 @@ impl TenantPolicy {
         let rules = self.rules(me.tenant);
         let groups = me.binding_groups(rules);
         let holders = groups.clone().filter_map(|group| Some(((), rules?.groups.get(group)?)));
-        let search = Search { holders, author: me.tenant, client: me.identity };
+        let search = Search { holders, author: me.tenant, client: me };
         let reads = |kind| search.read(Target { kind, owner: me.tenant, below: ">", in_peer_inbox: false }).is_some();
         groups.clone().next().is_none() || (reads(Kind::Queue) && reads(Kind::Topic))
+    }
+
+    /// Whether each of `rights` lies within one right of the agent's own groups.
+    pub(super) fn has_all(&self, me: Client<'_>, rights: &Rights) -> bool {
+        let rules = self.rules(me.tenant);
+        let groups = me.binding_groups(rules);
+        let holders = groups.clone().filter_map(|group| Some(((), rules?.groups.get(group)?)));
+        let search = Search { holders, author: me.tenant, client: me };
+        let has = |action, pattern: &Pattern| {
+            let (owner, below) = (pattern.tenant().unwrap_or(me.tenant), &pattern.filled_for(me));
+            search.find(action, Target { kind: pattern.kind(), owner, below, in_peer_inbox: false }).is_some()
+        };
+        groups.clone().next().is_none()
+            || rights.read.iter().all(|it| has(Action::Read, it))
+                && rights.write.iter().all(|it| has(Action::Write, it))
     }
 
     /// Whether a right of the agent's groups names consumer queues that the single virtual topic `topic` feeds.
@@ -225,7 +263,7 @@ impl TenantPolicy {
         let target = Target { kind: topic.kind, owner, below, in_peer_inbox: false };
         let rights = me.binding_groups(Some(rules)).filter_map(|group| rules.groups.get(group));
         let mut topics = rights.flat_map(|rights| &rights.read).filter_map(Pattern::feeding_topics);
-        topics.any(|topics| topics.covers(me.tenant, target, me.identity))
+        topics.any(|topics| topics.covers(me.tenant, target, me))
     }
 
     /// Whether the holder of a leaf may sign a message for a single name that starts with `T.`. A signature does not
@@ -328,9 +366,7 @@ impl TenantPolicy {
 
 fn inbox(me: Client<'_>, action: Action, region: &str, agent: &str) -> Reason {
     match action {
-        _ if me.identity.is_none_or(|me| region == me.region.as_str() && agent == me.agent.as_str()) => {
-            Reason::OwnInbox
-        }
+        _ if me.owns_inbox(region, agent) => Reason::OwnInbox,
         Action::Write | Action::Create => Reason::WriteToInbox,
         Action::Read | Action::Delete => Reason::PeerInbox,
     }

@@ -96,6 +96,8 @@ pub struct Rules {
     pub(super) inboxes: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) plain_names: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) tickets: bool,
     /// `None` is `"unlimited"`. A quota that is left out follows the broker's setting.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) limits: BTreeMap<Quota, Option<u64>>,
@@ -107,7 +109,7 @@ pub struct Rules {
 
 impl Default for Rules {
     fn default() -> Self {
-        Self { inboxes: true, plain_names: false, limits: BTreeMap::new(), groups: BTreeMap::new(), shares: Vec::new() }
+        Self { inboxes: true, plain_names: false, tickets: false, limits: BTreeMap::new(), groups: BTreeMap::new(), shares: Vec::new() }
     }
 }
 
@@ -189,6 +191,9 @@ impl Rules {
         if !self.inboxes {
             file += "inboxes = false\n";
         }
+        if self.tickets {
+            file += "tickets = true\n";
+        }
         if !self.limits.is_empty() {
             file += "\n[limits]\n";
             file.extend(
@@ -225,6 +230,9 @@ impl Rules {
         }
         if !self.inboxes {
             lines.insert("inboxes = false".to_owned());
+        }
+        if self.tickets {
+            lines.insert("tickets = true".to_owned());
         }
         lines.extend(
             self.limits.iter().map(|(quota, limit)| format!("limit {} = {}", quota.key(), value(*quota, *limit))),

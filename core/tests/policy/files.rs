@@ -75,7 +75,7 @@ fn a_mistake_is_refused_with_its_line_and_the_remedy() {
         ("inbox = false", "unknown key 'inbox'; did you mean 'inboxes'?"),
         ("inboxes = 'no'", "write inboxes = true or inboxes = false"),
         ("names = 'bare'", "write names = \"plain\" or names = \"qualified\""),
-        ("tickets = true", "does not support tickets = true"),
+        ("tickets = 1", "write tickets = true or tickets = false"),
         ("tenant = 'again'", "duplicate key"),
         ("[limits", "this is not TOML"),
         ("[group.a]", "did you mean 'groups'?"),

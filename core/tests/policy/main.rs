@@ -15,6 +15,7 @@ mod replies;
 mod settings;
 mod shares;
 mod table;
+mod tickets;
 
 use std::sync::Arc;
 

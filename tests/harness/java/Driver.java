@@ -11,6 +11,9 @@ import java.util.List;
 import java.util.Map;
 import java.util.stream.Collectors;
 import java.util.stream.Stream;
+import javax.management.JMException;
+import javax.management.MBeanAttributeInfo;
+import javax.management.MBeanServer;
 import javax.management.ObjectName;
 import javax.management.openmbean.CompositeData;
 import javax.management.openmbean.TabularData;
@@ -83,6 +86,8 @@ public final class Driver {
                 "moveMatchingMessagesTo",
                 new Object[] {"", request.path("to").asText()},
                 new String[] {String.class.getName(), String.class.getName()});
+      case "beans":
+        return describeBeans(new ObjectName(request.path("pattern").asText()));
       case "add_bridge":
         broker.startNetworkConnector(
             broker.addNetworkConnector(request.path("uri").asText()), null);
@@ -97,6 +102,24 @@ public final class Driver {
       default:
         return CLIENTS.get(client).run(request);
     }
+  }
+
+  /** The names and attributes of the beans that match, as one text. */
+  private static String describeBeans(ObjectName pattern) {
+    MBeanServer server = ManagementFactory.getPlatformMBeanServer();
+    StringBuilder text = new StringBuilder();
+    for (ObjectName bean : server.queryNames(pattern, null)) {
+      try {
+        String[] names =
+            Stream.of(server.getMBeanInfo(bean).getAttributes())
+                .map(MBeanAttributeInfo::getName)
+                .toArray(String[]::new);
+        text.append(bean).append(server.getAttributes(bean, names)).append('\n');
+      } catch (JMException gone) {
+        text.append(bean).append('\n');
+      }
+    }
+    return text.toString();
   }
 
   private static List<Map<String, Object>> rowsOf(TabularData table) {

@@ -198,6 +198,15 @@ public final class Node implements AutoCloseable {
   }
 
   /**
+   * A password for a client that has no certificate. It holds for at most an hour, and no longer
+   * than this node's leaf. With a null holder the name is random, and with no groups the ticket has
+   * this node's rights.
+   */
+  public String ticket(String holder, Duration lifetime, String... groups) {
+    return handle.call(node -> Native.ticket(node, holder, groups, lifetime.getSeconds()));
+  }
+
+  /**
    * A credential for the one BlazingMQ broker that calls itself {@code audience}. Make a new one
    * for each use.
    */

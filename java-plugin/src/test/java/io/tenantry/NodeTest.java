@@ -1,5 +1,6 @@
 package io.tenantry;
 
+import static java.nio.charset.StandardCharsets.UTF_8;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertNotEquals;
@@ -10,6 +11,7 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.time.Duration;
 import java.util.ArrayList;
+import java.util.Base64;
 import java.util.List;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.ExecutorService;
@@ -52,6 +54,18 @@ class NodeTest {
       assertEquals(List.of("T.acme.x", "T.acme.east_a1"), List.of(me.qualify("x"), me.inbox()));
       assertEquals("invalid_argument", kind(() -> Identity.parse("acme|east")));
       assertEquals("invalid_argument", kind(() -> node.sslContext("*")));
+    }
+  }
+
+  @Test
+  void aTicketHasTheTermsThatItWasGiven() {
+    try (Node node = enrol("web")) {
+      String ticket = node.ticket("alice", Duration.ofMinutes(5), "viewers");
+      String claims = new String(Base64.getUrlDecoder().decode(ticket.split("\\.")[1]), UTF_8);
+      assertTrue(claims.contains("\"sub\":\"alice\",\"groups\":[\"viewers\"]"), claims);
+      assertTrue(node.ticket(null, Duration.ofMinutes(5)).startsWith("tenantry_ticket_"));
+      assertEquals("invalid_argument", kind(() -> node.ticket("alice", Duration.ofMinutes(61))));
+      assertEquals("invalid_argument", kind(() -> node.ticket("alice", Duration.ofMinutes(-1))));
     }
   }
 

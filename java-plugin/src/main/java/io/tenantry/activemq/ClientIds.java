@@ -117,7 +117,7 @@ final class ClientIds {
   }
 
   private boolean ownsOlderDurables(Client client, String id) {
-    if (id.contains("|")) {
+    if (id.contains("|") || client.who.holdsTicket) {
       return false;
     }
     List<DurableTopicSubscription> durables = topics.lookupSubscriptions(id);

@@ -19,12 +19,16 @@ import org.apache.activemq.transport.TransportServerSupport;
  * socket.
  */
 final class Connectors {
+  private static final String WEBSOCKET_PACKAGES = "org.apache.activemq.transport.ws";
+
   private final BrokerService service;
   private final Guard guard;
   private final SslContext original;
+  private final TicketConnectors tickets;
 
   /** Audit mode keeps keys that the broker already has, as its clients still rely on them. */
-  Connectors(BrokerService service, Guard guard) {
+  Connectors(BrokerService service, Guard guard, TicketConnectors tickets) {
+    this.tickets = tickets;
     this.service = service;
     this.guard = guard;
     this.original = service.getSslContext();
@@ -47,25 +51,44 @@ final class Connectors {
   void catchUp() {
     for (TransportConnector connector : service.getTransportConnectors()) {
       TransportServer server = Internals.serverOf(connector);
-      if (server instanceof TransportServerSupport) {
+      Visitors visitors = tickets.visitorsOf(connector);
+      if (visitors != null) {
+        visitors.expire();
+      }
+      if (server != null && server.getClass().getName().startsWith(WEBSOCKET_PACKAGES)) {
+        TransportAcceptListener listener = Internals.webSocketListenerOf(server);
+        if (listener != null && !(listener instanceof Gating)) {
+          Internals.setWebSocketListener(server, new Gating(listener, visitors));
+          if (visitors != null) {
+            visitors.watch(server, guard.report);
+          }
+        }
+      } else if (server instanceof TransportServerSupport) {
         TransportAcceptListener listener = ((TransportServerSupport) server).getAcceptListener();
         if (listener != null && !(listener instanceof Gating)) {
-          server.setAcceptListener(new Gating(listener));
+          server.setAcceptListener(new Gating(listener, null));
         }
       }
     }
   }
 
   void start() throws IOException, URISyntaxException {
+    tickets.check(service, guard);
     for (TransportConnector connector : service.getTransportConnectors()) {
       URI uri = connector.getUri();
       if ("vm".equals(uri.getScheme())) {
         continue;
       }
       connector.setBrokerService(service);
-      connector.setUri(
-          askingForCertificates(uri, guard.enforcing && guard.settings.requireClientAuth));
-      connector.setServer(gated(connector.getServer()));
+      Visitors visitors = tickets.visitorsOf(connector);
+      if (visitors == null) {
+        connector.setUri(
+            askingForCertificates(uri, guard.enforcing && guard.settings.requireClientAuth));
+      } else {
+        // It asks for no certificate, because a browser would put that question to its user.
+        tickets.bind(service, connector);
+      }
+      connector.setServer(gated(connector.getServer(), visitors));
     }
   }
 
@@ -86,11 +109,19 @@ final class Connectors {
             + "ClientAuth=true");
   }
 
-  private TransportServer gated(TransportServer server) {
+  private TransportServer gated(TransportServer server, Visitors visitors) {
     return new TransportServerFilter(server) {
       @Override
       public void setAcceptListener(TransportAcceptListener listener) {
-        super.setAcceptListener(new Gating(listener));
+        super.setAcceptListener(new Gating(listener, visitors));
+      }
+
+      @Override
+      public void start() throws Exception {
+        super.start();
+        if (visitors != null) {
+          visitors.watch(server, guard.report);
+        }
       }
     };
   }
@@ -98,13 +129,22 @@ final class Connectors {
   private final class Gating implements TransportAcceptListener {
     private final TransportAcceptListener next;
 
-    Gating(TransportAcceptListener next) {
+    /** Null unless the connector takes tickets. */
+    private final Visitors visitors;
+
+    Gating(TransportAcceptListener next, Visitors visitors) {
+      this.visitors = visitors;
       this.next = next;
     }
 
     @Override
     public void onAccept(Transport transport) {
-      next.onAccept(new Gate(transport, guard));
+      Visitors.Visitor visitor = visitors == null ? null : visitors.upgraded(transport);
+      if (visitors != null && visitor == null) {
+        // Jetty answers this by refusing the upgrade.
+        throw new SecurityException("a connector that takes tickets speaks only STOMP and MQTT");
+      }
+      next.onAccept(new Gate(transport, guard, visitor));
     }
 
     @Override

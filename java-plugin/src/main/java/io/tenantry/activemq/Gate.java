@@ -1,5 +1,6 @@
 package io.tenantry.activemq;
 
+import io.tenantry.internal.Native;
 import io.tenantry.internal.Rules.Operation;
 import io.tenantry.internal.Verdict;
 import java.io.IOException;
@@ -26,13 +27,21 @@ final class Gate extends TransportFilter implements BrokerServiceAware {
 
   private final Guard guard;
   private final Transport accepted;
+
+  /** Null unless the socket's connector takes tickets. */
+  private final Visitors.Visitor visitor;
+
+  /** The ticket that was taken out of the command that is opening a connection, or null. */
+  private volatile String ticket;
+
   private volatile boolean tookForeignId;
   private volatile boolean shut;
 
-  Gate(Transport accepted, Guard guard) {
+  Gate(Transport accepted, Guard guard, Visitors.Visitor visitor) {
     super(guard.enforcing ? new PlainNames(withProtocolRules(accepted, guard), guard) : accepted);
     this.guard = guard;
     this.accepted = accepted;
+    this.visitor = visitor;
   }
 
   private static Transport withProtocolRules(Transport accepted, Guard guard) {
@@ -49,9 +58,58 @@ final class Gate extends TransportFilter implements BrokerServiceAware {
     }
   }
 
+  /** Null for a connection that came through none. */
+  static Gate of(Connection connection) {
+    return Origin.transport(connection).narrow(Gate.class);
+  }
+
+  /** Lifts the bounds on a client that had not logged in. */
+  static void loggedIn(Client client) {
+    Gate gate = of(client.connection);
+    if (gate != null && gate.visitor != null) {
+      gate.visitor.loggedIn(client);
+    }
+  }
+
+  boolean takesTickets() {
+    return visitor != null;
+  }
+
+  String takeTicket() {
+    String taken = ticket;
+    ticket = null;
+    return taken;
+  }
+
+  /** ActiveMQ shows these fields in its log, JMX and advisories, and to other plugins. */
+  private void hideTickets(ConnectionInfo info) {
+    ticket = isTicket(info.getPassword()) ? info.getPassword() : null;
+    if (ticket != null) {
+      info.setPassword(null);
+    }
+    if (isTicket(info.getUserName())) {
+      info.setUserName(null);
+    }
+    if (isTicket(info.getClientId())) {
+      info.setClientId(UUID.randomUUID().toString());
+    }
+  }
+
+  private static boolean isTicket(String text) {
+    return text != null && Native.isTicket(text);
+  }
+
+  @Override
+  public void stop() throws Exception {
+    if (visitor != null) {
+      visitor.stopped();
+    }
+    super.stop();
+  }
+
   /** Throws unless the connection came through a gate that had nothing against it. */
   static void checkPassed(Connection connection) {
-    Gate gate = Origin.transport(connection).narrow(Gate.class);
+    Gate gate = of(connection);
     if (gate == null) {
       throw new SecurityException("the transport connector has only just started; connect again");
     }
@@ -63,6 +121,7 @@ final class Gate extends TransportFilter implements BrokerServiceAware {
   @Override
   public void onCommand(Object command) {
     if (command instanceof ConnectionInfo) {
+      hideTickets((ConnectionInfo) command);
       checkId((ConnectionInfo) command);
     } else if (command instanceof BrokerInfo) {
       checkBroker();

@@ -176,8 +176,15 @@ final class Guard {
             "a network or proxy connector must have the peer's certificate; use"
                 + " static:(ssl://host:port), with no failover:");
       }
-      who =
-          origin == Origin.LOCAL ? local : identify(chain, info.getUserName(), info.getPassword());
+      Gate gate = Gate.of(context.getConnection());
+      String ticket = gate == null ? null : gate.takeTicket();
+      if (origin == Origin.LOCAL) {
+        who = local;
+      } else if (ticket != null && (chain == null || chain.length == 0)) {
+        who = rules.admitTicket(ticket, gate.takesTickets());
+      } else {
+        who = identify(chain, info.getUserName(), info.getPassword());
+      }
       if (origin == Origin.SOCKET) {
         Gate.checkPassed(context.getConnection());
       }

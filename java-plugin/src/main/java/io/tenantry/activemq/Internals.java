@@ -22,6 +22,7 @@ import org.apache.activemq.command.Message;
 import org.apache.activemq.command.TransactionId;
 import org.apache.activemq.network.DemandForwardingBridgeSupport;
 import org.apache.activemq.transport.Transport;
+import org.apache.activemq.transport.TransportAcceptListener;
 import org.apache.activemq.transport.TransportFilter;
 import org.apache.activemq.transport.TransportServer;
 import org.apache.activemq.transport.vm.VMTransport;
@@ -137,6 +138,39 @@ final class Internals {
     } catch (ReflectiveOperationException error) {
       throw unsupported(error);
     }
+  }
+
+  /** Jetty's own connector, of a WebSocket server that has started. */
+  static Object jettyConnectorOf(TransportServer server) {
+    return get(server.getClass(), server, "connector");
+  }
+
+  /**
+   * Whom a WebSocket server tells of new clients, or null until it has started. Its servlet keeps
+   * the listener that the server had at its start.
+   */
+  static TransportAcceptListener webSocketListenerOf(TransportServer server) {
+    Object servlet = get(server.getClass(), server, "servlet");
+    return servlet == null
+        ? null
+        : (TransportAcceptListener) get(servlet.getClass(), servlet, "listener");
+  }
+
+  static void setWebSocketListener(TransportServer server, TransportAcceptListener listener) {
+    Object servlet = get(server.getClass(), server, "servlet");
+    set(servlet.getClass(), servlet, "listener", listener);
+  }
+
+  /** The most bytes in a frame from a STOMP or MQTT client. */
+  static long maxFrameSize(Transport transport) {
+    Object format = transport.getWireFormat();
+    return ((Number) get(format.getClass(), format, "maxFrameSize")).longValue();
+  }
+
+  static void setMaxFrameSize(Transport transport, long bytes) {
+    Object format = transport.getWireFormat();
+    // The field is an int for MQTT, and a long for STOMP.
+    set(format.getClass(), format, "maxFrameSize", (int) Math.min(bytes, Integer.MAX_VALUE));
   }
 
   /** The id of the open transaction that a STOMP client calls {@code name}, or null. */

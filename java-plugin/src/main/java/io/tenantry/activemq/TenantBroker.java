@@ -30,7 +30,8 @@ final class TenantBroker extends ClientFilter {
       ClientIds clientIds,
       Quotas quotas,
       Subscriptions subscriptions,
-      Purges purges) {
+      Purges purges,
+      TicketConnectors tickets) {
     super(next, guard);
     this.behind = behind;
     this.clientIds = clientIds;
@@ -38,11 +39,11 @@ final class TenantBroker extends ClientFilter {
     this.purges = purges;
     follower = new PolicyFollower(guard, subscriptions, purges);
     status = new Status(guard, quotas);
-    connectors = new Connectors(next.getBrokerService(), guard);
+    connectors = new Connectors(next.getBrokerService(), guard, tickets);
   }
 
   /** Puts the plugin's filters in front of a broker. */
-  static Broker install(Broker broker, Guard guard) {
+  static Broker install(Broker broker, Guard guard, TicketConnectors tickets) {
     ClientIds clientIds = new ClientIds(broker, guard);
     Quotas quotas = new Quotas(broker, guard, clientIds);
     Subscriptions subscriptions = new Subscriptions(broker, guard, clientIds, quotas);
@@ -58,7 +59,8 @@ final class TenantBroker extends ClientFilter {
     chain = new ProducerFilter(chain, guard, clientIds, quotas);
     // This one comes before the producers' filter, so that it sees that filter's refusals.
     chain = new TransactionFilter(chain, guard);
-    return new TenantBroker(chain, broker, guard, clientIds, quotas, subscriptions, purges);
+    return new TenantBroker(
+        chain, broker, guard, clientIds, quotas, subscriptions, purges, tickets);
   }
 
   @Override
@@ -106,6 +108,7 @@ final class TenantBroker extends ClientFilter {
       }
       guard.register(client);
       super.addConnection(context, info);
+      Gate.loggedIn(client);
       guard.report.connected(client);
     } catch (Exception refusal) {
       release(client, context);

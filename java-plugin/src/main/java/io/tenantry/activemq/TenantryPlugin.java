@@ -15,6 +15,7 @@ import java.util.TreeMap;
 import org.apache.activemq.broker.Broker;
 import org.apache.activemq.broker.BrokerPlugin;
 import org.apache.activemq.broker.BrokerService;
+import org.apache.activemq.broker.SslContext;
 
 /**
  * Isolates tenants on an ActiveMQ broker.
@@ -28,6 +29,8 @@ public final class TenantryPlugin implements BrokerPlugin {
   private final Standby standby = new Standby();
   private String identityDir;
   private String auditLog;
+  private String ticketConnectors = "";
+  private SslContext ticketSslContext;
 
   /** Makes a plugin with the default settings, which enforce the policy. */
   public TenantryPlugin() {}
@@ -55,7 +58,8 @@ public final class TenantryPlugin implements BrokerPlugin {
     Journal journal = new Journal(service);
     Report report = new Report(settings, auditFile(service));
     Handle node = identityDir == null ? null : Handle.node(identityDir, nodeOptions);
-    return TenantBroker.install(next, new Guard(settings, node, report, journal));
+    TicketConnectors tickets = new TicketConnectors(ticketConnectors, ticketSslContext);
+    return TenantBroker.install(next, new Guard(settings, node, report, journal), tickets);
   }
 
   private Settings settings() {
@@ -107,6 +111,16 @@ public final class TenantryPlugin implements BrokerPlugin {
   /** The audit log, by default {@code tenantry-audit.jsonl} in the broker's data directory. */
   public void setAuditLog(String file) {
     auditLog = file;
+  }
+
+  /** The names of the {@code wss} transport connectors that take tickets, separated by commas. */
+  public void setTicketConnectors(String names) {
+    ticketConnectors = names;
+  }
+
+  /** A certificate that browsers trust, which those connectors present in place of the broker's. */
+  public void setTicketSslContext(SslContext context) {
+    ticketSslContext = context;
   }
 
   /** {@code true}, {@code audit} or {@code false}. */

@@ -94,6 +94,8 @@ public final class Native {
 
   public static native Opened unseal(long node, byte[] sealed, String destination, long maxAge);
 
+  public static native String ticket(long node, String holder, String[] groups, long seconds);
+
   public static native String login(long node, String audience);
 
   public static native String request(String dir);
@@ -126,6 +128,10 @@ public final class Native {
   static native Principal admit(long policy, byte[][] chain);
 
   static native Principal admitAsserted(long policy, String user, String password);
+
+  public static native boolean isTicket(String text);
+
+  static native Principal admitTicket(long policy, String ticket, boolean listenerTakesTickets);
 
   static native Principal admitLocal();
 

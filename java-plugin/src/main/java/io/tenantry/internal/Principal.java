@@ -27,7 +27,7 @@ public final class Principal {
 
   public final Role role;
 
-  /** {@code tenant|region|agent}, or {@code local}. */
+  /** {@code tenant|region|agent}, with {@code ~holder} for a ticket, or {@code local}. */
   public final String identity;
 
   /** Null for a local client. */
@@ -39,16 +39,25 @@ public final class Principal {
   /** The second from which its holder may have renewed the certificate. */
   public final long renewsFrom;
 
+  public final boolean holdsTicket;
+
   final Handle handle;
   private final Set<Quota> quotas = EnumSet.noneOf(Quota.class);
 
-  Principal(long handle, String role, String identity, String tenant, long notAfter) {
+  Principal(
+      long handle,
+      String role,
+      String identity,
+      String tenant,
+      long notAfter,
+      boolean holdsTicket) {
     this.handle = new Handle(handle);
     this.role = Role.valueOf(role);
     this.identity = identity;
     this.tenant = tenant;
     this.notAfter = notAfter;
     this.renewsFrom = this.handle.call(Native::renewsFrom);
+    this.holdsTicket = holdsTicket;
     for (Quota quota : Quota.values()) {
       if (this.handle.call(who -> Native.quotaBinds(who, quota.ordinal()))) {
         quotas.add(quota);

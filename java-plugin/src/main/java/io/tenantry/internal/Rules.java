@@ -56,6 +56,10 @@ public final class Rules implements AutoCloseable {
     return policy.call(rules -> Native.admitAsserted(rules, user, password));
   }
 
+  public Principal admitTicket(String ticket, boolean listenerTakesTickets) {
+    return policy.call(rules -> Native.admitTicket(rules, ticket, listenerTakesTickets));
+  }
+
   /**
    * Notes that a client is connected, and returns it with its newer certificate once the region has
    * named one. Until then it returns null.
