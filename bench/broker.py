@@ -1,6 +1,6 @@
 """The standalone broker beside nats-server and ActiveMQ, all under mutual TLS, with one load generator.
 
-Usage: broker.py [topics] [persistent] [idle] [neighbour]
+Usage: broker.py [topics] [persistent] [plain] [idle] [neighbour]
 
 NATS_SERVER names the nats-server to use, which must be 2.15 or later for `persistent`. TENANTRY_BASELINE names another
 tenantry binary, such as an earlier release, to measure in each row of `topics` and `persistent` too.
@@ -30,6 +30,9 @@ SECONDS = 2
 # Long enough for the JVM's compiler to settle.
 WARM_UP = 10
 FLOOD_RATE = 100_000
+# The tenant whose clients use plain names. Its name is as long as the other's, and so are their stamps.
+PLAIN_TENANT = "bare"
+PLAIN_ROUNDS = 21
 _numbers = itertools.count()
 
 
@@ -83,7 +86,8 @@ Broker = Union[Standalone, ActiveMQ, Nats]
 
 def command(broker: Broker, client: Identity, kind: str, *mode: object) -> list[str]:
     protocol, port = ("nats", broker.nats_port) if isinstance(broker, Nats) else ("stomp", broker.stomp_port)
-    destination = f"/{kind}/T.{client.tenant}.bench{next(_numbers)}"
+    prefix = "" if client.tenant == PLAIN_TENANT else f"T.{client.tenant}."
+    destination = f"/{kind}/{prefix}bench{next(_numbers)}"
     return list(map(str, [OUT / "examples" / "load", protocol, port, client.dir, destination, *mode]))
 
 
@@ -133,6 +137,27 @@ def throughput(world: World, region: Region, client: Identity, wanted: set[str])
         broker.kill()
 
 
+def plain(world: World, client: Identity) -> None:
+    """A tenant with plain names against one with qualified names, on one broker, in rounds of one second."""
+    region = world.region("plain")
+    region.apply({PLAIN_TENANT: 'names = "plain"', client.tenant: ""})
+    broker = world.standalone(region, name="plain-broker").start()
+    clients = [region.enroll(PLAIN_TENANT), region.enroll(client.tenant)]
+    print("Plain names, as a ratio to qualified ones")
+    for title, kind, mode, *rest in (
+        ("topic, one to one", "topic", "fan", 1),
+        ("topic, one to ten", "topic", "fan", 10),
+        ("persistent, 16 producers, 100 each", "queue", "persistent", 16, 100),
+    ):
+        ratios = []
+        for number in range(PLAIN_ROUNDS):
+            rates = {it.tenant: load(broker, it, str(kind), mode, 1, *rest) for it in clients[:: (-1) ** number]}
+            ratios.append(rates[PLAIN_TENANT] / rates[client.tenant])
+        low, median, high = statistics.quantiles(ratios, n=4)
+        print(f"  {title:36} {median:.2f} ({low:.2f} to {high:.2f})", flush=True)
+    broker.kill()
+
+
 def idle(world: World, region: Region, client: Identity) -> None:
     broker = world.standalone(region, name="idle").start()
     opening = command(broker, client, "topic", "idle", 10_000)
@@ -170,7 +195,7 @@ def neighbour(world: World, region: Region, client: Identity) -> None:
 
 
 def main() -> None:
-    parts = {"topics", "persistent", "idle", "neighbour"}
+    parts = {"topics", "persistent", "plain", "idle", "neighbour"}
     wanted = set(sys.argv[1:]) or parts
     if not wanted <= parts:
         sys.exit(__doc__)
@@ -180,6 +205,8 @@ def main() -> None:
         client = region.enroll("acme")
         if wanted & {"topics", "persistent"}:
             throughput(world, region, client, wanted)
+        if "plain" in wanted:
+            plain(world, client)
         if "idle" in wanted:
             idle(world, region, client)
         if "neighbour" in wanted:

@@ -74,13 +74,14 @@ impl<'a> LinkName<'a> {
 }
 
 impl TenantPolicy {
-    /// Decides an operation on a temporary destination whose name starts with [`LINK_NAME_PREFIX`]. Its tenant writes
-    /// there. A bridge that carries the tenant may also ask for its stand-in and read that, and the broker lets one
+    /// Decides an operation on a temporary destination whose name starts with [`LINK_NAME_PREFIX`]. Its tenant's agents
+    /// write there. A bridge that carries the tenant may also ask for its stand-in and read that, and the broker lets one
     /// such bridge do so at a time.
     pub(super) fn for_link_name(&self, who: &Principal, action: Action, name: &str) -> Decision {
         Decision(match (&who.standing, LinkName::parse(name)) {
             (Standing::Local, _) => Reason::Local,
             (Standing::Superuser(_), Some(_)) if action == Action::Write => Reason::Superuser,
+            (Standing::Tenant(_), _) if who.holds_ticket() => Reason::NotForTickets,
             (Standing::Tenant(me), Some(name)) if action == Action::Write && me.tenant == name.creator.tenant => {
                 Reason::OwnTemporary
             }

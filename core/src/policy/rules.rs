@@ -109,7 +109,14 @@ pub struct Rules {
 
 impl Default for Rules {
     fn default() -> Self {
-        Self { inboxes: true, plain_names: false, tickets: false, limits: BTreeMap::new(), groups: BTreeMap::new(), shares: Vec::new() }
+        Self {
+            inboxes: true,
+            plain_names: false,
+            tickets: false,
+            limits: BTreeMap::new(),
+            groups: BTreeMap::new(),
+            shares: Vec::new(),
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 use tenantry_core::message::Sender;
-use tenantry_core::policy::{AdvisorySubject, Creator, Holder, Inspection};
+use tenantry_core::policy::{AdvisorySubject, Creator, Holder, Inspection, LinkName};
 use tenantry_core::ticket::{MAX_TICKET, PREFIX, Terms};
 use tenantry_core::{Credential, ErrorKind, KeySigner, Result, text};
 
@@ -222,6 +222,9 @@ fn a_holder_shares_nothing_private_with_its_signer_or_another_holder() {
     let writes = |who, creator| policy.decide_temporary(who, Action::Write, Creator::Other(creator)).is_allowed();
     assert!(writes(&alice, &again) && writes(&signer, &alice));
     assert!(!writes(&alice, &bob) && !writes(&alice, &signer));
+    let across_link = LinkName::of(&signer, "ID:1:1").unwrap();
+    let answers = |who| policy.decide_named_temporary(who, Action::Write, &across_link, Creator::Unknown).is_allowed();
+    assert!(answers(&signer) && !answers(&alice));
     assert!(!policy.may_see(&alice, AdvisorySubject::Client(&signer)));
     assert!(!policy.decide_inspection(&alice, Inspection::Connections).is_allowed());
 
