@@ -181,7 +181,7 @@ fn presenting_and_resolving_undo_each_other() {
         let kinds = |name| as_kind(name).members().map(|member| member.kind).collect::<Vec<_>>();
         assert_eq!(kinds(&stored), kinds(&given), "the members of {given:?}");
         // A member that starts with a type prefix or a space would read otherwise without its tenant.
-        if !given.contains("T.") && !(given.contains(',') && given.contains("://")) {
+        if !(given.contains("T.") || given.contains(',') && given.contains("://")) {
             assert_eq!(shown, given, "stored as {stored:?}");
             assert_eq!(*givers.entry((kind, stored.to_string())).or_insert_with(|| given.clone()), given);
         }

@@ -224,7 +224,8 @@ final class JmsClient {
     String selector = request.path("selector").textValue();
     MessageConsumer consumer =
         request.hasNonNull("durable")
-            ? own.createDurableSubscriber((Topic) destination, request.get("durable").asText(), selector, false)
+            ? own.createDurableSubscriber(
+                (Topic) destination, request.get("durable").asText(), selector, false)
             : own.createConsumer(destination, selector);
     consumers.put(name(destination), consumer);
     consumer.setMessageListener(

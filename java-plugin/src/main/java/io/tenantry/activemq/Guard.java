@@ -289,7 +289,9 @@ final class Guard {
     }
   }
 
-  /** Gives a connection the expiry and groups of its holder's newer certificate, if there is one. */
+  /**
+   * Gives a connection the expiry and groups of its holder's newer certificate, if there is one.
+   */
   private void followRenewal(Client client) {
     synchronized (client) {
       Principal before = client.who;

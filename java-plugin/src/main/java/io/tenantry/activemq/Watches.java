@@ -43,7 +43,8 @@ final class Watches {
   synchronized void forget(ConsumerId browser) {
     ActiveMQDestination name = watched.remove(browser);
     if (name != null) {
-      browsers.computeIfPresent(name, (it, all) -> all.remove(browser) && all.isEmpty() ? null : all);
+      browsers.computeIfPresent(
+          name, (it, all) -> all.remove(browser) && all.isEmpty() ? null : all);
     }
   }
 
