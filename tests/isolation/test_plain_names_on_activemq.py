@@ -180,7 +180,9 @@ class TestMqtt:
             gateway.drop()
         for tenant in tenants:
             device, expected = mqtt(tenant, "device"), [*topics, "status/gateway"]
-            assert sorted(device.receive_with_topic() for _ in expected) == sorted((it, tenant.encode()) for it in expected)
+            assert sorted(device.receive_with_topic() for _ in expected) == sorted(
+                (it, tenant.encode()) for it in expected
+            )
 
     def test_a_retained_message_comes_once_for_each_subscription(self, mqtt, tenants):
         def marked(device):
