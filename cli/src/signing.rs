@@ -47,7 +47,8 @@ pub(crate) enum Command {
         /// Who can open it: REGION/AGENT in your own tenant and region, or a certificate file
         #[arg(long, value_name = "RECIPIENT", required_unless_present = "to_group", num_args = 1..)]
         to: Vec<PathBuf>,
-        /// A group whose present and future members can open it: GROUP of your own tenant, or TENANT/GROUP. Repeat it for several
+        /// A group whose present and future members can open it: GROUP of your own tenant, or TENANT/GROUP.
+        /// Repeat it for several
         #[arg(long, value_name = "GROUP")]
         to_group: Vec<String>,
         /// The body, or - for standard input

@@ -1,7 +1,8 @@
 //! The one error type, and the numbered kinds that every binding shares.
 //!
-//! Each area lists its refusals in an enum with fields, such as [`LoginError`]. That enum fixes the kind and the wording
-//! in one place, and travels inside the [`Error`] as its [`Cause`]. No caller needs to read a message to decide anything.
+//! Each area lists its refusals in an enum with fields, such as [`LoginError`]. That enum fixes the kind and the
+//! wording in one place, and travels inside the [`Error`] as its [`Cause`]. No caller needs to read a message to decide
+//! anything.
 
 use std::fmt;
 

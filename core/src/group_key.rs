@@ -57,7 +57,7 @@ serde_as_text!(TenantGroup);
 
 /// The secret from which a region derives a group's successive keys. No member ever gets it.
 ///
-/// Because keys are derived, a region that is restored from a backup can make again those that it made after the backup.
+/// Because keys are derived, a region that is restored from a backup can make again those that it made since.
 #[derive(Clone)]
 pub struct Seed(pub Zeroizing<[u8; 32]>);
 

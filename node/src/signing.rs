@@ -83,7 +83,8 @@ pub(crate) struct State {
 /// When the region was last asked about an agent, and its last answer.
 type Lookup = (Instant, Arc<[Leaf]>);
 
-/// The signer and verifier of one snapshot. They are made anew for each, so that a revocation empties the verifier's caches.
+/// The signer and verifier of one snapshot. They are made anew for each, so that a revocation empties the
+/// verifier's caches.
 struct Tools {
     snapshot: Arc<Snapshot>,
     sender: Sender,

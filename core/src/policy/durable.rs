@@ -13,8 +13,9 @@ use crate::{Error, ErrorKind, Groups, Identity, Result, Tenant};
 /// Who made a durable subscription, in a form that a broker stores with it. It proves nothing: it can only keep a
 /// subscription collecting, and whoever resumes that subscription is judged by its own certificate.
 ///
-/// It prints and parses as one line of ASCII: `1 agent acme|east|a1 billing,sensors`, `1 tenant acme` or `1 local`. That of
-/// a ticket's holder is `1 ticket acme|east|web alice backend;viewers`, with the signer's groups and then the ticket's.
+/// It prints and parses as one line of ASCII: `1 agent acme|east|a1 billing,sensors`, `1 tenant acme` or `1 local`.
+/// That of a ticket's holder is `1 ticket acme|east|web alice backend;viewers`, with the signer's groups and then the
+/// ticket's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holder(Made);
 

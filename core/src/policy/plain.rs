@@ -1,8 +1,9 @@
 //! Plain names. With `names = "plain"`, a tenant's clients say `orders`, and the broker stores `T.acme.orders`.
 //!
 //! A broker [resolves](TenantPolicy::resolve) each name that a client gives before it decides anything, so resolving
-//! grants nothing. It remembers the [form](TenantPolicy::form) of each subscription, and [presents](TenantPolicy::present)
-//! the names in a message to those that were made with plain names. All else sees stored names only.
+//! grants nothing. It remembers the [form](TenantPolicy::form) of each subscription, and
+//! [presents](TenantPolicy::present) the names in a message to those that were made with plain names. All else sees
+//! stored names only.
 
 use std::borrow::Cow;
 
@@ -42,11 +43,12 @@ impl TenantPolicy {
     ///
     /// These stay as they are: a name that starts with `T.`, a temporary destination, a name in the tenant's own
     /// `legacy_destinations`, a shared flat name, and the broker's own destinations, such as `ActiveMQ.DLQ`. In an
-    /// advisory topic or an [`InspectionRequest`](super::InspectionRequest), the destination that it is about is resolved. Any other name gets the tenant's prefix.
+    /// advisory topic or an [`InspectionRequest`](super::InspectionRequest), the destination that it is about is
+    /// resolved. Any other name gets the tenant's prefix.
     pub fn resolve<'a>(&self, who: &Principal, given: Destination<'a>) -> Cow<'a, str> {
         match who.identity().filter(|_| self.has_plain_names(who)) {
             Some(me) => {
-                rewrite(given, |name| (!self.keeps(&me.tenant, name)).then(|| prefixed(&me.tenant, name).into()))
+                rewrite(given, |_, name| (!self.keeps(&me.tenant, name)).then(|| prefixed(&me.tenant, name).into()))
             }
             None => given.name.into(),
         }
@@ -57,12 +59,12 @@ impl TenantPolicy {
     pub fn present<'a>(&self, who: &Principal, stored: Destination<'a>) -> Cow<'a, str> {
         let Some(me) = who.identity().filter(|_| who.client().is_some()) else { return stored.name.into() };
         let is_composite = stored.name.contains(',');
-        rewrite(stored, |name| {
+        rewrite(stored, |kind, name| {
             let below = name.strip_prefix("T.")?.strip_prefix(me.tenant.as_str())?.strip_prefix('.')?;
             let plain = without_fillers(below)?;
             let reads_otherwise = plain.is_empty()
                 || trim(&plain).len() < plain.len()
-                || (is_composite || stored.kind == Kind::Topic) && Destination::topic(&plain).subject() != Some(&plain)
+                || kind == Kind::Topic && Destination::topic(&plain).subject() != Some(&plain)
                 || plain == ">" && name.len() < stored.name.len()
                 || is_composite && Destination::parse(&plain).name.len() < plain.len();
             (!reads_otherwise && !self.keeps(&me.tenant, &plain)).then_some(plain)
@@ -77,7 +79,7 @@ impl TenantPolicy {
     pub fn fence_reply_to<'a>(&self, who: &Principal, stored: Destination<'a>) -> Cow<'a, str> {
         match who.identity().filter(|_| self.has_plain_names(who)) {
             Some(me) => {
-                rewrite(stored, |name| (!self.keeps(&me.tenant, name)).then(|| format!("T.{FILLER}.{name}").into()))
+                rewrite(stored, |_, name| (!self.keeps(&me.tenant, name)).then(|| format!("T.{FILLER}.{name}").into()))
             }
             None => stored.name.into(),
         }
@@ -123,7 +125,8 @@ impl<'a> Destination<'a> {
     }
 
     /// The end of a single name that plain names apply to: all of it, or the destination that an advisory topic or a
-    /// request to look inside the broker is about. An advisory topic that ends in `Queue.>` has none, so that it goes on covering legacy names.
+    /// request to look inside the broker is about. An advisory topic that ends in `Queue.>` has none, so that it goes
+    /// on covering legacy names.
     fn subject(self) -> Option<&'a str> {
         let name = match self.kind {
             Kind::Temporary => return None,
@@ -149,10 +152,10 @@ pub(super) fn is_brokers_own(name: &str) -> bool {
 }
 
 /// Replaces the subject of each member, and keeps all that lies between: commas, type prefixes and options.
-fn rewrite<'a>(whole: Destination<'a>, replace: impl Fn(&'a str) -> Option<Cow<'a, str>>) -> Cow<'a, str> {
+fn rewrite<'a>(whole: Destination<'a>, replace: impl Fn(Kind, &'a str) -> Option<Cow<'a, str>>) -> Cow<'a, str> {
     let (mut result, mut copied) = (String::new(), 0);
-    for old in whole.members().filter_map(Destination::subject) {
-        let Some(new) = replace(old) else { continue };
+    for (kind, old) in whole.members().filter_map(|member| Some((member.kind, member.subject()?))) {
+        let Some(new) = replace(kind, old) else { continue };
         if old.len() == whole.name.len() {
             return new;
         }

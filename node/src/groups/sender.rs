@@ -36,7 +36,8 @@ struct Stored {
     listings: BTreeMap<TenantGroup, String>,
 }
 
-/// For how many seconds an answer serves while the region is down. A node goes without news for no longer than its leaf.
+/// For how many seconds an answer serves while the region is down. A node goes without news for no longer than its
+/// leaf lasts.
 fn max_age(snapshot: &Snapshot) -> u64 {
     lifetime(snapshot.credential.leaf()) + MAX_SKEW
 }

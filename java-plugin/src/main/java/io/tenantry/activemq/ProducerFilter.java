@@ -53,8 +53,7 @@ final class ProducerFilter extends ClientFilter {
       }
     }
     // The broker now creates the destination. That needs no further right, since it may be a
-    // guest's
-    // inbox, which the client may only answer to.
+    // guest's inbox, which the client may only answer to.
     Client outer = guard.actingFor.get();
     guard.actingFor.set(client == null || client.is(Role.BRIDGE) ? outer : client);
     try {
