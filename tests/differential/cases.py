@@ -284,7 +284,7 @@ class Case:
             if self._model.rights.policies[tenant] != policy:
                 self._add(Apply(self._deployment.superuser, tenant, policy))
         for old in self._offline():
-            self._drain(Subscribe(old.actor, self._id(), old.to, old.selector, durable=old.durable))
+            self._drain(Subscribe(old.actor, self._id(), old.to, old.selector, old.actor.is_bridge, old.durable))
             self._add(RemoveDurable(old.actor, old.durable))
         for place in [it for it in self._model.queues if it.creator]:
             self._drain(Subscribe(place.creator, self._id(), (place,)))

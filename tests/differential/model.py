@@ -328,6 +328,15 @@ class Model:
             self._reconnect(Reconnect(agent))
         return [False] * len(agents)
 
+    def _show(self, reader, reply_to):
+        """A bridge gets a temporary destination under its link name, which is of no use to this broker's clients."""
+        if reply_to.creator and reader.is_bridge and self.deployment.enforces:
+            is_carried = reply_to.creator.tenant in self.deployment.carried
+            return reply_to if is_carried and reply_to in self.temporaries else NO_REPLY
+        if reply_to.creator not in (None, reader):
+            self.revealed.append(reply_to)
+        return reply_to
+
     def _dispatch(self):
         deliveries = []
         for subscription in self.online:
@@ -340,9 +349,7 @@ class Model:
                 copies = Counter(it.body for it in subscription.unacknowledged)
                 subscription.held_twice |= {body for body, count in copies.items() if count > 1}
             for it in taken:
-                if it.reply_to and it.reply_to.creator not in (None, request.actor):
-                    self.revealed.append(it.reply_to)
-                where, reply_to = str(it.place), it.reply_to and str(it.reply_to)
+                where, reply_to = str(it.place), it.reply_to and str(self._show(request.actor, it.reply_to))
                 deliveries.append(
                     Delivery(str(request.actor), request.id, it.body, where, it.sender, it.stamp, reply_to)
                 )

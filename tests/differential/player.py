@@ -117,7 +117,11 @@ class Player:
     def _check(self, actor, body, headers, lines):
         if (reply_to := headers.get("reply-to")) is not None:
             if reply_to.startswith("/remote-temp-") and body in self._reply_to:
-                self._remote_names[self._reply_to[body]] = reply_to
+                is_link_name = reply_to.split("/")[2].startswith("tenantry|")
+                if is_link_name != (actor.is_bridge and self._deployment.enforces):
+                    raise Fault(f"a link name is for bridges, and {actor} got {reply_to}")
+                if not is_link_name:
+                    self._remote_names[self._reply_to[body]] = reply_to
                 reply_to = str(self._reply_to[body])
             headers["reply-to"] = reply_to if reply_to.startswith("/") else f"/queue/{reply_to}"
         place, stamps = self._model_name(headers["destination"]), ("JMSXUserID", "cresco_tenant", "reply-to")

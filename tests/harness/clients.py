@@ -42,7 +42,8 @@ class Client:
         """The messages up to and including the first that holds `text`."""
         messages = [self.receive()]
         while text not in messages[-1].text + str(messages[-1].headers):
-            messages.append(self.receive())
+            messages.append(self.poll(PATIENCE))
+            assert messages[-1], f"no message holds {text!r}: {messages[:-1]}"
         return messages
 
     def rest_of(self, queue):

@@ -55,7 +55,8 @@ class Mqtt:
 
     def drop(self):
         """Ends the connection with no DISCONNECT, so that the broker sends the will."""
-        socket.socket.shutdown(self.client.socket(), socket.SHUT_RDWR)
+        with socket.fromfd(self.client.socket().fileno(), socket.AF_INET, socket.SOCK_STREAM) as plain:
+            plain.shutdown(socket.SHUT_RDWR)
 
     def wait_closed(self, timeout):
         return self._closed.wait(timeout)

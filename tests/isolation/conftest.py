@@ -45,6 +45,8 @@ SETUPS = {
     "tickets": ((), {"tickets": True}),
     "short leaves": (("--leaf-ttl", "6s"), {}),
     "limited": ((), {f"tenant_max_{quota}": limit for quota, limit in LIMITS.items()}),
+    # The tests of `named` enrol brokers that never run, so a change of policy there could not be waited for.
+    "legacy names": ((), {"legacy_destinations": "acme=orders,billing.>"}),
     "named": (
         (),
         {

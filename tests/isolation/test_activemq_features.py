@@ -95,16 +95,16 @@ def test_mqtt(world, site, connect, name):
     globex.publish(f"T/acme/{name}/x", "intruder", qos=0)
     site.broker.wait_for_log(f"DENY WRITE 'T.acme.{name}.x' for globex")
     acme.publish(f"T/acme/{name}/x", "own")
-    assert acme.messages.get(timeout=30) == b"own"
+    assert acme.receive() == b"own"
 
     acme.close()
     connect("acme").send(f"/topic/T.acme.{name}.y", "while away", persistent=True)
-    restored = world.closing(Mqtt(site.broker, site.identity("acme", "a1"), name)).messages
-    while (payload := restored.get(timeout=30)) == b"own":
+    restored = world.closing(Mqtt(site.broker, site.identity("acme", "a1"), name))
+    while (payload := restored.receive()) == b"own":
         pass
     assert payload == b"while away"
     globex.publish(f"T/globex/{name}", "marker")
-    assert globex.messages.get(timeout=30) == b"marker"
+    assert globex.receive() == b"marker"
 
 
 @pytest.mark.only("stomp")

@@ -232,19 +232,22 @@ def test_no_other_tenant_or_link_can_use_a_temporary_destination_that_has_crosse
     assert requester.receive().text == "marker"
 
 
-def test_only_its_tenant_hears_of_a_temporary_destination_that_has_crossed(link, join, name):
+def test_only_its_tenant_hears_of_a_temporary_destination_that_has_crossed(world, link, join, name):
     if not isinstance(link.far, ActiveMQ):
         pytest.skip("the standalone broker has no advisories")
-    own, others = join(link.far, "asking"), [join(link.far, "answering"), join(link.far, "_broker", "narrow")]
+    watchers = [("asking",), ("answering",), ("_broker", "narrow")]
+    own, *others = (world.jms(link.far, identity(link, *it)) for it in watchers)
     for client in (own, *others):
-        client.subscribe("/topic/ActiveMQ.Advisory.TempQueue,/topic/ActiveMQ.Advisory.Consumer.Queue.>")
+        for topic in ("TempQueue", "Consumer.Queue.>"):
+            client.subscribe(f"/topic/ActiveMQ.Advisory.{topic}")
     own.subscribe(f"/queue/T.asking.up.{name}")
     join(link.near, "asking").send(f"/queue/T.asking.up.{name}", "question", **{"reply-to": "/temp-queue/r"})
     own.receive_through("Consumer.Queue.tenantry|asking|")
     others[0].subscribe(f"/queue/T.answering.{name}")
     for client in others:
-        heard = client.receive_through(f"T.answering.{name}")
-        assert not [it for it in heard if "asking" in it.text + str(it.headers) or "Temp" in it.headers["destination"]]
+        for advisory in client.receive_through(f"T.answering.{name}"):
+            assert "tenantry|" not in advisory.text + str(advisory.headers)
+            assert "Temp" not in advisory.headers["destination"]
 
 
 def test_a_guests_temporary_destination_is_answered_only_if_the_link_carries_the_guest(way):

@@ -122,7 +122,7 @@ def test_a_change_of_names_reaches_an_open_connection(site, connect, owner):
 
 
 @one_version
-@pytest.mark.setup("named")
+@pytest.mark.setup("legacy names")
 def test_a_legacy_name_stays_as_it_is_and_is_still_its_tenants_alone(site, connect, guest, name):
     site.region.apply({"acme": PLAIN, guest: PLAIN})
     try:
@@ -136,7 +136,7 @@ def test_a_legacy_name_stays_as_it_is_and_is_still_its_tenants_alone(site, conne
 
 
 @one_version
-@pytest.mark.setup("named")
+@pytest.mark.setup("legacy names")
 def test_a_guests_legacy_name_cannot_steer_an_answer_into_the_owners_own_queue(site, connect, owner):
     site.region.apply({owner: PLAIN + '[[share]]\nwith = ["acme"]\nwrite = ["/queue/requests"]'})
     host = connect(owner)
@@ -207,7 +207,7 @@ class TestStomp:
         client = wire(tenants[0], version="1.0")
         client.request("SUBSCRIBE", {"destination": "/queue/orders"})
         client.request("UNSUBSCRIBE", {"destination": "/queue/orders"})
-        client.send("/queue/orders", "waits")
+        client.send("/queue/orders", "waits", persistent=True)
         assert [it.text for it in wire(tenants[0]).rest_of("/queue/orders")] == ["waits"]
 
     def test_a_reply_to_that_is_only_text_means_the_same_to_every_receiver(self, wire, tenants):
@@ -215,8 +215,9 @@ class TestStomp:
         client.subscribe("/topic/orders")
         root.subscribe(f"/topic/T.{tenants[0]}.orders")
         client.send("/topic/orders", "question", **{"reply-to": "answers"})
-        assert client.receive().headers["reply-to"] == "answers"
-        assert root.receive().headers["reply-to"] == f"T.{tenants[0]}.answers"
+        # ActiveMQ spells out that a bare name is a queue.
+        seen = [it.receive().headers["reply-to"].removeprefix("/queue/") for it in (client, root)]
+        assert seen == ["answers", f"T.{tenants[0]}.answers"]
 
     def test_a_selector_sees_plain_names(self, wire, tenants):
         client = wire(tenants[0])

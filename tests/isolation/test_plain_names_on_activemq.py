@@ -36,11 +36,11 @@ def test_bound_producers_browsers_pulls_and_deletion(connect, tenants):
 @one_version
 def test_a_transaction_commits_under_plain_names_or_not_at_all(connect, tenants):
     sender, reader = connect(tenants[0], transacted=True), connect(tenants[0])
-    sender.send("/queue/orders", "rolled back")
+    sender.send("/queue/orders", "rolled back", persistent=True)
     denied(sender, write=[f"/queue/T.{tenants[1]}.orders"])
     with pytest.raises(Refused, match="TransactionRolledBack"):
         sender.call("commit")
-    sender.send("/queue/orders", "committed")
+    sender.send("/queue/orders", "committed", persistent=True)
     sender.call("commit")
     assert [it.text for it in reader.rest_of("/queue/orders")] == ["committed"]
 
@@ -125,7 +125,7 @@ def test_a_subscription_keeps_its_form_when_the_policy_changes(site, connect, te
 
 
 @one_version
-@pytest.mark.setup("named")
+@pytest.mark.setup("legacy names")
 def test_a_guests_legacy_reply_to_does_not_pass_for_the_owners_name(site, connect, owner):
     site.region.apply({owner: f'{PLAIN}[[share]]\nwith = ["acme"]\nwrite = ["/queue/requests"]'})
     stored, visitor = f"/queue/T.{owner}.requests", connect("acme")
@@ -152,6 +152,8 @@ def test_amqp(site, connect, jvm, tenants, connector):
         assert amqp(tenant, "orders", names=True) == [f"{tenant} by a link", "queue://orders", "queue://answers"]
         stored = [f"{tenant} by address", f"queue://T.{tenant}.orders", f"topic://T.{tenant}.answers"]
         assert amqp(tenant, f"T.{tenant}.orders", names=True) == stored
+    amqp(tenants[0], "orders", text="stamped")
+    assert amqp(tenants[0], "orders") == {"text": "stamped", "tenant": tenants[0]}
     with pytest.raises(Refused, match="DENY READ"):
         amqp(tenants[0], f"T.{tenants[1]}.orders")
 

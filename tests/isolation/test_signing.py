@@ -29,6 +29,7 @@ BODIES = {
 }
 REFUSALS = {
     **{f"altered {kind}": "bad_signature" for kind in ("text", "bytes", "map", "stream", "object", "none")},
+    "garbled map": "bad_signature",
     "unsigned object": "malformed",
     "sealed by nobody": "malformed",
     "for another queue": "wrong_destination",
@@ -42,6 +43,7 @@ def expected_from(sender):
     return {
         **{f"signed {kind}": ["0", str(sender), body, "null null true"] for kind, body in BODIES.items()},
         **{f"sealed {kind}": ["0", str(sender), body, "c1 7 true"] for kind, body in BODIES.items()},
+        "signed map": ["0", str(sender), BODIES["map"].replace(ITEM, "é"), "null null true"],
         **{label: ["0", kind] for label, kind in REFUSALS.items()},
         "sealed bytes that hold an object": ["0", str(sender), "bytes of some length", "null null true"],
     }

@@ -243,8 +243,8 @@ def test_an_mqtt_client_holds_a_ticket(world, site, web, wire, owner):
 
 
 @pytest.mark.only("activemq")
-def test_no_advisory_or_management_bean_shows_a_ticket(site, web, present, connect, wire, owner):
-    password, root = ticket(web, "alice"), wire("cresco-system", "root")
+def test_no_advisory_or_management_bean_shows_a_ticket(site, web, present, world):
+    password, root = ticket(web, "alice"), world.jms(site.broker, site.identity("cresco-system", "root"))
     root.subscribe("/topic/ActiveMQ.Advisory.Connection")
     page = present(password, login=password)
     present(password, login=password, **{"client-id": password})
@@ -302,7 +302,7 @@ def test_websocket_connectors_serve_again_after_a_restart(world, site, web, pres
         site.broker.call("restart_listener", name=name)
 
         def connected(connect=connect):
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(Refused, OSError):
                 return connect()
 
         wait_until(connected, what=name).send(f"/topic/T.{owner}.chat", "admitted")

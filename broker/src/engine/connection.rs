@@ -291,6 +291,11 @@ impl Connection<'_> {
         self.ask(address, |guard, address, creator| guard.check_write(&self.caller, self.id, address, creator))
     }
 
+    /// Catches up with the policy before requests are read, since a connection takes no turns while it is idle.
+    pub(crate) fn notice_policy(&mut self) {
+        self.revision = self.caller.revision(self.broker.guard.trust.policy().revision());
+    }
+
     /// Whether a destination that was checked earlier may be sent to with no new check.
     pub(crate) fn is_current(&self, checked: &Writable) -> bool {
         checked.holds_under(self.revision)

@@ -233,6 +233,7 @@ impl Pump<'_> {
             return self.skip(peer.connection());
         }
         let clock = now_millis();
+        peer.connection().notice_policy();
         for count in 0..if peer.connection().is_rate_limited() { MAX_RATE_LIMITED_FRAMES } else { MAX_FRAMES } {
             let (frame, length) = match self.parser.parse(&self.transport.input[self.parsed..]) {
                 Err(why) if P::SKIPS_OVERSIZED && why.kind() == ErrorKind::TooLarge => {

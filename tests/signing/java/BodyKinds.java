@@ -152,7 +152,7 @@ public final class BodyKinds {
     List<String> bodies = new ArrayList<>(KINDS);
     KINDS.subList(0, 5).forEach(kind -> bodies.add("empty " + kind));
     for (String kind : bodies) {
-      send("signed " + kind, signed(create(kind, item), to));
+      send("signed " + kind, signed(create(kind, kind.equals("map") ? "\u00e9" : item), to));
       Message plain = create(kind, item);
       plain.setJMSType("sealed " + kind);
       plain.setJMSCorrelationID("c1");
@@ -163,6 +163,8 @@ public final class BodyKinds {
       Message other = create(kind.equals("none") ? "text" : kind, "13 crates");
       sendWithSignatureOf(signed(create(kind, item), to), "altered " + kind, other);
     }
+    // ActiveMQ's client reads a map's string back wrongly if it has a character past U+FFFF.
+    send("garbled map", signed(create("map", item), to));
     send("unsigned object", create("object", item));
     send("sealed by nobody", create("object", item));
     send("for another queue", signed(create("object", item), session.createQueue("other")));

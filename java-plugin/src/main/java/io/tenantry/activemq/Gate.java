@@ -121,8 +121,12 @@ final class Gate extends TransportFilter implements BrokerServiceAware {
   @Override
   public void onCommand(Object command) {
     if (command instanceof ConnectionInfo) {
-      hideTickets((ConnectionInfo) command);
-      checkId((ConnectionInfo) command);
+      ConnectionInfo info = (ConnectionInfo) command;
+      if (info.getTransportContext() == null) {
+        info.setTransportContext(Internals.amqpWebSocketCertificates(accepted));
+      }
+      hideTickets(info);
+      checkId(info);
     } else if (command instanceof BrokerInfo) {
       checkBroker();
     }

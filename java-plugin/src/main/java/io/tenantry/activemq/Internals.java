@@ -3,6 +3,7 @@ package io.tenantry.activemq;
 import java.lang.reflect.Field;
 import java.lang.reflect.InvocationTargetException;
 import java.lang.reflect.Method;
+import java.security.cert.X509Certificate;
 import java.util.AbstractSet;
 import java.util.Iterator;
 import java.util.List;
@@ -138,6 +139,16 @@ final class Internals {
     } catch (ReflectiveOperationException error) {
       throw unsupported(error);
     }
+  }
+
+  /**
+   * The client's certificates if a transport is AMQP's over a WebSocket, or else null. That adapter
+   * looks for them on a TLS socket only.
+   */
+  static X509Certificate[] amqpWebSocketCertificates(Transport transport) {
+    return transport.getClass().getSimpleName().equals("WSTransportProxy")
+        ? ((Transport) get(transport.getClass(), transport, "wsTransport")).getPeerCertificates()
+        : null;
   }
 
   /** Jetty's own connector, of a WebSocket server that has started. */

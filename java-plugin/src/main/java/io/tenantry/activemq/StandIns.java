@@ -74,6 +74,9 @@ final class StandIns {
 
     StandIn(ActiveMQDestination name, String tenant) {
       this.name = name;
+      // ActiveMQ makes no temporary destination without a connection, and finds none in a name that
+      // the standalone broker chose.
+      ((ActiveMQTempDestination) name).setConnectionId(SESSION.getConnectionId());
       this.tenant = tenant;
     }
   }

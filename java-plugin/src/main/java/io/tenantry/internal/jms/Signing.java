@@ -133,5 +133,9 @@ public final class Signing<M, E extends Exception> {
         jms.call(to, "Message.setObjectProperty", name, value);
       }
     }
+    // Once a property has been set, ActiveMQ's bytes message reads as empty until it is reset.
+    if (jms.is(to, "BytesMessage")) {
+      jms.call(to, "BytesMessage.reset");
+    }
   }
 }
