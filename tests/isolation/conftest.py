@@ -91,21 +91,45 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("kind", "protocol"), cases)
 
 
-@pytest.fixture(scope="session")
-def sites(tmp_path_factory, jvm):
-    with World(None) as everything:
+class Sites(World):
+    """Starts the site of each kind and set-up at its first use."""
 
-        @functools.cache
-        def site(kind, setup):
+    def __init__(self, directories, jvm):
+        super().__init__(None, jvm)
+        self._directories, self._running = directories, {}
+
+    def __call__(self, kind, setup):
+        if (kind, setup) not in self._running:
             region_flags, settings = SETUPS[setup]
-            world = everything.enter_context(World(tmp_path_factory.mktemp(kind), jvm))
+            world = self.enter_context(World(self._directories.mktemp(kind), self._jvm))
             region = world.region("east", *region_flags)
             broker = BROKERS[kind][0](world, region, settings)
             if setup == "default" and kind != "standalone":
                 broker.add_websocket()
-            return Site(region, broker.start())
+            self._running[kind, setup] = Site(region, broker.start())
+            self.callback(self._running.pop, (kind, setup))
+        return self._running[kind, setup]
 
-        yield site
+
+SITES = pytest.StashKey[Sites]()
+
+
+@pytest.fixture(scope="session")
+def sites(request, tmp_path_factory, jvm):
+    with Sites(tmp_path_factory, jvm) as sites:
+        request.config.stash[SITES] = sites
+        yield sites
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """A parallel worker runs all the cases of one kind in a row. Left idle after that, its sites slow every test."""
+
+    def group(test):
+        return [mark.args for mark in test.iter_markers("xdist_group")] if test else None
+
+    if hasattr(item.config, "workerinput") and SITES in item.config.stash and group(item) != group(nextitem):
+        item.config.stash[SITES].close()
 
 
 @pytest.fixture
