@@ -4,7 +4,7 @@ SEEDS ?= 0-9999
 
 # `make test` plays a few hundred of these cases.
 differential: build java-tools
-	SEEDS=$(SEEDS) $(PYTHON) -m pytest -n 2 tests/differential
+	SEEDS=$(SEEDS) $(PYTHON) -m pytest -n 3 tests/differential
 
 build/joram/ready: tests/joram/pom.xml tests/joram/Joram.java
 	rm -rf $(@D)
