@@ -59,13 +59,13 @@ impl TenantPolicy {
     pub fn present<'a>(&self, who: &Principal, stored: Destination<'a>) -> Cow<'a, str> {
         let Some(me) = who.identity().filter(|_| who.client().is_some()) else { return stored.name.into() };
         let is_composite = stored.name.contains(',');
-        rewrite(stored, |kind, name| {
+        rewrite(stored, |member, name| {
             let below = name.strip_prefix("T.")?.strip_prefix(me.tenant.as_str())?.strip_prefix('.')?;
             let plain = without_fillers(below)?;
             let reads_otherwise = plain.is_empty()
                 || trim(&plain).len() < plain.len()
-                || kind == Kind::Topic && Destination::topic(&plain).subject() != Some(&plain)
-                || plain == ">" && name.len() < stored.name.len()
+                || name == member.name && Destination { name: &plain, ..member }.subject() != Some(&plain)
+                || name != member.name && plain == ">"
                 || is_composite && Destination::parse(&plain).name.len() < plain.len();
             (!reads_otherwise && !self.keeps(&me.tenant, &plain)).then_some(plain)
         })
@@ -152,10 +152,13 @@ pub(super) fn is_brokers_own(name: &str) -> bool {
 }
 
 /// Replaces the subject of each member, and keeps all that lies between: commas, type prefixes and options.
-fn rewrite<'a>(whole: Destination<'a>, replace: impl Fn(Kind, &'a str) -> Option<Cow<'a, str>>) -> Cow<'a, str> {
+fn rewrite<'a>(
+    whole: Destination<'a>,
+    replace: impl Fn(Destination<'a>, &'a str) -> Option<Cow<'a, str>>,
+) -> Cow<'a, str> {
     let (mut result, mut copied) = (String::new(), 0);
-    for (kind, old) in whole.members().filter_map(|member| Some((member.kind, member.subject()?))) {
-        let Some(new) = replace(kind, old) else { continue };
+    for (member, old) in whole.members().filter_map(|member| Some((member, member.subject()?))) {
+        let Some(new) = replace(member, old) else { continue };
         if old.len() == whole.name.len() {
             return new;
         }

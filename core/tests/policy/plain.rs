@@ -180,8 +180,9 @@ fn presenting_and_resolving_undo_each_other() {
         assert_eq!(policy.resolve(&acme, as_kind(&shown)), stored, "{given:?} is shown as {shown:?}");
         let kinds = |name| as_kind(name).members().map(|member| member.kind).collect::<Vec<_>>();
         assert_eq!(kinds(&stored), kinds(&given), "the members of {given:?}");
-        // A member that starts with a type prefix or a space would read otherwise without its tenant.
-        if !(given.contains("T.") || given.contains(',') && given.contains("://")) {
+        // A name that starts with a type prefix, or has a space at either end, would read otherwise without its tenant.
+        let has_space_at_an_end = [". ", ".\0", " ?", "\0?"].iter().any(|it| given.contains(it));
+        if !(given.contains("T.") || given.contains(',') && given.contains("://") || has_space_at_an_end) {
             assert_eq!(shown, given, "stored as {stored:?}");
             assert_eq!(*givers.entry((kind, stored.to_string())).or_insert_with(|| given.clone()), given);
         }
