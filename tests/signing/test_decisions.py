@@ -1,4 +1,4 @@
-"""C and Python give a broker's decision under tenant policy, and deny what their node cannot know."""
+"""C, Java and Python give a broker's decision under tenant policy, and deny what their node cannot know."""
 
 import contextlib
 import ctypes
@@ -52,7 +52,15 @@ def ask_c(asker, peer, action, destination):
         return library.tenantry_error_message(error).decode()
 
 
-@pytest.mark.parametrize("ask", [ask_c, ask_python])
+@pytest.fixture(params=["c", "java", "python"])
+def ask(request, jvm):
+    def ask_java(asker, peer, action, destination):
+        question = {"peer": peer.dir / "cert.pem", "action": action.upper(), "destination": destination}
+        return jvm().call("authorize", asker=asker.dir, **question)
+
+    return {"c": ask_c, "java": ask_java, "python": ask_python}[request.param]
+
+
 def test_a_node_answers_by_the_policy_that_it_holds(east, ask):
     agent, guest, root = east.enroll("acme"), east.enroll("globex"), east.enroll("cresco-system")
     broker = east.enroll("_broker")

@@ -1,10 +1,18 @@
 import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.ObjectMapper;
+import io.tenantry.Action;
+import io.tenantry.Node;
+import io.tenantry.TenantryException;
 import java.io.BufferedReader;
+import java.io.InputStream;
 import java.io.InputStreamReader;
 import java.io.PrintStream;
 import java.lang.management.ManagementFactory;
 import java.nio.charset.StandardCharsets;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.security.cert.CertificateFactory;
+import java.security.cert.X509Certificate;
 import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
@@ -68,6 +76,8 @@ public final class Driver {
         return CLIENTS.get(client).connection.getConnectionInfo().getConnectionId().getValue();
       case "amqp":
         return AmqpClient.run(request);
+      case "authorize":
+        return authorize(request);
       case "probe":
         return Probes.run(CLIENTS.get(client).connection, request);
       case "attribute":
@@ -101,6 +111,24 @@ public final class Driver {
         return null;
       default:
         return CLIENTS.get(client).run(request);
+    }
+  }
+
+  /** Gives "allowed", or the reason for a denial. */
+  private static String authorize(JsonNode request) throws Exception {
+    Path asker = Path.of(request.path("asker").asText());
+    try (Node node = Node.open(asker, Map.of("refresh", "false"));
+        InputStream pem = Files.newInputStream(Path.of(request.path("peer").asText()))) {
+      node.authorize(
+          (X509Certificate) CertificateFactory.getInstance("X.509").generateCertificate(pem),
+          Action.valueOf(request.path("action").asText()),
+          request.path("destination").asText());
+      return "allowed";
+    } catch (TenantryException refusal) {
+      if (!refusal.kind().equals("denied")) {
+        throw refusal;
+      }
+      return refusal.getMessage();
     }
   }
 
