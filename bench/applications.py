@@ -165,7 +165,7 @@ def renewals_on(world: World, name: str) -> None:
     assert counter and served == len(streams), f"only {served:,} of {len(streams):,} connections are open"
     print(f"{CLIENTS:,} clients of {name}, enrolled within {agents.end - LIFETIME - agents.start:.0f} s")
     print(
-        f"  all {served:,} connections outlived leaves of {LIFETIME} s, and the region counted {counter[1]} questions",
+        f"  all {served:,} connections outlived leaves of {LIFETIME} s, and questions to the region: {counter[1]}",
         flush=True,
     )
 

@@ -7,8 +7,8 @@ import math
 from pathlib import Path
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-TICKS = [0.25, 0.5, 1, 2, 4, 8, 16]
-LEFT, STEP, ROW, TOP = 360, 70, 22, 46
+TICKS = [0.25, 0.5, 1, 2, 4, 8, 16, 32, 64]
+LEFT, STEP, ROW, TOP = 380, 56, 22, 46
 MET, MISSED = "#0b6e4f", "#c2410c"
 
 

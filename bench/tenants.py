@@ -177,7 +177,8 @@ def main() -> None:
     if not set(kinds) <= set(WARM_UP):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory(dir=OUT) as directory, World(Path(directory)) as world:
-        plain, governed = world.region("plain"), world.region("governed")
+        # The names are of one length, because each message carries its sender's.
+        plain, governed = world.region("plain"), world.region("ruled")
         policies, started = {number: policy(number) for number in range(TENANTS)}, time.monotonic()
         apply(governed, policies)
         print(f"{TENANTS:,} policies were written and applied in {time.monotonic() - started:.1f} s", flush=True)
