@@ -28,6 +28,9 @@ impl Kind {
     }
 }
 
+/// The name of each [`Kind`] in a URI.
+pub(crate) const SCHEMES: [&str; 4] = ["queue", "topic", "temp-queue", "temp-topic"];
+
 /// One destination or pattern, never a composite.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Address {
@@ -80,6 +83,31 @@ impl Address {
         self.kind.is_temporary().then(|| LinkName::parse(&self.name))?
     }
 
+    /// Reads `queue://NAME` and the like.
+    pub(crate) fn from_uri(text: &str) -> Option<Self> {
+        let (scheme, name) = text.split_once("://")?;
+        Some(Self::new(Kind::ALL[SCHEMES.iter().position(|it| *it == scheme)?], name))
+    }
+
+    /// The stored name of a temporary destination that a client names. It ends in `|` and the scope of its creator,
+    /// so that tenants which choose the same name never meet. A name that holds `|` is stored as it is.
+    pub(crate) fn scoped(self, scope: &str) -> Self {
+        match self.kind.is_temporary() && !self.name.contains('|') {
+            true => Self::new(self.kind, &[&self.name, "|", scope].concat()),
+            false => self,
+        }
+    }
+
+    /// The name that [`scoped`](Self::scoped) makes this one of.
+    pub(crate) fn unscoped(&self, scope: &str) -> Option<&str> {
+        self.name.split_once('|').filter(|(_, own)| self.kind.is_temporary() && *own == scope).map(|(name, _)| name)
+    }
+
+    /// The tenant in the stored name, or in the link name, of a temporary destination. It comes second in both.
+    pub(crate) fn tenant_of_temporary(&self) -> &str {
+        self.name.split('|').nth(1).unwrap_or_default()
+    }
+
     /// This `T.*.` pattern for one tenant.
     pub(crate) fn within(&self, tenant: &str) -> Option<Self> {
         Some(Self::new(self.kind, &format!("T.{tenant}.{}", self.for_policy().below_every_tenant()?)))
@@ -114,8 +142,7 @@ fn matches(pattern: &str, name: &str) -> bool {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = ["queue", "topic", "temp-queue", "temp-topic"][self.kind as usize];
-        write!(f, "{scheme}://{}", self.name)
+        write!(f, "{}://{}", SCHEMES[self.kind as usize], self.name)
     }
 }
 

@@ -19,8 +19,9 @@ const DEFAULT_LIMITS: [(&str, &str); 4] = [
     ("tenant_max_destinations", "16384"),
     ("tenant_max_bytes", "8589934592"),
 ];
-const OWN_NAMES: [&str; 9] = [
+const OWN_NAMES: [&str; 10] = [
     "tickets",
+    "websocket_origins",
     "max_body_bytes",
     "max_headers",
     "max_header_bytes",
@@ -38,6 +39,8 @@ pub struct Config {
     pub(crate) settings: Arc<Settings>,
     /// Whether the listener takes tickets.
     pub(crate) tickets: bool,
+    /// The origins of the web pages that may open a WebSocket.
+    pub(crate) websocket_origins: Vec<String>,
     pub(crate) frames: FrameLimits,
     pub(crate) handshake_timeout: Duration,
     pub(crate) frame_timeout: Duration,
@@ -93,6 +96,7 @@ impl Config {
         let slow_consumer_timeout = timeout("slow_consumer_timeout", 10)?;
         let audit_log = take(&mut table, "audit_log", string)?.map(PathBuf::from);
         let tickets = take(&mut table, "tickets", switch)?.unwrap_or(false);
+        let websocket_origins = take(&mut table, "websocket_origins", origins)?.unwrap_or_default();
         let uplink = take(&mut table, "uplink", uplink)?;
 
         let shared = table.into_iter().map(|(name, value)| Ok((setting(&name, value).map_err(within(&name))?, name)));
@@ -107,6 +111,7 @@ impl Config {
         Ok(Self {
             settings,
             tickets,
+            websocket_origins,
             frames,
             handshake_timeout,
             frame_timeout,
@@ -147,6 +152,26 @@ fn switch(value: Value) -> Result<bool> {
 fn strings(value: Value) -> Result<Vec<String>> {
     let Value::Array(items) = value else { return Err(invalid(r#"give a list, such as ["a", "b"]"#)) };
     items.into_iter().map(string).collect()
+}
+
+fn origins(value: Value) -> Result<Vec<String>> {
+    let read = |text: String| {
+        let origin = text.trim_end_matches('/').to_ascii_lowercase();
+        // A browser leaves a default port out.
+        let ports = [("https://", ":443"), ("http://", ":80")];
+        let short =
+            ports.iter().find_map(|(scheme, port)| origin.strip_suffix(port).filter(|it| it.starts_with(scheme)));
+        let is_origin =
+            origin.split_once("://").is_some_and(|(_, host)| !host.is_empty() && !host.contains(['/', '*']));
+        let bad = || {
+            invalid(format!(
+                r#"{} is no origin; write "https://HOST" or "https://HOST:PORT", or "*" for any"#,
+                Quoted(&text)
+            ))
+        };
+        (is_origin || origin == "*").then(|| short.unwrap_or(&origin).to_owned()).ok_or_else(bad)
+    };
+    strings(value)?.into_iter().map(read).collect()
 }
 
 fn count(value: Value, least: usize, most: usize) -> Result<usize> {

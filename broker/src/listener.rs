@@ -11,8 +11,8 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::sleep;
 
+use crate::front;
 use crate::server::Shared;
-use crate::stomp;
 
 /// The open files that clients can never take. The store, the audit log, the identity and metrics need them.
 const RESERVED_FILES: u64 = 128;
@@ -90,7 +90,7 @@ pub(crate) async fn accept(shared: Arc<Shared>, listener: TcpListener, budget: S
                 let ((evict, evicted), shared) = (oneshot::channel(), shared.clone());
                 opening.push_back((Instant::now(), evict));
                 tokio::spawn(async move {
-                    stomp::serve(&shared, socket, remote, evicted).await;
+                    front::serve(&shared, socket, remote, evicted).await;
                     drop(permit);
                 });
                 is_failing = false;

@@ -28,7 +28,7 @@ type Figure = fn(&Usage) -> u64;
 const BY_TENANT: [(&str, &str, Figure); 10] = [
     ("connections", "Open connections.", |usage| usage.connections),
     ("subscriptions", "Subscriptions, offline durable ones included.", |usage| usage.subscriptions),
-    ("destinations", "Queues and temporary destinations.", |usage| usage.destinations),
+    ("destinations", "Queues, temporary destinations and stored MQTT sessions.", |usage| usage.destinations),
     ("held_messages", "Messages that wait or are unacknowledged.", |usage| usage.messages),
     ("held_bytes", "Their bytes, as tenant_max_bytes counts them.", |usage| usage.bytes),
     ("received_total", "Messages taken from clients.", |usage| usage.received),
@@ -87,7 +87,7 @@ fn answer(shared: &Shared, path: &str) -> (StatusCode, String) {
 
 /// An uplink that is down is no failure: messages wait for it.
 fn health(shared: &Shared) -> Result<()> {
-    shared.engine.lock().check_store()?;
+    shared.shards.check_store()?;
     shared.guard.trust.health()
 }
 
@@ -122,10 +122,7 @@ impl Page {
 }
 
 fn page(shared: &Shared) -> prometheus::Result<String> {
-    let (usage, store) = {
-        let engine = shared.engine.lock();
-        (engine.usage(), engine.store_state())
-    };
+    let (usage, store) = (shared.shards.usage(), shared.shards.store_state());
     let (page, guard) = (Page::default(), &shared.guard);
     page.add_one("healthy", "Whether the health check passes.", health(shared).is_ok())?;
     page.add_one("refusals_total", "Connections that were refused.", guard.refusals.load(Relaxed))?;
@@ -137,15 +134,15 @@ fn page(shared: &Shared) -> prometheus::Result<String> {
         page.add_one("leaf_expiry_timestamp_seconds", "When the broker's certificate ends.", not_after)?;
     }
     for (name, help, figure) in BY_TENANT {
-        let samples = usage.iter().map(|(tenant, usage, _)| ([&**tenant], figure(usage)));
+        let samples = usage.iter().map(|(tenant, (usage, _))| ([&**tenant], figure(usage)));
         page.add((&format!("broker_{name}"), help), ["tenant"], samples)?;
     }
     for (name, quota) in LIMITS {
         let help = format!("The tenant's limit, from its policy or else {}.", quota.setting());
-        let samples = usage.iter().filter_map(|(tenant, _, limits)| Some(([&**tenant], limits.of(quota)?)));
+        let samples = usage.iter().filter_map(|(tenant, (_, limits))| Some(([&**tenant], limits.of(quota)?)));
         page.add((&format!("broker_{name}"), &help), ["tenant"], samples)?;
     }
-    let is_purging = shared.engine.lock().is_purging();
+    let is_purging = shared.shards.is_purging();
     page.add_one("broker_purging", "Whether the files may still hold a purged tenant's messages.", is_purging)?;
     let channels: Vec<_> = shared.uplink.iter().flat_map(|uplink| uplink.states()).collect();
     let samples = channels.iter().map(|(tenant, direction, is_up)| ([&**tenant, *direction], (*is_up).into()));

@@ -5,21 +5,23 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tenantry_core::policy::BrokerError;
 use tenantry_core::{ErrorKind, Result};
 use tenantry_node::audit::Audit;
-use tenantry_node::now;
+use tenantry_node::{files, now};
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::config::Config;
-use crate::engine::{Engine, EngineLock};
+use crate::engine::Shards;
 use crate::guard::Guard;
 use crate::listener::{SocketBudget, accept, bind};
 use crate::metrics;
 use crate::store::{DataDirectory, Writer};
 use crate::trust::Trust;
 use crate::uplink::Uplink;
+use crate::watchdog;
 
 const TICK: Duration = Duration::from_millis(100);
 /// How long clients get to take their last frames at shutdown.
@@ -35,7 +37,7 @@ pub struct Options {
     pub enrolment: tenantry_node::Options,
     /// Where messages are kept.
     pub data: PathBuf,
-    /// Where STOMP clients connect.
+    /// Where clients connect, in any protocol.
     pub listen: SocketAddr,
     /// Where to serve `/metrics` and `/healthz` over plain HTTP.
     pub metrics: Option<SocketAddr>,
@@ -53,8 +55,8 @@ impl Options {
 /// What every connection uses.
 pub(crate) struct Shared {
     pub(crate) config: Config,
-    pub(crate) guard: Guard,
-    pub(crate) engine: Arc<EngineLock>,
+    pub(crate) guard: Arc<Guard>,
+    pub(crate) shards: Arc<Shards>,
     pub(crate) uplink: Option<Uplink>,
 }
 
@@ -78,21 +80,21 @@ impl Broker {
         let uplink = config.uplink.clone().map(|uplink| Uplink::new(uplink, &trust)).transpose()?;
         let sockets = SocketBudget::take(uplink.as_ref().map_or(0, |uplink| uplink.states().len()))?;
         sockets.warn_if_short(config.settings.limits().connections);
-        let mut engine = Engine::new(trust.policy());
-        engine.set_connection_capacity(sockets.clients);
-        engine.set_renewals(trust.renewals()?);
-        let store = DataDirectory::open(&data, &mut engine)?;
+        let renewals = trust.renewals()?;
+        files::create_directory(&data)?;
         let audit = Audit::open(config.audit_log.clone().unwrap_or_else(|| data.join("audit.jsonl")))?;
-        let guard = Guard::new(trust, audit, config.settings.clone());
-        Uplink::collect(uplink.as_ref(), &guard, &mut engine)?;
-        let shared = Arc::new(Shared { config, guard, engine: EngineLock::new(engine).into(), uplink });
-        shared.engine.lock().adopt(shared.guard.trust.policy());
+        let guard = Arc::new(Guard::new(trust, audit, config.settings.clone()));
+        let shards = Arc::new(Shards::new(guard.clone(), sockets.clients, renewals));
+        let store = DataDirectory::open(&data, &shards)?;
+        Uplink::collect(uplink.as_ref(), &guard, &shards)?;
+        let shared = Arc::new(Shared { config, guard, shards, uplink });
 
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_name("broker").build();
         let runtime = runtime.map_err(|error| ErrorKind::Io.because(format!("cannot start threads: {error}")))?;
         let entered = runtime.enter();
         let ((listener, address), admin) = (bind(listen)?, metrics.map(bind).transpose()?);
-        let writer = Writer::start(store, shared.engine.clone())?;
+        let writer = Writer::start(store, shared.shards.clone(), runtime.handle().clone())?;
+        watchdog::start(&shared.shards, runtime.handle())?;
         let mut tasks = JoinSet::new();
         tasks.spawn(upkeep(shared.clone()));
         tasks.spawn(accept(shared.clone(), listener, sockets));
@@ -103,7 +105,7 @@ impl Broker {
         Ok(Self { shared, address, metrics, writer, tasks, runtime })
     }
 
-    /// Where STOMP clients connect.
+    /// Where clients connect.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
@@ -123,12 +125,12 @@ impl Broker {
             let mut has_failed = false;
             while !waiting.is_finished() && !has_failed {
                 sleep(TICK / 4).await;
-                has_failed = writer.has_stopped() || tasks.try_join_next().is_some();
+                has_failed = writer.has_stopped() || shared.shards.has_failed() || tasks.try_join_next().is_some();
             }
             tasks.shutdown().await;
-            let (why, since) = (ErrorKind::Unavailable.because("the broker is shutting down"), Instant::now());
-            while !has_failed && since.elapsed() < GRACE && shared.engine.lock().has_clients() {
-                shared.engine.lock().close_all(&why);
+            let (why, since) = (BrokerError::ShuttingDown.into(), Instant::now());
+            while !has_failed && since.elapsed() < GRACE && shared.shards.has_clients() {
+                shared.shards.close_all(&why);
                 sleep(TICK / 4).await;
             }
             has_failed
@@ -140,31 +142,30 @@ impl Broker {
     }
 }
 
+/// It returns only if the broker has failed.
 async fn upkeep(shared: Arc<Shared>) {
     let (mut second, mut trouble) = (0, None);
     loop {
         sleep(TICK).await;
-        let previous = std::mem::replace(&mut second, now());
-        {
-            let mut engine = shared.engine.lock();
-            // The policy is taken under the lock, so that it is no older than the one that admitted any client.
-            let policy = shared.guard.trust.policy();
-            engine.adopt(policy.clone());
-            shared.guard.trust.report_enforced(&policy);
-            engine.review_clients(second != previous);
-            engine.tick();
-            if second != previous {
-                engine.sweep();
-            }
+        let (shared, sweeps) = (shared.clone(), std::mem::replace(&mut second, now()) != second);
+        let Ok(reloaded) = tokio::task::spawn_blocking(move || keep_up(&shared, sweeps)).await else { return };
+        let Some(latest) = reloaded.map(Result::err) else { continue };
+        if let Some(why) = latest.as_ref().filter(|_| latest != trouble) {
+            tracing::warn!("the last good certificate stays in use: {why}");
         }
-        if second != previous {
-            shared.guard.expire_grants();
-            shared.guard.audit.flush();
-            let latest = shared.guard.trust.reload().err();
-            if let Some(why) = latest.as_ref().filter(|_| latest != trouble) {
-                tracing::warn!("the last good certificate stays in use: {why}");
-            }
-            trouble = latest;
-        }
+        trouble = latest;
     }
+}
+
+/// Does what is due. When it `sweeps`, it also reads the broker's certificate again, and gives the outcome of that.
+fn keep_up(Shared { guard, shards, .. }: &Shared, sweeps: bool) -> Option<Result<()>> {
+    let policy = guard.trust.policy();
+    if shards.keep_up(&policy, sweeps) {
+        guard.trust.report_enforced(&policy);
+    }
+    sweeps.then(|| {
+        guard.expire_grants();
+        guard.audit.flush();
+        guard.trust.reload()
+    })
 }

@@ -11,6 +11,8 @@ use rustls::pki_types::CertificateDer;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 
+use crate::websocket::WebSocket;
+
 /// The most bytes taken from the socket at once.
 pub(crate) const READ: usize = 128 << 10;
 /// How long a closing connection waits for the other end.
@@ -24,6 +26,8 @@ thread_local! {
 pub(crate) struct Transport {
     socket: TcpStream,
     tls: Connection,
+    /// The WebSocket inside the TLS connection, whose messages are then the input and the output.
+    web: Option<Box<WebSocket>>,
     /// Decrypted bytes that have not been used yet.
     pub(crate) input: Vec<u8>,
     /// Whether no more will come.
@@ -32,11 +36,22 @@ pub(crate) struct Transport {
 
 impl Transport {
     pub(crate) fn new(socket: TcpStream, tls: impl Into<Connection>) -> Self {
-        let mut transport = Self { socket, tls: tls.into(), input: Vec::new(), ended: false };
+        let mut transport = Self { socket, tls: tls.into(), web: None, input: Vec::new(), ended: false };
         // Callers bound what they send by waiting until `is_blocked` is false.
         transport.tls.set_buffer_limit(None);
         transport.take_plaintext();
         transport
+    }
+
+    /// From now on, what is read and written is carried by a WebSocket. So is what is in `input`.
+    pub(crate) fn upgrade(&mut self) {
+        let (web, framed) = (self.web.insert(Box::default()), std::mem::take(&mut self.input));
+        self.ended |= !web.receive(&framed, &mut self.input);
+    }
+
+    /// Has a WebSocket carry output as text wherever it is UTF-8.
+    pub(crate) fn prefer_text(&mut self) {
+        self.web.iter_mut().for_each(|web| web.prefers_text = true);
     }
 
     /// The chain whose key the peer has proved, or none.
@@ -83,7 +98,10 @@ impl Transport {
                 self.ended = true;
                 break;
             }
-            self.input.extend_from_slice(chunk);
+            match &mut self.web {
+                Some(web) => self.ended |= !web.receive(chunk, &mut self.input),
+                None => self.input.extend_from_slice(chunk),
+            }
             let length = chunk.len();
             reader.consume(length);
         }
@@ -91,10 +109,23 @@ impl Transport {
 
     /// Encrypts what `fill` writes, to go out at the next [`flush`](Self::flush).
     pub(crate) fn send(&mut self, fill: impl FnOnce(&mut Vec<u8>)) -> io::Result<()> {
+        self.send_each([fill], |fill, out| fill(out))
+    }
+
+    /// Like [`send`](Self::send), for several items. In a WebSocket, what is written for each is one message.
+    pub(crate) fn send_each<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T>,
+        mut write: impl FnMut(T, &mut Vec<u8>),
+    ) -> io::Result<()> {
         PLAINTEXT.with_borrow_mut(|buffer| {
             buffer.clear();
             buffer.shrink_to(1 << 20);
-            fill(buffer);
+            for item in items {
+                let start = buffer.len();
+                write(item, buffer);
+                self.web.iter().for_each(|web| web.frame(buffer, start));
+            }
             self.tls.writer().write_all(buffer)
         })
     }
@@ -102,6 +133,10 @@ impl Transport {
     /// Writes what the socket takes, and says whether it took any.
     pub(crate) fn flush(&mut self) -> io::Result<bool> {
         let mut progress = false;
+        // Only the latest ping is answered, and not while other output waits, so that pongs cannot pile up.
+        if let Some(pong) = self.web.as_mut().filter(|_| !self.tls.wants_write()).and_then(|web| web.take_pong()) {
+            self.tls.writer().write_all(&pong)?;
+        }
         while self.tls.wants_write() {
             match self.tls.write_tls(&mut Socket(&self.socket)) {
                 Ok(0) => return Err(ErrorKind::WriteZero.into()),
@@ -144,9 +179,23 @@ impl Transport {
         self.tls.process_new_packets().err()
     }
 
+    /// Waits a while for the peer to end the connection, and drops what it sends.
+    pub(crate) async fn wait_for_end(&mut self) {
+        let wait = async {
+            while !self.ended && self.flush().is_ok() {
+                tokio::task::coop::consume_budget().await;
+                self.ready(true).await;
+                self.read();
+                self.input.clear();
+            }
+        };
+        _ = tokio::time::timeout(LINGER, wait).await;
+    }
+
     /// Sends what is left and closes. It reads on for a while, or a reset would destroy the last frame in transit.
     pub(crate) async fn close(mut self) {
         self.input = Vec::new();
+        _ = self.web.take().map(|web| self.tls.writer().write_all(&web.closing_frame()));
         self.tls.send_close_notify();
         let linger = async {
             while self.flush().map(|_| self.is_blocked())? {

@@ -114,6 +114,8 @@ pub enum Cause {
     Login(LoginError),
     /// A ticket cannot be made, or is refused.
     Ticket(TicketError),
+    /// A broker refuses a request that policy allows, or ends a connection.
+    Broker(crate::policy::BrokerError),
 }
 
 /// Defines the error enum of one area. Each variant is followed by its [`ErrorKind`] and the format of its message.

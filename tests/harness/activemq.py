@@ -1,7 +1,6 @@
 """A stock ActiveMQ, set up through its XML file alone."""
 
 import contextlib
-import json
 import os
 import shutil
 import subprocess
@@ -9,7 +8,7 @@ from xml.sax.saxutils import quoteattr
 
 from harness.clients import Refused
 from harness.jms import JAR, QUICK, Jms, Jvm, java
-from harness.processes import free_port, wait_until
+from harness.processes import events_in, free_port, wait_until
 
 DEBIAN = "debian"
 DEBIAN_HOME = "/usr/share/activemq"
@@ -153,9 +152,7 @@ class ActiveMQ(Jvm):
         return self.dir / "data" / "tenantry-audit.jsonl"
 
     def events(self, *kinds):
-        lines = self.audit_log.read_text().splitlines(keepends=True)
-        events = [json.loads(line) for line in lines if line.endswith("\n")]
-        return [event for event in events if event["event"] in kinds]
+        return events_in(self.audit_log, kinds)
 
     def wait_for_demand(self, queue, consumers=1):
         """Waits until a bridge, or anyone else, consumes from a queue here."""

@@ -1,5 +1,6 @@
 """Starting, watching and ending programs."""
 
+import json
 import os
 import socket
 import subprocess
@@ -45,6 +46,12 @@ def tenantry(*arguments):
     done = subprocess.run([TENANTRY, *map(str, arguments)], capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def events_in(audit_log, kinds):
+    """The events of these kinds that have been written whole."""
+    events = [json.loads(line) for line in audit_log.read_text().splitlines(keepends=True) if line.endswith("\n")]
+    return [event for event in events if event["event"] in kinds]
 
 
 class Exited(Exception):

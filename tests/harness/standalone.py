@@ -5,7 +5,7 @@ import re
 import urllib.error
 import urllib.request
 
-from harness.processes import PATIENCE, TENANTRY, Server, free_port
+from harness.processes import PATIENCE, TENANTRY, Server, events_in, free_port
 
 
 def toml(table):
@@ -16,12 +16,15 @@ def toml(table):
 class Standalone(Server):
     """Change the attributes between starts to change the set-up. The ports and the store stay."""
 
+    version = "standalone"
+
     def __init__(self, directory, identity, settings=None):
         super().__init__(directory)
         self.name = self.dir.name
         self.identity = identity
         self.settings = dict(settings or {})
-        self.ports = {"stomp+ssl": free_port()}
+        # One port serves every protocol. These are the names of ActiveMQ's connectors for them.
+        self.ports = dict.fromkeys(("stomp+ssl", "ssl", "mqtt+ssl", "wss", "wss-tickets"), free_port())
         self.metrics_port = free_port()
         self.data = self.dir / "data"
         self.uplink = None
@@ -37,6 +40,12 @@ class Standalone(Server):
     @property
     def audit_log(self):
         return self.data / "audit.jsonl"
+
+    def url(self, scheme="ssl"):
+        return f"{scheme.partition('-')[0]}://127.0.0.1:{self.ports[scheme]}"
+
+    def events(self, *kinds):
+        return events_in(self.audit_log, kinds)
 
     def uplink_to(self, port, **settings):
         self.uplink = {"address": f"127.0.0.1:{port}", **settings}

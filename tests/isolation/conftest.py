@@ -32,10 +32,10 @@ BROKERS = {
     "activemq-6.2.7": (activemq("6.2.7"), ("jms", "stomp")),
     "activemq-6.3.3": (activemq("6.3.3"), ("jms", "stomp")),
     "activemq-debian": (activemq(DEBIAN), ("jms", "stomp")),
-    "standalone": (World.standalone, ("stomp",)),
+    "standalone": (World.standalone, ("jms", "stomp")),
 }
-# A test that is marked `websocket` runs once more on this broker, with its `wire` over a WebSocket.
-WEBSOCKET_BROKER = "activemq-6.2.7"
+# A test that is marked `websocket` runs once more on these brokers, with its `wire` over a WebSocket.
+WEBSOCKET_BROKERS = ("activemq-6.2.7", "standalone")
 
 LIMITS = {"connections": 3, "subscriptions": 3, "destinations": 5, "bytes": 200_000, "rate": 50}
 # The flags of the region and the settings of the broker. A test picks one with `pytest.mark.setup`.
@@ -86,8 +86,10 @@ def pytest_generate_tests(metafunc):
         if all(re.search(word, f"{kind}-{protocol}") for word in words)
     ]
     if metafunc.definition.get_closest_marker("websocket"):
-        group = pytest.mark.xdist_group(WEBSOCKET_BROKER)
-        cases.append(pytest.param(WEBSOCKET_BROKER, "websocket", id=f"{WEBSOCKET_BROKER}-websocket", marks=group))
+        cases += [
+            pytest.param(kind, "websocket", id=f"{kind}-websocket", marks=pytest.mark.xdist_group(kind))
+            for kind in WEBSOCKET_BROKERS
+        ]
     metafunc.parametrize(("kind", "protocol"), cases)
 
 

@@ -1,13 +1,14 @@
 //! What each tenant uses, and its limits.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
-use tenantry_core::policy::{Limits, Quota, Role, TenantPolicy};
-use tenantry_core::{ErrorKind, Result};
+use tenantry_core::Result;
+use tenantry_core::policy::{BrokerError, Limits, Quota, Role, TenantPolicy};
 
-use super::{AccountId, ClientId, Engine, Throttle};
+use super::commons::{Commons, Ledger, Total};
+use super::{AccountId, ClientId, Engine};
 use crate::address::Address;
 
 /// The bytes of a tenant's waiting queue messages that stay in memory. The others wait on disk.
@@ -41,14 +42,29 @@ pub(crate) struct Usage {
     pub(crate) missed: u64,
 }
 
-/// What one tenant, or one bridge, is charged for.
+/// The figures of [`Usage`] as one shard keeps them. Those that have a limit are totals over all shards.
+#[derive(Default)]
+pub(super) struct Counts {
+    pub(super) connections: u64,
+    pub(super) subscriptions: Total,
+    pub(super) destinations: Total,
+    pub(super) messages: u64,
+    pub(super) bytes: Total,
+    pub(super) received: u64,
+    pub(super) delivered: u64,
+    pub(super) dead_letters: u64,
+    pub(super) errors: u64,
+    pub(super) missed: u64,
+}
+
+/// What one tenant, or one bridge, is charged for in one shard.
 #[derive(Default)]
 pub(super) struct Account {
     pub(super) name: Box<str>,
     /// A bridge carries many tenants, so the fixed limits of a single tenant do not apply to it.
     pub(super) is_bridge: bool,
     pub(super) limits: Limits,
-    pub(super) usage: Usage,
+    pub(super) usage: Counts,
     pub(super) dead_letter_queues: u64,
     /// Wildcard subscriptions to queues.
     pub(super) wildcards: usize,
@@ -71,15 +87,17 @@ pub(super) struct Account {
     pub(super) writing: usize,
     /// The paused publishers. Those that sent nothing in their last turn are in the first list, and resume first.
     pub(super) paused: [Vec<ClientId>; 2],
-    pub(super) throttle: Arc<Throttle>,
+    /// Bytes of retained and scheduled messages, and of sessions' notes.
+    pub(super) shelved: usize,
+    pub(super) ledger: Arc<Ledger>,
 }
 
 impl Account {
     /// A lowered limit only refuses more. It drops nothing that the account already has.
     fn take_limits(&mut self, policy: &TenantPolicy) {
         self.limits = if self.is_bridge { Limits::default() } else { policy.limits(&self.name) };
-        self.throttle.set_rate(self.limits.rate);
-        self.throttle.set_byte_limit(self.limits.bytes);
+        self.ledger.throttle.set_rate(self.limits.rate);
+        self.ledger.throttle.set_byte_limit(self.limits.bytes);
     }
 
     pub(super) fn resident(&self) -> usize {
@@ -99,9 +117,10 @@ impl Account {
         if self.bindings + more <= MAX_BINDINGS || more == 0 || self.is_bridge {
             return Ok(());
         }
-        Err(ErrorKind::Denied.because(format!(
+        let explanation = format!(
             "the tenant would pass {MAX_BINDINGS} pairs of a subscription and a queue, the limit; use narrower wildcards"
-        )))
+        );
+        Err(BrokerError::AtLimit { explanation }.into())
     }
 
     /// Checks that a client in `role` may bring this account's use of `quota` to `wanted`.
@@ -110,11 +129,11 @@ impl Account {
     }
 
     pub(super) fn check_new_destination(&self, role: Role) -> Result<()> {
-        self.check(Quota::Destinations, role, self.usage.destinations + 1)
+        self.check(Quota::Destinations, role, self.usage.destinations.get() + 1)
     }
 
     pub(super) fn check_new_subscription(&self, role: Role) -> Result<()> {
-        self.check(Quota::Subscriptions, role, self.usage.subscriptions + 1)
+        self.check(Quota::Subscriptions, role, self.usage.subscriptions.get() + 1)
     }
 }
 
@@ -123,13 +142,12 @@ pub(super) struct Accounts {
     all: Vec<Account>,
     ids: HashMap<Box<str>, AccountId>,
     policy: TenantPolicy,
-    /// How many accounts have a connection.
-    pub(super) connected: usize,
+    commons: Arc<Commons>,
 }
 
 impl Accounts {
-    pub(super) fn new(policy: TenantPolicy) -> Self {
-        Self { all: Vec::new(), ids: HashMap::new(), policy, connected: 0 }
+    pub(super) fn new(commons: Arc<Commons>, policy: TenantPolicy) -> Self {
+        Self { all: Vec::new(), ids: HashMap::new(), policy, commons }
     }
 
     /// The account of a tenant or a bridge. The empty name stands for destinations and clients of no tenant.
@@ -139,16 +157,33 @@ impl Accounts {
         }
         // Bridges and the uplink have names that start with `_`, which no tenant's name does.
         let is_bridge = name.starts_with('_');
-        let mut account = Account { name: name.into(), is_bridge, ..Account::default() };
+        let ledger = self.commons.ledger(name);
+        let [subscriptions, destinations, bytes] =
+            [&ledger.subscriptions, &ledger.destinations, &ledger.bytes].map(|total| Total(total.clone()));
+        let usage = Counts { subscriptions, destinations, bytes, ..Counts::default() };
+        let mut account = Account { name: name.into(), is_bridge, usage, ledger, ..Account::default() };
         account.take_limits(&self.policy);
         self.ids.insert(name.into(), self.all.len());
         self.all.push(account);
         self.all.len() - 1
     }
 
+    pub(super) fn find(&self, name: &str) -> Option<AccountId> {
+        self.ids.get(name).copied()
+    }
+
     pub(super) fn set_policy(&mut self, policy: TenantPolicy) {
         self.all.iter_mut().for_each(|account| account.take_limits(&policy));
         self.policy = policy;
+    }
+
+    /// About how many subscriptions, bindings and messages in memory all accounts have.
+    pub(super) fn size(&self) -> usize {
+        let size = |it: &Account| {
+            it.usage.subscriptions.get() as usize + it.bindings + (it.cached + it.in_flight + it.shelved) / 4096
+        };
+        // The common shard may have an account for each tenant, and that many are large in any case.
+        self.all.iter().take(64).map(size).sum::<usize>() + self.all.len() * 32
     }
 
     pub(super) fn len(&self) -> usize {
@@ -176,7 +211,19 @@ impl Engine {
         self.accounts.named(self.policy.owner(&address.name).unwrap_or(otherwise))
     }
 
-    pub(crate) fn usage(&self) -> Vec<(Box<str>, Usage, Limits)> {
-        self.accounts.all.iter().map(|account| (account.name.clone(), account.usage.clone(), account.limits)).collect()
+    /// Adds this shard's part to each account's figures.
+    pub(super) fn add_usage(&self, all: &mut BTreeMap<Box<str>, (Usage, Limits)>) {
+        for Account { name, usage: counts, limits, .. } in &self.accounts.all {
+            let usage = &mut all.entry(name.clone()).or_insert((Usage::default(), *limits)).0;
+            (usage.subscriptions, usage.destinations) = (counts.subscriptions.get(), counts.destinations.get());
+            usage.bytes = counts.bytes.get();
+            usage.connections += counts.connections;
+            usage.messages += counts.messages;
+            usage.received += counts.received;
+            usage.delivered += counts.delivered;
+            usage.dead_letters += counts.dead_letters;
+            usage.errors += counts.errors;
+            usage.missed += counts.missed;
+        }
     }
 }

@@ -4,6 +4,7 @@ use super::account::MAX_CACHED;
 use super::journal::{Load, Page, Stored};
 use super::outbox::Item;
 use super::queue::{LANES, key, lane_of};
+use super::subscribe::{AckMode, Subscription};
 use super::{Engine, QueueId, Subscriber};
 
 const PAGE: usize = 128 << 10;
@@ -17,19 +18,30 @@ pub(super) struct Browse {
     cursor: u64,
     /// How many queues it began with, which count against its tenant until it is unsubscribed.
     pub(super) bindings: usize,
+    /// How many messages it has been shown and has not acknowledged. Only a browser that acknowledges counts them.
+    pub(super) unacknowledged: usize,
+    /// Whether its next page waits for acknowledgements.
+    pub(super) is_waiting: bool,
 }
 
 impl Engine {
     pub(super) fn begin_browse(&self, queues: impl DoubleEndedIterator<Item = QueueId>) -> Browse {
         let queues = queues.rev().filter_map(|id| Some((id, self.queues.get(&id)?.backlog.next_position)));
         let queues: Vec<_> = queues.collect();
-        Browse { bindings: queues.len(), queues, cursor: 0 }
+        Browse { bindings: queues.len(), queues, cursor: 0, unacknowledged: 0, is_waiting: false }
     }
 
     /// Shows a browser its next page, asks the store for it, or tells it of the end.
     pub(super) fn browse(&mut self, browser: Subscriber) {
         let Some(client) = self.clients.get_mut(&browser.client) else { return };
-        let Some(browse) = client.subscriptions.get_mut(&browser.id).and_then(|it| it.browse.as_mut()) else { return };
+        let Some(Subscription { browse: Some(browse), prefetch, .. }) = client.subscriptions.get_mut(&browser.id)
+        else {
+            return;
+        };
+        browse.is_waiting = (1..=browse.unacknowledged).contains(prefetch);
+        if browse.is_waiting {
+            return;
+        }
         while let Some((id, end)) = browse.queues.last().copied() {
             let lane = lane_of(browse.cursor);
             let Some(queue) = self.queues.get(&id).filter(|_| lane < LANES) else {
@@ -79,6 +91,7 @@ impl Engine {
                 && !message.has_expired(self.now)
                 && queue.is_some_and(|queue| !queue.is_purged(&message))
             {
+                browse.unacknowledged += usize::from(subscription.ack == AckMode::Ranges);
                 let account = &mut self.accounts[client.account];
                 client.outbox.push_untracked((browser.id, message), account, &mut self.agenda.wakes);
             }

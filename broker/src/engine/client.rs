@@ -1,22 +1,19 @@
 //! Clients: joining and leaving, taking turns, and back-pressure on publishers.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
-use tenantry_core::policy::{Principal, Quota, Role};
-use tenantry_core::text::Quoted;
+use tenantry_core::policy::{BrokerError, Principal, Quota, Role};
 use tenantry_core::{Error, ErrorKind, Result};
-use tokio::sync::Notify;
 
 use super::account::Account;
-use super::outbox::{Item, Outbox};
-use super::queue::Purpose;
+use super::outbox::{Item, Outbox, Waker};
 use super::subscribe::Subscription;
-use super::{AccountId, ClientId, Engine, SubscriptionId, Throttle};
+use super::{AccountId, ClientId, Engine, NOBODY, QueueId, Subscribe, Subscriber, SubscriptionId};
 use crate::address::Address;
 use crate::guard::Caller;
-use crate::message::MessageId;
 
 /// A tenant may have at most this many connections for each one that the broker can still take. One tenant thus stops
 /// at four fifths of the broker's capacity, and there is always room for a tenant that has few.
@@ -25,7 +22,21 @@ const CONNECTIONS_PER_FREE_ONE: usize = 4;
 /// 8,000 deliveries. Work is counted in steps, the unit in which selectors count the cost of an evaluation.
 pub(super) const TURN_STEPS: usize = 128 << 10;
 
+/// Who a connection is, as each shard that it uses is told.
+#[derive(Clone)]
+pub(super) struct Member {
+    pub(super) account: Box<str>,
+    pub(super) caller: Option<Caller>,
+    pub(super) client_id: Option<Box<str>>,
+    pub(super) waker: Arc<Waker>,
+}
+
+/// A connection as one shard knows it. It has a client in its home shard, and one in each other shard that it uses.
 pub(super) struct Client {
+    /// Whether this is its home shard, which alone counts it and checks its certificate again.
+    pub(super) is_home: bool,
+    /// Whether it counts against the limit on connections. One that has been taken over no longer does.
+    is_counted: bool,
     pub(super) account: AccountId,
     /// It is `None` for a client that was admitted only because policy is not enforced.
     pub(super) principal: Option<Arc<Principal>>,
@@ -34,10 +45,14 @@ pub(super) struct Client {
     /// The client id, under which its durable subscriptions are kept.
     pub(super) name: Option<Box<str>>,
     pub(super) subscriptions: FxHashMap<SubscriptionId, Subscription>,
-    pub(super) last_subscription: SubscriptionId,
-    /// Each message that it must still acknowledge, with its subscription and its number there.
-    pub(super) unacknowledged: BTreeSet<(MessageId, SubscriptionId, u64)>,
-    pub(super) temporaries: Vec<Address>,
+    /// The number of the latest message that its connection was sent and must acknowledge.
+    pub(super) last_delivery: u64,
+    pub(super) temporaries: BTreeSet<Address>,
+    /// The id that an OpenWire client chose for its connection.
+    connection_id: Option<Box<str>>,
+    pub(super) session: Option<QueueId>,
+    /// Whether it may send a message again after a failover.
+    pub(super) resends: bool,
     pub(super) outbox: Outbox,
     /// The latest batch that holds a change of this client's.
     pub(super) batch: u64,
@@ -74,12 +89,15 @@ impl Client {
 #[derive(Default)]
 pub(super) struct Clients {
     all: FxHashMap<ClientId, Client>,
-    /// The client ids in use, by account.
-    names: HashSet<(AccountId, Box<str>)>,
+    /// The client ids and the connection ids in use, by account.
+    names: HashMap<(AccountId, Box<str>), ClientId>,
+    connection_ids: HashMap<(AccountId, Box<str>), ClientId>,
+    /// The clients that are told of their tenant's temporary destinations.
+    pub(super) watching_temporaries: BTreeSet<ClientId>,
+    /// In the common shard, the wide subscriptions.
+    pub(super) wide: BTreeMap<Subscriber, Subscribe>,
     /// The clients that were admitted since the last review, perhaps under a bundle that has since been replaced.
     pub(super) unreviewed: Vec<ClientId>,
-    /// How many connections the limit on open files leaves room for.
-    capacity: Option<usize>,
 }
 
 impl Clients {
@@ -95,66 +113,111 @@ impl Clients {
         self.all.keys().copied().collect()
     }
 
-    /// Keeps a tenant that leaks connections from using up the open files that other tenants need.
-    fn check_capacity(&self, account: &Account, role: Role) -> Result<()> {
-        let Some(capacity) = self.capacity.filter(|_| Quota::Connections.binds(role)) else { return Ok(()) };
-        let (held, free) = (account.usage.connections as usize, capacity.saturating_sub(self.all.len()));
-        if held < free.saturating_mul(CONNECTIONS_PER_FREE_ONE) {
-            return Ok(());
-        }
-        Err(ErrorKind::Denied.because(format!(
-            "the tenant has {held} connections, and the broker keeps its remaining open files for other tenants; \
-             close some, or ask the operator to raise the broker's limit on open files"
-        )))
-    }
-
-    fn insert(&mut self, client: Client) -> ClientId {
-        let mut id = fastrand::u64(..);
-        while self.all.contains_key(&id) {
-            id = fastrand::u64(..);
-        }
-        self.all.insert(id, client);
-        self.unreviewed.push(id);
-        id
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
     }
 }
 
+/// The ids that a new connection may take from an earlier one, which is then closed.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Takeover<'a> {
+    /// An OpenWire connection id passes to the same identity.
+    pub(super) connection_id: Option<&'a str>,
+    /// A client id passes from one MQTT connection to another.
+    pub(super) session: bool,
+}
+
 impl Engine {
-    /// Sets how many connections the limit on open files leaves room for.
-    pub(crate) fn set_connection_capacity(&mut self, capacity: usize) {
-        self.clients.capacity = Some(capacity);
+    /// Keeps a tenant that leaks connections from using up the open files that other tenants need.
+    fn check_capacity(&self, account: &Account, role: Role) -> Result<()> {
+        let Some(capacity) = self.commons.capacity.filter(|_| Quota::Connections.binds(role)) else { return Ok(()) };
+        let (held, free) =
+            (account.usage.connections as usize, capacity.saturating_sub(self.commons.connections.load(Relaxed)));
+        if held < free.saturating_mul(CONNECTIONS_PER_FREE_ONE) {
+            return Ok(());
+        }
+        let explanation = format!(
+            "the tenant has {held} connections, and the broker keeps its remaining open files for other tenants; \
+             close some, or ask the operator to raise the broker's limit on open files"
+        );
+        Err(BrokerError::AtLimit { explanation }.into())
     }
 
-    /// Adds a client, whose use counts against `account`. `name` must be unique within the account.
-    pub(super) fn connect(
-        &mut self,
-        account: &str,
-        principal: Option<Arc<Principal>>,
-        name: Option<&str>,
-        wake: Arc<Notify>,
-    ) -> Result<(ClientId, Arc<Throttle>)> {
-        let account = self.accounts.named(account);
-        let held = &mut self.accounts[account];
-        let role = principal.as_deref().map_or(Role::Tenant, Principal::role);
-        held.check(Quota::Connections, role, held.usage.connections + 1)?;
-        self.clients.check_capacity(held, role)?;
-        if let Some(name) = name.filter(|name| !self.clients.names.insert((account, (*name).into()))) {
-            let message = format!("the client id {} is already connected; use another", Quoted(name));
-            return Err(ErrorKind::Denied.because(message));
+    /// Adds a connection to its home shard. Its client id must be unique within its account.
+    pub(super) fn connect(&mut self, member: Member, takeover: Takeover<'_>) -> Result<ClientId> {
+        let account = self.accounts.named(&member.account);
+        let role = member.caller.as_ref().map_or(Role::Tenant, Caller::role);
+        if let Some(earlier) =
+            takeover.connection_id.and_then(|id| self.clients.connection_ids.get(&(account, id.into())))
+        {
+            let label = |caller: Option<&Caller>| caller.map(|it| it.label.clone());
+            if label(self.clients.get(earlier).and_then(|it| it.caller.as_ref())) != label(member.caller.as_ref()) {
+                return Err(ErrorKind::Denied.because("the connection id is in use by another identity; use another"));
+            }
+            self.take_over(*earlier);
         }
-        held.usage.connections += 1;
-        let throttle = held.throttle.clone();
-        self.accounts.connected += usize::from(held.usage.connections == 1);
-        let client = Client {
+        if let Some(id) = &member.client_id
+            && let Some(earlier) = self.clients.names.get(&(account, id.clone())).copied()
+        {
+            if !takeover.session || self.clients.get(&earlier).is_none_or(|it| it.session.is_none()) {
+                return Err(BrokerError::ClientIdInUse { id: id.to_string() }.into());
+            }
+            self.take_over(earlier);
+        }
+        let held = &self.accounts[account];
+        held.check(Quota::Connections, role, held.usage.connections + 1)?;
+        self.check_capacity(held, role)?;
+        let mut id = NOBODY;
+        while id == NOBODY || self.clients.all.contains_key(&id) {
+            id = fastrand::u64(..);
+        }
+        let connections = &mut self.accounts[account].usage.connections;
+        *connections += 1;
+        self.commons.connected_accounts.fetch_add(usize::from(*connections == 1), Relaxed);
+        self.commons.connections.fetch_add(1, Relaxed);
+        self.clients.unreviewed.push(id);
+        self.clients.connection_ids.extend(takeover.connection_id.map(|name| ((account, name.into()), id)));
+        let client = self.add_client(id, member, true);
+        client.connection_id = takeover.connection_id.map(Into::into);
+        Ok(id)
+    }
+
+    /// Makes a connection known to a shard that is not its home, unless it is known.
+    pub(super) fn join(&mut self, id: ClientId, member: impl FnOnce() -> Member) {
+        if self.clients.all.contains_key(&id) {
+            return;
+        }
+        let member = member();
+        // Its home shard has given it this client id, so whoever still has that here is on its way out.
+        let name = member.client_id.clone().map(|name| (self.accounts.named(&member.account), name));
+        if let Some(earlier) = name.and_then(|name| self.clients.names.get(&name).copied()) {
+            self.close(earlier, None);
+        }
+        self.add_client(id, member, false);
+    }
+
+    fn add_client(
+        &mut self,
+        id: ClientId,
+        Member { account, caller, client_id, waker }: Member,
+        is_home: bool,
+    ) -> &mut Client {
+        let account = self.accounts.named(&account);
+        self.clients.names.extend(client_id.clone().map(|name| ((account, name), id)));
+        self.clients.all.entry(id).or_insert(Client {
+            is_home,
+            is_counted: is_home,
             account,
-            principal,
-            caller: None,
-            name: name.map(Into::into),
+            principal: caller.as_ref().and_then(|caller| caller.principal.clone()),
+            caller,
+            name: client_id,
             subscriptions: FxHashMap::default(),
-            last_subscription: 0,
-            unacknowledged: BTreeSet::new(),
-            temporaries: Vec::new(),
-            outbox: Outbox::new(wake),
+            last_delivery: 0,
+            temporaries: BTreeSet::new(),
+            connection_id: None,
+            session: None,
+            resends: false,
+            outbox: Outbox::new(waker, (!is_home).then_some(self.shard)),
             batch: 0,
             unanswered: 0,
             refused_at: None,
@@ -166,8 +229,20 @@ impl Engine {
             closed: false,
             lost_acknowledgements: None,
             why_closed: None,
-        };
-        Ok((self.clients.insert(client), throttle))
+        })
+    }
+
+    fn take_over(&mut self, id: ClientId) {
+        self.close(id, Some(BrokerError::TakenOver.into()));
+        self.stop_counting(id);
+    }
+
+    fn stop_counting(&mut self, id: ClientId) {
+        let Some(client) = self.clients.get_mut(&id).filter(|client| client.is_counted) else { return };
+        client.is_counted = false;
+        let connections = &mut self.accounts[client.account].usage.connections;
+        *connections -= 1;
+        self.commons.connected_accounts.fetch_sub(usize::from(*connections == 0), Relaxed);
     }
 
     /// The client, if it may still make requests.
@@ -179,26 +254,21 @@ impl Engine {
     /// Ends a client's subscriptions and temporary destinations at once. The client is still sent the replies that wait
     /// in its outbox, and then the error `why`.
     pub(super) fn close(&mut self, id: ClientId, why: Option<Error>) {
-        self.reply(id, None, why.clone().map_or(Ok(()), Err));
+        why.iter().for_each(|why| self.report(id, why.clone()));
         let Ok(client) = self.open_client(id) else { return };
         (client.closed, client.why_closed) = (true, why);
         client.outbox.items.retain(|item| matches!(item, Item::Reply { .. }));
         let (account, name, backlog) = (client.account, client.name.take(), std::mem::take(&mut client.outbox.backlog));
-        let temporaries = std::mem::take(&mut client.temporaries);
+        let (temporaries, session) = (std::mem::take(&mut client.temporaries), client.session.take());
+        let connection_id = client.connection_id.take();
         for subscription in client.subscriptions.keys().copied().collect::<Vec<_>>() {
             self.unsubscribe(id, subscription);
         }
-        for address in temporaries {
-            match self.queues.temporaries.remove(&address) {
-                Some((_, Some(queue))) => self.remove_queue(queue),
-                _ => self.accounts[account].usage.destinations -= 1,
-            }
-            self.router.forget_route();
-            self.tell_watchers(&address);
-        }
-        if let Some(name) = name {
-            self.clients.names.remove(&(account, name));
-        }
+        self.clients.watching_temporaries.remove(&id);
+        temporaries.iter().for_each(|address| self.remove_temporary(account, address));
+        name.map(|name| self.clients.names.remove(&(account, name)));
+        connection_id.map(|name| self.clients.connection_ids.remove(&(account, name)));
+        session.into_iter().for_each(|session| self.leave_session(session));
         self.accounts[account].backlog -= backlog;
         self.wake(id);
         self.resume_publishers(account);
@@ -212,37 +282,11 @@ impl Engine {
     /// Forgets a client whose connection has ended.
     pub(super) fn disconnect(&mut self, id: ClientId) {
         self.close(id, None);
+        self.stop_counting(id);
         if let Some(client) = self.clients.all.remove(&id) {
-            let Account { usage, unsent, .. } = &mut self.accounts[client.account];
-            *unsent -= client.unsent;
-            usage.connections -= 1;
-            self.accounts.connected -= usize::from(usage.connections == 0);
+            self.accounts[client.account].unsent -= client.unsent;
+            self.commons.connections.fetch_sub(client.is_home.into(), Relaxed);
         }
-    }
-
-    /// Whether more than one tenant is connected.
-    pub(super) fn has_several_tenants(&self) -> bool {
-        self.accounts.connected > 1
-    }
-
-    pub(crate) fn has_clients(&self) -> bool {
-        !self.clients.all.is_empty()
-    }
-
-    pub(super) fn create_temporary(&mut self, id: ClientId, address: &Address) -> Result<()> {
-        let (account, role) = self.open_client(id).map(|client| (client.account, client.role()))?;
-        self.accounts[account].check_new_destination(role)?;
-        let queue = address.kind.is_queue().then(|| self.add_queue(Purpose::Named(address.clone()), account));
-        self.accounts[account].usage.destinations += u64::from(queue.is_none());
-        self.queues.temporaries.insert(address.clone(), (id, queue));
-        self.open_client(id)?.temporaries.push(address.clone());
-        Ok(())
-    }
-
-    /// Who made a temporary destination that still exists.
-    pub(super) fn creator(&self, address: &Address) -> Option<(ClientId, Option<Arc<Principal>>)> {
-        let (id, _) = self.queues.temporaries.get(address)?;
-        Some((*id, self.clients.get(id)?.principal.clone()))
     }
 
     pub(super) fn wake(&mut self, id: ClientId) {

@@ -6,7 +6,7 @@ use tenantry_core::policy::properties::{FAILURE_CAUSE, ORIGINAL_DESTINATION, ORI
 use tenantry_core::policy::{COMMON_DEAD_LETTER_QUEUE, Quota, Role};
 
 use super::journal::Owner;
-use super::queue::{Entry, Purpose};
+use super::queue::Entry;
 use super::{Engine, QueueId};
 use crate::address::Address;
 use crate::message::Message;
@@ -17,7 +17,7 @@ const STEP_ON_FULL_DISK: usize = 128 << 10;
 /// Why a message becomes a dead letter.
 #[derive(Clone, Copy)]
 pub(super) enum Cause<'a> {
-    Rejected,
+    Rejected(&'a str),
     Expired,
     /// The far end of a link refused it, for this reason.
     HandedBack(&'a str),
@@ -35,7 +35,7 @@ impl Engine {
         let Some(queue) = self.queues.get(&from) else { return false };
         let (account, source) = (queue.account, &message.envelope.destination);
         let is_handed_back = matches!(cause, Cause::HandedBack(_));
-        if !is_handed_back && (!message.persistent || matches!(queue.purpose, Purpose::Private(_))) {
+        if !is_handed_back && (!message.persistent || !queue.makes_dead_letters()) {
             return false;
         }
         // A guest could otherwise fill the owner's quota with dead letters, one for each of its subscriptions.
@@ -52,14 +52,13 @@ impl Engine {
         let mut notes = vec![(
             FAILURE_CAUSE,
             match cause {
-                Cause::Rejected => "the consumer rejected the message with a NACK",
                 Cause::Expired => "the message expired",
-                Cause::HandedBack(reason) => reason,
+                Cause::Rejected(reason) | Cause::HandedBack(reason) => reason,
             },
         )];
         notes.extend((message.expires != 0).then_some((ORIGINAL_EXPIRATION, expiration.as_str())));
         // A dead letter that is rejected again returns to its queue, and must still name where it was first sent.
-        let first = message.properties.get(ORIGINAL_DESTINATION).filter(|_| address == *source);
+        let first = message.properties.header(ORIGINAL_DESTINATION).filter(|_| address == *source);
         notes.extend(first.map(|first| (ORIGINAL_DESTINATION, first)));
         let mut letter = Message { expires: 0, ..message.redirected(address.clone(), self.ids.advance(), &notes) };
         if address == *source && first.is_none() {
@@ -67,12 +66,16 @@ impl Engine {
         }
         // A letter that moves to another account frees its sender's quota, and so must be bounded by the other's.
         let owner = self.owner_account(&address, "");
-        let wanted = self.accounts[owner].usage.bytes + letter.size() as u64;
+        let wanted = self.accounts[owner].usage.bytes.get() + letter.size() as u64;
         if owner != account
             && !is_handed_back
             && self.accounts[owner].check(Quota::Bytes, Role::Tenant, wanted).is_err()
         {
             return false;
+        }
+        if !self.holds(&address) {
+            self.accounts[account].usage.dead_letters += 1;
+            return self.schedule(account, letter.into(), account);
         }
         let Ok(queue) = self.named_queue(&address, Role::Local) else { return false };
         let is_waiting = self.enqueue(queue, Arc::new(letter), account, Some((from, key)));
@@ -104,7 +107,7 @@ impl Engine {
     /// Removes the messages that have expired, and makes dead letters of the persistent ones.
     pub(super) fn dead_letter_expired(&mut self) {
         for (queue, key, entry) in std::mem::take(&mut self.agenda.expired) {
-            if entry.message.persistent && self.journal.store.is_full {
+            if entry.message.persistent && self.commons.store().is_full {
                 self.postpone_dead_letter(queue, key, entry);
             } else {
                 self.end_expired(queue, key, entry);

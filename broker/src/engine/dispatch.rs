@@ -5,11 +5,12 @@ use std::hash::BuildHasher;
 use rustc_hash::FxBuildHasher;
 
 use super::account::{MAX_CACHED, MAX_IN_FLIGHT, MAX_RESIDENT};
-use super::outbox::{Event, Item};
+use super::outbox::{Delivered, Event, Item};
+use super::pull::Pull;
 use super::queue::{Entry, Purpose, Queue};
 use super::subscribe::{AckMode, Subscription};
 use super::{ConsumerId, Engine, QueueId, Subscriber};
-use crate::message::GROUP;
+use crate::message::{GROUP, GROUP_SEQUENCE};
 
 /// Bytes that one subscription may hold unacknowledged, whatever its prefetch.
 const MAX_HELD: usize = 64 << 20;
@@ -22,13 +23,14 @@ pub(super) struct Delivery {
     pub(super) queue: QueueId,
     pub(super) key: u64,
     pub(super) entry: Entry,
-    /// Whether it counts against the prefetch. It stops when a transaction acknowledges it.
+    /// Whether it counts against the prefetch. It stops once its consumer says that it has taken it up.
     pub(super) counts: bool,
+    pub(super) opens_group: bool,
 }
 
 impl Subscription {
     fn has_room(&self) -> bool {
-        self.held < self.prefetch && self.held_bytes < MAX_HELD
+        (self.held < self.prefetch || self.pull != Pull::None) && self.held_bytes < MAX_HELD
     }
 
     /// Call this when the subscription's prefetch has room again. If any queues are blocked on it, they are dispatched
@@ -51,8 +53,14 @@ impl Queue {
         Some((id, self.consumers.get(&id)?.subscriber))
     }
 
-    /// The first ready message that a consumer takes, or that has expired.
-    fn next_for(&mut self, consumer_id: ConsumerId, wants: &Subscription, now: u64, steps: &mut usize) -> Option<u64> {
+    /// The first ready message that a consumer takes, or that has expired, and whether it opens a group.
+    fn next_for(
+        &mut self,
+        consumer_id: ConsumerId,
+        wants: &Subscription,
+        now: u64,
+        steps: &mut usize,
+    ) -> Option<(u64, bool)> {
         let (first_on_disk, consumer) = (self.first_on_disk(), self.consumers.get_mut(&consumer_id)?);
         // A subscription's own queue was filtered on the way in.
         let is_named = matches!(self.purpose, Purpose::Named(_));
@@ -61,15 +69,23 @@ impl Queue {
             self.ready.range(consumer.cursor..).take_while(|(key, _)| **key < first_on_disk)
         {
             if message.has_expired(now) {
-                return Some(*key);
+                return Some((*key, false));
             }
             let is_own = is_named && wants.no_local && message.envelope.producer == consumer.subscriber.client;
             if !is_own && selector.is_none_or(|selector| selector.matches(message, *redeliveries, steps)) {
-                let group = message.properties.get(GROUP).map(|name| FxBuildHasher.hash_one(name) % GROUP_BUCKETS);
-                let holder = group.map(|group| *self.groups.entry(group).or_insert(consumer.subscriber));
+                let Some(group) = message.properties.header(GROUP) else { return Some((*key, false)) };
+                let group = FxBuildHasher.hash_one(group) % GROUP_BUCKETS;
+                let holder = self.groups.get(&group).copied();
                 if holder.is_none_or(|holder| holder == consumer.subscriber) {
-                    consumer.holds_groups |= holder.is_some();
-                    return Some(*key);
+                    if message.properties.header(GROUP_SEQUENCE).is_some_and(|it| it.trim_start().starts_with('-')) {
+                        // The group's later messages are open to every consumer again.
+                        self.groups.remove(&group);
+                        self.rewind = Some(self.rewind.map_or(*key, |earlier| earlier.min(*key)));
+                    } else {
+                        self.groups.insert(group, consumer.subscriber);
+                    }
+                    consumer.holds_groups = true;
+                    return Some((*key, holder.is_none()));
                 }
             }
             consumer.cursor = key + 1;
@@ -126,7 +142,7 @@ impl Engine {
             }
             let next = queue.next_for(consumer_id, subscription, self.now, &mut steps);
             let Some((key, entry)) =
-                next.and_then(|key| Some((key, queue.remove(key, &mut self.accounts[queue.account])?)))
+                next.and_then(|(key, _)| Some((key, queue.remove(key, &mut self.accounts[queue.account])?)))
             else {
                 is_wanted = true;
                 if queue.ready.is_empty() || !queue.exclusive.is_empty() && steps <= MAX_STEPS {
@@ -141,11 +157,16 @@ impl Engine {
                 continue;
             }
             let size = entry.message.size();
+            subscription.pull = Pull::None;
             subscription.held += 1;
             subscription.held_bytes += size;
             self.accounts[client.account].in_flight += size;
-            subscription.unsent.push_back(Delivery { queue: id, key, entry, counts: true });
+            let opens_group = next.is_some_and(|(_, opens_group)| opens_group);
+            subscription.unsent.push_back(Delivery { queue: id, key, entry, counts: true, opens_group });
             client.outbox.push(Item::Tracked(subscriber.id), &mut self.agenda.wakes);
+        }
+        if queue.rewind.is_some() {
+            queue.mark(id, &mut self.agenda.dirty);
         }
         if !queue.consumers.is_empty() {
             let account = &mut self.accounts[queue.account];
@@ -161,17 +182,24 @@ impl Engine {
         let Some(client) = self.clients.get_mut(&subscriber.client) else { return 0 };
         let Some(subscription) = client.subscriptions.get_mut(&subscriber.id) else { return 0 };
         let Some(delivery) = subscription.unsent.pop_front() else { return 0 };
-        let entry = &delivery.entry;
-        let (message, redelivered, size) = (entry.message.clone(), entry.redeliveries > 0, entry.message.size());
+        let Delivery { entry: Entry { message, redeliveries, .. }, opens_group, .. } = &delivery;
+        let (message, redeliveries, opens_group) = (message.clone(), *redeliveries, *opens_group);
+        let (size, mut number) = (message.size(), 0);
         self.accounts[client.account].usage.delivered += 1;
         if subscription.ack == AckMode::Auto {
             self.end_delivery(subscriber, delivery, None);
         } else {
-            subscription.last_sent += 1;
-            subscription.sent.insert(subscription.last_sent, delivery);
-            client.unacknowledged.insert((message.id(), subscriber.id, subscription.last_sent));
+            client.last_delivery += 1;
+            number = client.last_delivery;
+            subscription.sent.insert(number, delivery);
         }
-        events.push(Event::Message { subscription: subscriber.id, message, redelivered });
+        events.push(Event::Message(Delivered {
+            subscription: subscriber.id,
+            message,
+            number,
+            redeliveries,
+            opens_group,
+        }));
         size
     }
 }

@@ -1,9 +1,9 @@
-//! The uplink's outbound `T.*.` patterns. The engine finds the tenants that use them, and collects each tenant's
-//! topics in a durable subscription of that tenant's own, from its first message on.
+//! The uplink's outbound `T.*.` patterns. A shard notices when its tenant uses one, and collects that tenant's topics in
+//! durable subscriptions of the tenant's own, from its first message on.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Engine;
@@ -17,79 +17,67 @@ pub(crate) type Naming = fn(&str, &Address) -> DurableName;
 pub(super) struct Exports {
     patterns: Vec<Address>,
     naming: Naming,
-    /// Each tenant that has been found, and whether its topics are collected.
-    tenants: BTreeMap<String, bool>,
     /// The tenants that the uplink has yet to be told of.
-    found: Vec<String>,
+    found: Mutex<Vec<String>>,
     wake: Arc<Notify>,
 }
 
 impl Exports {
+    pub(super) fn new(patterns: &[Readable], naming: Naming, wake: Arc<Notify>) -> Self {
+        Self { patterns: patterns.iter().map(|it| Address::clone(it)).collect(), naming, found: Mutex::default(), wake }
+    }
+
     /// The durable subscriptions of one tenant, each with its topic.
     fn durables(&self, tenant: &str) -> Vec<(DurableName, Address)> {
         let topics = self.patterns.iter().filter(|it| it.kind == Kind::Topic).filter_map(|it| it.within(tenant));
         topics.map(|topic| ((self.naming)(tenant, &topic), topic)).collect()
     }
+
+    fn note_found(&self, tenant: &str) {
+        self.found.lock().push(tenant.into());
+        self.wake.notify_one();
+    }
+
+    pub(super) fn take_found(&self) -> Vec<String> {
+        std::mem::take(&mut self.found.lock())
+    }
 }
 
 impl Engine {
-    /// Starts to look for the tenants that use `patterns`, and gives the durable subscriptions that the store already
-    /// holds for them. `wake` is notified when there is something to [take](Self::take_exporting_tenants).
-    pub(crate) fn export(
-        &mut self,
-        patterns: &[Readable],
-        naming: Naming,
-        wake: Arc<Notify>,
-    ) -> Vec<(DurableName, Address)> {
-        let patterns = patterns.iter().map(|it| Address::clone(it)).collect();
-        let mut exports = Exports { patterns, naming, tenants: BTreeMap::new(), found: Vec::new(), wake };
-        let queues = exports.patterns.iter().flat_map(|pattern| self.queues.matching(pattern));
-        let mut tenants: BTreeSet<_> = queues.filter_map(|(_, it)| Some(self.policy.owner(&it.name)?.into())).collect();
-        let mut stored = Vec::new();
-        for name in self.queues.durables.keys() {
-            let Some(tenant) = self.policy.owner(&name.name) else { continue };
-            if let Some(durable) = exports.durables(tenant).into_iter().find(|(own, _)| own == name) {
-                tenants.insert(tenant.to_owned());
-                stored.push(durable);
-            }
+    /// Notes whether what the store held shows that this shard's tenant uses the patterns, and gives the durable
+    /// subscriptions that it already has for them.
+    pub(super) fn find_exporting_tenants(&mut self) -> Vec<(DurableName, Address)> {
+        let Some(exports) = self.commons.exports.get() else { return Vec::new() };
+        let mut stored = exports.durables(&self.name);
+        stored.retain(|(name, _)| self.queues.durables.contains_key(name));
+        let mut queues = exports.patterns.iter().flat_map(|pattern| self.queues.matching(pattern));
+        if !stored.is_empty() || queues.any(|(_, queue)| self.policy.owner(&queue.name).is_some()) {
+            self.is_exported = Some(true);
+            exports.note_found(&self.name);
         }
-        exports.tenants.extend(tenants.iter().map(|tenant| (tenant.clone(), true)));
-        exports.found.extend(tenants);
-        self.exports = Some(exports).filter(|it| !it.patterns.is_empty());
         stored
-    }
-
-    pub(crate) fn take_exporting_tenants(&mut self) -> Vec<String> {
-        self.exports.as_mut().map(|it| std::mem::take(&mut it.found)).unwrap_or_default()
     }
 
     /// Notes a new queue, or a topic that a message is about to be routed to.
     pub(super) fn note_for_export(&mut self, address: &Address) {
-        let Some(exports) = self.exports.as_mut().filter(|it| it.patterns.iter().any(|it| it.matches(address))) else {
-            return;
-        };
-        let Some(tenant) = self.policy.owner(&address.name) else { return };
-        if !exports.tenants.contains_key(tenant) {
-            exports.tenants.insert(tenant.into(), true);
-            exports.found.push(tenant.into());
-            self.agenda.wakes.push(exports.wake.clone());
+        let exports = self.commons.exports.get().filter(|it| it.patterns.iter().any(|it| it.matches(address)));
+        let Some((exports, tenant)) = exports.zip(self.policy.owner(&address.name)) else { return };
+        if self.is_exported.is_none() {
+            self.is_exported = Some(true);
+            exports.note_found(tenant);
         }
-        if address.kind != Kind::Topic || exports.tenants.get(tenant) != Some(&true) {
-            return;
-        }
-        for (name, topic) in exports.durables(tenant) {
-            if !self.queues.durables.contains_key(&name) {
-                let id = self.add_durable(name, TopicFilter { topics: vec![topic], ..TopicFilter::default() });
-                self.define(id);
+        if address.kind == Kind::Topic && self.is_exported == Some(true) {
+            for (name, topic) in exports.durables(tenant) {
+                self.ensure_durable(name, TopicFilter { topics: vec![topic], ..TopicFilter::default() });
             }
         }
     }
 
     /// Stops collecting the topics of a tenant that the uplink does not carry, or starts again. What has been
     /// collected is kept.
-    pub(crate) fn set_exported(&mut self, tenant: &str, is_carried: bool) {
-        let Some(exports) = self.exports.as_mut() else { return };
-        if exports.tenants.insert(tenant.into(), is_carried).unwrap_or(true) == is_carried {
+    pub(super) fn set_exported(&mut self, tenant: &str, is_carried: bool) {
+        let Some(exports) = self.commons.exports.get() else { return };
+        if self.is_exported.replace(is_carried).unwrap_or(true) == is_carried {
             return;
         }
         self.router.forget_route();

@@ -1,6 +1,7 @@
 //! Looking inside the broker: its queues and connections, and purging a queue or replaying its dead letters.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 use tenantry_core::policy::{ConnectionRow, Inspection, InspectionRequest, Moved, QueueRow, Role};
@@ -8,9 +9,9 @@ use tenantry_core::text::Quoted;
 use tenantry_core::{ErrorKind, Result};
 
 use super::journal::Owner;
-use super::lock::EngineLock;
 use super::queue::{key, lane_of, position_of};
-use super::{ClientId, Engine, QueueId};
+use super::shard::Work;
+use super::{ClientId, Engine, QueueId, ShardId, Shards};
 use crate::address::{Address, Kind};
 use crate::guard::{Caller, Deletable, Guard, Outgoing};
 use crate::message::{Message, MessageId};
@@ -63,16 +64,23 @@ fn answer(rows: &[impl Serialize]) -> Result<Answer> {
 }
 
 impl Job {
-    /// Checks a request. A list is copied under the lock, and filtered after the lock has been released.
+    /// Checks a request, and gives the shard that must run it, if any must. A list is copied under the locks, and
+    /// filtered after they have been released.
     pub(super) fn new(
         request: InspectionRequest<'_>,
-        guard: &Guard,
         caller: &Caller,
-        lock: &EngineLock,
-    ) -> Result<Self> {
+        shards: &Shards,
+    ) -> Result<(Self, Option<ShardId>)> {
+        let (guard, home) = (&shards.guard, shards.home_of(caller.account()));
+        // A tenant keeps no other waiting, unless that shares destinations with it.
+        let is_within_reach = |name: &str| caller.role() != Role::Tenant || guard.may_reach(caller, name);
         match request {
             InspectionRequest::Queues => {
-                let (may_see, queues) = (guard.check_listing(caller, request)?, lock.lock().queue_figures());
+                let (may_see, mut queues) = (guard.check_listing(caller, request)?, Vec::new());
+                for shard in shards.all().iter().filter(|shard| is_within_reach(&shard.name)) {
+                    queues.extend(shards.with(shard, Work::Sweeping, |engine| engine.queue_figures()));
+                }
+                queues.sort_unstable();
                 let visible = queues.into_iter().filter(|(it, _)| may_see(Inspection::List(it.for_policy())));
                 let row = |(it, [messages, bytes, consumers]): (Address, [u64; 3])| QueueRow {
                     name: it.name.to_string(),
@@ -80,10 +88,13 @@ impl Job {
                     bytes,
                     consumers,
                 };
-                answer(&visible.map(row).collect::<Vec<_>>()).map(Self::Answered)
+                Ok((Self::Answered(answer(&visible.map(row).collect::<Vec<_>>())?), None))
             }
             InspectionRequest::Connections => {
-                let (may_see, clients) = (guard.check_listing(caller, request)?, lock.lock().client_figures());
+                let (may_see, mut clients) = (guard.check_listing(caller, request)?, Vec::new());
+                for shard in if caller.role() == Role::Tenant { vec![home] } else { shards.all() } {
+                    clients.extend(shards.with(&shard, Work::Sweeping, |engine| engine.client_figures()));
+                }
                 let is_visible = |other: &Caller| match other.principal.as_deref() {
                     Some(other) => may_see(Inspection::Connection(other)),
                     None => caller.role() == Role::Superuser,
@@ -96,9 +107,13 @@ impl Job {
                 };
                 let mut rows: Vec<_> = clients.into_iter().filter(|it| is_visible(&it.0)).map(row).collect();
                 rows.sort_unstable_by(|a, b| (&a.identity, &a.address).cmp(&(&b.identity, &b.address)));
-                answer(&rows).map(Self::Answered)
+                Ok((Self::Answered(answer(&rows)?), None))
             }
-            InspectionRequest::Purge(name) => guard.check_purge(caller, request, name).map(Self::Purge),
+            InspectionRequest::Purge(name) => {
+                let name = guard.check_purge(caller, request, name)?;
+                let shard = shards.shard_of(&name).id;
+                Ok((Self::Purge(name), Some(shard)))
+            }
             InspectionRequest::Replay(name) => {
                 let name = guard.check_purge(caller, request, name)?;
                 if !name.for_policy().is_dead_letter_queue() {
@@ -106,8 +121,10 @@ impl Job {
                         format!("{} holds no dead letters; give a name that ends in .DLQ", Quoted(&name.name));
                     return Err(ErrorKind::InvalidArgument.because(message));
                 }
-                let (queue, end, total) = lock.lock().extent(&name).unwrap_or_default();
-                Ok(Self::Replay(Replay { name, queue, cursor: 0, end, total, moved: Moved::default() }))
+                let shard = shards.shard_of(&name);
+                let (queue, end, total) = shards.with(&shard, Work::Routine, |it| it.extent(&name)).unwrap_or_default();
+                let replay = Replay { name, queue, cursor: 0, end, total, moved: Moved::default() };
+                Ok((Self::Replay(replay), Some(shard.id)))
             }
         }
     }
@@ -167,8 +184,8 @@ impl Engine {
     /// Each open client, with its client id and the number of its subscriptions.
     fn client_figures(&self) -> Vec<(Caller, Option<Box<str>>, u64)> {
         let figures = |id| {
-            let client = self.clients.get(&id).filter(|client| !client.closed)?;
-            Some((client.caller.clone()?, client.name.clone(), client.subscriptions.len() as u64))
+            let client = self.clients.get(&id).filter(|client| client.is_home && !client.closed)?;
+            Some((client.caller.clone()?, client.name.clone(), client.outbox.waker.subscriptions.load(Relaxed)))
         };
         self.clients.ids().into_iter().filter_map(figures).collect()
     }
@@ -210,7 +227,15 @@ impl Engine {
         // A move to a queue takes no more room than before, so it is allowed to a tenant that is at its limit.
         let role =
             if message.envelope.destination.kind.is_queue() { Role::Local } else { self.open_client(client)?.role() };
-        self.publish_as(role, client, &[message], &[])?;
+        let account = self.open_client(client)?.account;
+        if self.holds(&message.envelope.destination) {
+            let plan = self.plan(client, role, [&*message])?;
+            self.carry_out(Owner::Client(client), account, plan);
+        } else {
+            let owner = self.owner_account(&message.envelope.destination, "");
+            self.check_shelf_space(owner, Role::Local, message.size())?;
+            self.owned_by(Owner::Client(client), |engine| engine.schedule(owner, Arc::clone(&message), account));
+        }
         let entry = self.queues.get_mut(&id).and_then(|queue| queue.remove(key, &mut self.accounts[queue.account]));
         self.owned_by(Owner::Client(client), |engine| {
             if entry.is_some_and(|entry| engine.discard(id, key, entry)) {

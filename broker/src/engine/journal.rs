@@ -4,7 +4,7 @@
 //! each [`Owner`] separately, so that a write which does not fit fails no other client. The messages that refused
 //! changes would have removed go back to their queues.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,7 +13,8 @@ use tenantry_core::policy::Role;
 use tenantry_core::{Error, ErrorKind, Result};
 
 use super::queue::{Definition, Entry, lane_of};
-use super::{AccountId, ClientId, Engine, QueueId, Subscriber};
+use super::shelf::Slot;
+use super::{AccountId, ClientId, Engine, QueueId, ShardId, Subscriber};
 use crate::message::Message;
 
 const FEW: usize = 64;
@@ -50,6 +51,20 @@ pub(crate) enum Op {
         queue: QueueId,
         key: u64,
         entry: Entry,
+    },
+    Shelve {
+        shelf: QueueId,
+        slot: Slot,
+        key: u64,
+        message: Arc<Message>,
+        payer: AccountId,
+    },
+    /// Unlike a queue's message, a shelf's may be removed by the very batch that stores it.
+    Unshelve {
+        shelf: QueueId,
+        key: u64,
+        /// What goes back on the shelf if the store refuses this.
+        undo: Option<(Slot, Arc<Message>)>,
     },
 }
 
@@ -90,6 +105,8 @@ pub(crate) struct Batch {
     pub(crate) loads: Vec<Load>,
     /// Whether the messages removed so far, by this batch or earlier, must be erased from the files.
     pub(crate) erases: bool,
+    /// The shards whose open batches must be committed with this one.
+    pub(super) partners: BTreeSet<ShardId>,
     clients: Vec<ClientId>,
 }
 
@@ -107,14 +124,15 @@ pub(super) struct Journal {
     /// The owner of the changes that are being made.
     owner: Owner,
     /// The number of the latest batch that the store has taken.
-    taken: u64,
+    pub(super) taken: u64,
     /// The number of the latest batch whose outcome is known.
     pub(super) finished: u64,
     /// The latest batch that a reply waits for.
     awaited: u64,
     /// The latest batch that erases.
     erasing: u64,
-    pub(super) store: StoreState,
+    /// The clients whose answer to a repeated message relies on a batch that is not finished.
+    pub(super) repeating: Vec<ClientId>,
     /// Expired messages that become dead letters a few at a time, because the disk is full.
     pub(super) expired_on_full_disk: VecDeque<(AccountId, QueueId, u64, Entry)>,
 }
@@ -132,8 +150,8 @@ impl Journal {
 
     pub(super) fn record(&mut self, op: Op) {
         let owner = match (&op, self.owner) {
-            (Op::Drop(_), _) => Owner::Nobody,
-            (Op::Define(..) | Op::Put { .. }, Owner::Nobody) => Owner::Broker,
+            (Op::Drop(_) | Op::Unshelve { undo: None, .. }, _) => Owner::Nobody,
+            (Op::Define(..) | Op::Put { .. } | Op::Shelve { .. }, Owner::Nobody) => Owner::Broker,
             (_, owner) => owner,
         };
         self.open.ops.push((owner, op));
@@ -145,7 +163,7 @@ impl Journal {
     }
 
     pub(super) fn is_erasing(&self) -> bool {
-        self.erasing > self.finished || self.store.is_erasing
+        self.erasing > self.finished
     }
 }
 
@@ -169,9 +187,19 @@ impl Engine {
         }
     }
 
+    /// Says whether a client has changes that the store has not finished, and if so has it woken when it has.
+    pub(super) fn wait_for_store(&mut self, id: ClientId) -> bool {
+        let Some(client) = self.clients.get_mut(&id).filter(|it| it.batch > self.journal.finished) else {
+            return false;
+        };
+        client.outbox.woken = false;
+        self.journal.hurry(client.batch);
+        true
+    }
+
     /// Fails for a client that the store has just refused.
     pub(super) fn check_space(&self, id: ClientId) -> Result<()> {
-        let is_recent = |at: u64| self.journal.store.is_full && self.now.abs_diff(at) < REFUSAL_LASTS;
+        let is_recent = |at: u64| self.commons.store().is_full && self.now.abs_diff(at) < REFUSAL_LASTS;
         if self.clients.get(&id).and_then(|it| it.refused_at).is_some_and(is_recent) {
             Err(disk_full())
         } else {
@@ -179,52 +207,39 @@ impl Engine {
         }
     }
 
+    /// Whether the store can take a batch. It cannot while the outcome of the one before has not been taken up.
     pub(super) fn has_batch(&self) -> bool {
-        let Batch { ops, loads, erases, clients } = &self.journal.open;
-        *erases || !(ops.is_empty() && loads.is_empty() && clients.is_empty())
+        let Batch { ops, loads, erases, partners, clients } = &self.journal.open;
+        self.journal.finished == self.journal.taken
+            && (*erases || !(ops.is_empty() && loads.is_empty() && partners.is_empty() && clients.is_empty()))
     }
 
     /// Whether anything waits for the open batch. A few removals that nobody waits for can share a later commit.
-    pub(crate) fn is_batch_urgent(&self) -> bool {
-        let Batch { ops, loads, .. } = &self.journal.open;
+    pub(super) fn is_batch_urgent(&self) -> bool {
+        let Batch { ops, loads, partners, .. } = &self.journal.open;
         let has_more_than_removals = || ops.iter().rev().any(|(_, op)| !matches!(op, Op::Delete { .. }));
-        self.journal.awaited > self.journal.taken || !loads.is_empty() || ops.len() > FEW || has_more_than_removals()
+        self.journal.awaited > self.journal.taken
+            || !loads.is_empty()
+            || !partners.is_empty()
+            || ops.len() > FEW
+            || has_more_than_removals()
     }
 
     /// The caller must report the outcome before it takes another.
-    pub(crate) fn take_batch(&mut self) -> Option<Batch> {
+    pub(super) fn take_batch(&mut self) -> Option<Batch> {
         self.has_batch().then(|| {
             self.journal.taken += 1;
             std::mem::take(&mut self.journal.open)
         })
     }
 
-    pub(crate) fn store_state(&self) -> StoreState {
-        self.journal.store
-    }
-
-    pub(crate) fn set_store_state(&mut self, state: StoreState) {
-        self.journal.store = state;
-    }
-
-    /// Fails if the store needs the operator.
-    pub(crate) fn check_store(&self) -> Result<()> {
-        match self.journal.store {
-            StoreState { is_damaged: true, .. } => {
-                Err(ErrorKind::Io
-                    .because("the broker's store is damaged; see its log, and run `tenantry store repair`"))
-            }
-            StoreState { is_full: true, .. } => {
-                Err(ErrorKind::Io.because("the broker's disk is full; make room on it"))
-            }
-            _ => Ok(()),
-        }
-    }
-
     /// Records that the batch is on disk, except for the changes of the `refused` owners. `pages` holds the result of
     /// each of its reads, in order.
-    pub(crate) fn batch_written(&mut self, batch: &Batch, refused: &[Owner], pages: Vec<Page>) {
+    pub(super) fn batch_written(&mut self, batch: &Batch, refused: &[Owner], pages: Vec<Page>) {
+        // The store names the refused owners of all shards. This one's are those with a change in its batch.
         let refused: FxHashSet<_> = refused.iter().copied().collect();
+        let refused: FxHashSet<_> =
+            batch.ops.iter().map(|(owner, _)| *owner).filter(|it| refused.contains(it)).collect();
         for (_, op) in batch.ops.iter().filter(|(owner, _)| !refused.contains(owner)) {
             self.committed(op);
         }
@@ -239,6 +254,7 @@ impl Engine {
             }
         }
         self.journal.finished = self.journal.taken;
+        self.journal.repeating.retain(|id| self.clients.get(id).is_some_and(|it| it.batch > self.journal.finished));
         batch.clients.iter().for_each(|client| self.wake(*client));
         if !refused.contains(&Owner::Broker) {
             self.dead_letter_some_on_full_disk();
@@ -260,7 +276,11 @@ impl Engine {
                 queue.mark(*id, &mut self.agenda.dirty);
             }
             Op::Delete { queue, entry, .. } => self.release(*queue, entry.message.size()),
-            Op::Define(..) | Op::Drop(_) => {}
+            Op::Shelve { shelf, slot, key, message, payer } => {
+                self.written(*shelf, message, *payer);
+                self.shelved(*shelf, slot, *key);
+            }
+            Op::Define(..) | Op::Drop(_) | Op::Unshelve { .. } => {}
         }
     }
 
@@ -308,6 +328,11 @@ impl Engine {
                 Op::Put { queue, message, payer, .. } => {
                     self.written(*queue, message, *payer);
                     self.release(*queue, message.size());
+                    self.accounts[*payer].ledger.resends.lock().remove(message);
+                }
+                Op::Shelve { shelf, message, payer, .. } => {
+                    self.written(*shelf, message, *payer);
+                    self.accounts[*payer].ledger.resends.lock().remove(message);
                 }
                 Op::Delete { queue, key, entry } if *owner == Owner::Broker => {
                     self.postpone_dead_letter(*queue, *key, entry.clone());
@@ -322,10 +347,14 @@ impl Engine {
                     // Its subscriber must not go on as if the subscription would outlive a restart.
                     to_close.extend(queue.collects_from_topics().then_some(*owner));
                 }
-                Op::Drop(_) => {}
+                Op::Drop(_) | Op::Unshelve { .. } => {}
             }
         }
-        for owner in refused {
+        batch.ops.iter().filter(|it| is_refused(it)).chain(&later).rev().for_each(|(_, op)| self.undo_on_shelf(op));
+        // The first copy of a repeated message may be among those that were refused.
+        let repeating: Vec<_> = self.journal.repeating.drain(..).map(Owner::Client).collect();
+        to_close.extend(&repeating);
+        for owner in refused.iter().chain(&repeating) {
             let Owner::Client(id) = *owner else { continue };
             let Some(client) = self.clients.get_mut(&id) else { continue };
             client.refused_at = Some(self.now);
@@ -336,7 +365,7 @@ impl Engine {
             if client.role() == Role::Bridge || to_close.contains(owner) {
                 self.close(id, Some(disk_full()));
             } else if is_untold {
-                self.reply(id, None, Err(disk_full()));
+                self.report(id, disk_full());
             }
         }
     }

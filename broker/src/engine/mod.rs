@@ -1,12 +1,13 @@
 //! Routing: queues, topics and subscriptions, with no I/O and no wire format.
 //!
-//! A front end has one way in, the [`Connection`]. It applies a batch of the client's requests under the
-//! [`EngineLock`], and takes the events that are waiting for that client. Changes for the disk collect in the journal,
-//! which the store takes a batch at a time.
+//! Each tenant has an [`Engine`] of its own, behind a lock of its own; see [`Shards`]. A front end has one way in, the
+//! [`Connection`]. It applies a batch of the client's requests under that lock, and takes the events that are waiting
+//! for that client. Changes for the disk collect in each engine's journal, which the store takes a batch at a time.
 
 mod account;
 mod browse;
 mod client;
+mod commons;
 mod connection;
 mod dead_letter;
 mod dispatch;
@@ -14,49 +15,66 @@ mod durable;
 mod exports;
 mod inspect;
 mod journal;
-mod lock;
 mod outbox;
 mod publish;
+mod pull;
 mod purge;
 mod queue;
 mod queues;
 mod renewal;
+mod resends;
+mod retained;
 mod review;
+mod schedule;
+mod session;
 mod settle;
+mod shard;
+mod shards;
+mod shelf;
 mod subscribe;
 mod temporaries;
 #[cfg(test)]
 mod tests;
 mod throttle;
 mod transaction;
+mod unsettled;
 mod upkeep;
+mod wide;
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use tenantry_core::Error;
 use tenantry_core::policy::{Mode, TenantPolicy};
-use tenantry_node::Renewals;
-use tokio::sync::Notify;
 
 pub(crate) use account::Usage;
-pub(crate) use connection::{Connection, Receipt};
+pub(crate) use connection::{Connection, Opening, Receipt, Remembered};
 pub(crate) use inspect::Answer;
 pub(crate) use journal::{Batch, Load, Op, Owner, Page, StoreState, Stored};
-pub(crate) use lock::EngineLock;
-pub(crate) use outbox::{Event, Reply, Status};
+pub(crate) use outbox::{Delivered, Event, Reply, Status, Waker};
+pub(crate) use pull::Steer;
 pub(crate) use queue::{Backlog, Definition, DurableName};
-pub(crate) use settle::{Disposition, Settle};
+pub(crate) use resends::Resends;
+pub(crate) use session::{Note, OWN_DURABLE, SHARED_DURABLE, SessionRequest};
+pub(crate) use settle::Disposition;
+pub(crate) use shard::Written;
+pub(crate) use shards::Shards;
 pub(crate) use subscribe::{AckMode, Subscribe};
 pub(crate) use throttle::Throttle;
+pub(crate) use unsettled::{Extent, Settle};
 
+use crate::address::Address;
 use crate::message::MessageId;
 
 /// A connection's number. It is random, because other clients see it in message ids.
 pub(crate) type ClientId = u64;
+/// Stands for the sender of what the broker sends by itself.
+const NOBODY: ClientId = 0;
 /// A subscription's number within its connection.
 pub(crate) type SubscriptionId = u64;
 pub(crate) type QueueId = u64;
+pub(crate) type ShardId = usize;
+/// An account's number within one engine.
 type AccountId = usize;
 /// Identifies one subscription as a consumer of one queue. Later consumers get higher numbers.
 type ConsumerId = u64;
@@ -76,11 +94,14 @@ enum Target {
     Queue(QueueId),
 }
 
-pub(crate) struct Engine {
+struct Engine {
+    shard: ShardId,
+    /// Its shard's name.
+    name: Box<str>,
+    commons: Arc<commons::Commons>,
     policy: TenantPolicy,
     /// The revision of the policy that everything open has been decided under, once one has been adopted.
     revision: Option<u64>,
-    renewals: Option<Renewals>,
     /// Milliseconds since the Unix epoch.
     now: u64,
     accounts: account::Accounts,
@@ -88,7 +109,10 @@ pub(crate) struct Engine {
     queues: queues::Queues,
     router: publish::Router,
     purges: purge::Purges,
-    exports: Option<exports::Exports>,
+    shelves: shelf::Shelves,
+    sessions: session::Sessions,
+    /// Whether the uplink carries this shard's tenant, once that has used an outbound `T.*.` pattern.
+    is_exported: Option<bool>,
     agenda: Agenda,
     journal: journal::Journal,
     /// The routing work that the current client's turn has done, in the steps that selectors count.
@@ -109,26 +133,38 @@ struct Agenda {
     /// Expired messages to dead-letter before the lock is released.
     expired: Vec<(QueueId, u64, queue::Entry)>,
     /// Clients to wake once the lock is released.
-    wakes: Vec<Arc<Notify>>,
+    wakes: Vec<Arc<Waker>>,
     /// Queues to dispatch at the next tick.
     stalled: HashSet<QueueId>,
     /// Browsers that ask for their page again at the next tick, because their tenant had no memory for it.
     postponed: Vec<Subscriber>,
+    /// Subscriptions whose pull ends at the next tick, because their queues were being read from disk.
+    ending_pulls: Vec<Subscriber>,
+    /// Whether any publisher is paused.
+    has_paused: bool,
+    /// No scheduled message is due before this.
+    next_due: u64,
+    /// Sessions' durable subscriptions to remove, from whichever shards hold them, once the lock is released.
+    unwanted: Vec<DurableName>,
 }
 
 impl Engine {
-    pub(crate) fn new(policy: TenantPolicy) -> Self {
+    fn new(commons: Arc<commons::Commons>, shard: ShardId, name: &str, policy: TenantPolicy) -> Self {
         Self {
-            accounts: account::Accounts::new(policy.clone()),
+            shard,
+            name: name.into(),
+            accounts: account::Accounts::new(commons.clone(), policy.clone()),
+            commons,
             policy,
             revision: None,
-            renewals: None,
             now: 0,
             clients: client::Clients::default(),
             queues: queues::Queues::default(),
             router: publish::Router::default(),
             purges: purge::Purges::default(),
-            exports: None,
+            shelves: shelf::Shelves::default(),
+            sessions: session::Sessions::default(),
+            is_exported: None,
             agenda: Agenda::default(),
             journal: journal::Journal::default(),
             steps: 0,
@@ -138,6 +174,17 @@ impl Engine {
 
     fn set_clock(&mut self, now: u64) {
         self.now = now;
+    }
+
+    /// Whether a destination, or any that a pattern matches, belongs in this shard.
+    fn holds(&self, address: &Address) -> bool {
+        // The engine's own tests put all tenants in one.
+        shards::shard_name(address).is_none_or(|name| *name == *self.name) || cfg!(test)
+    }
+
+    /// A measure of how long it takes to visit everything.
+    fn size(&self) -> usize {
+        self.clients.len() + self.queues.len() + self.accounts.size()
     }
 
     fn enforces(&self) -> bool {
@@ -161,7 +208,7 @@ impl Engine {
     }
 
     /// The clients that have something new, to be woken once the lock is released.
-    fn take_wakes(&mut self) -> Vec<Arc<Notify>> {
+    fn take_wakes(&mut self) -> Vec<Arc<Waker>> {
         std::mem::take(&mut self.agenda.wakes)
     }
 }

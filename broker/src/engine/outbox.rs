@@ -2,12 +2,15 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
+use parking_lot::Mutex;
 use tenantry_core::{Error, Result};
 use tokio::sync::Notify;
 
 use super::account::{Account, MAX_UNSENT};
-use super::{Answer, ClientId, Engine, Receipt, Subscriber, SubscriptionId};
+use super::{Answer, ClientId, Engine, Receipt, ShardId, Subscriber, SubscriptionId};
+use crate::address::Address;
 use crate::message::Message;
 
 /// With this many bytes of topic messages waiting for a connection, its own tenant's publishers to it are paused.
@@ -17,14 +20,31 @@ pub(super) const OVERFLOWING: usize = 256 << 20;
 /// With this many bytes of replies waiting for a connection, it is not read.
 const MAX_REPLIES: usize = 8 << 20;
 /// Bytes that one call drains, so that no connection holds the lock or a thread for long.
-const DRAIN: usize = 256 << 10;
+pub(super) const DRAIN: usize = 256 << 10;
+/// With this many advisories waiting for a connection, it is closed.
+pub(super) const MAX_NOTICES: usize = 1 << 17;
+
+/// What a connection shares with the shards, chiefly so that they can wake it.
+#[derive(Default)]
+pub(crate) struct Waker {
+    pub(crate) notify: Notify,
+    /// The shards, other than its home, that have something new for it.
+    pub(super) shards: Mutex<Vec<ShardId>>,
+    /// How many subscriptions it has in all shards, for the list of connections.
+    pub(super) subscriptions: AtomicU64,
+}
 
 pub(super) struct Outbox {
     pub(super) items: VecDeque<Item>,
     /// Bytes of the messages that need no acknowledgement.
     pub(super) backlog: usize,
     replies: usize,
-    wake: Arc<Notify>,
+    /// How many answers to requests may be taken before the connection needs one from another shard.
+    pub(super) answers_due: usize,
+    pub(super) notices: usize,
+    pub(super) waker: Arc<Waker>,
+    /// This shard, unless it is the connection's home.
+    away: Option<ShardId>,
     /// Whether the connection is awake, or has already been told to wake.
     pub(super) woken: bool,
 }
@@ -39,12 +59,16 @@ pub(super) enum Item {
     Reply {
         after: u64,
         depends_on: u64,
+        /// Whether it answers a request. If not, the broker reports an error by itself.
+        is_answer: bool,
         reply: Box<Reply>,
     },
     /// The point at which a browser is shown its next page.
     NextPage(SubscriptionId),
+    NextRetained(SubscriptionId),
     EndOfBrowse(SubscriptionId),
     Ended(SubscriptionId, Box<Error>),
+    Temporary(Address, bool),
 }
 
 /// The outcome of a request that asked for a receipt, or that failed.
@@ -60,16 +84,28 @@ impl Reply {
     }
 }
 
+/// A message for a subscription.
+#[derive(Debug)]
+pub(crate) struct Delivered {
+    pub(crate) subscription: SubscriptionId,
+    pub(crate) message: Arc<Message>,
+    /// Its number among those that the connection must acknowledge, which starts at 1, or else 0.
+    pub(crate) number: u64,
+    /// How often it has come back from a consumer.
+    pub(crate) redeliveries: u16,
+    /// Whether it is the first of its group that this subscription gets.
+    pub(crate) opens_group: bool,
+}
+
 /// What a front end must tell its client.
 #[derive(Debug)]
 pub(crate) enum Event {
-    Message {
-        subscription: SubscriptionId,
-        message: Arc<Message>,
-        redelivered: bool,
-    },
+    Message(Delivered),
     Reply(Box<Reply>),
+    /// A browser has been shown everything, or a pull has found nothing.
     EndOfBrowse(SubscriptionId),
+    /// A temporary destination in the client's scope exists, or is gone.
+    Temporary(Address, bool),
     /// The broker has ended a subscription, for this reason.
     Ended(SubscriptionId, Box<Error>),
     /// The answer to a look inside the broker.
@@ -89,19 +125,25 @@ pub(crate) struct Status {
     pub(crate) closed: bool,
     /// It is closed, and drained.
     pub(crate) finished: bool,
+    /// It has used up the bytes that one turn may drain.
+    pub(super) is_filled: bool,
 }
 
 impl Outbox {
-    pub(super) fn new(wake: Arc<Notify>) -> Self {
-        Self { items: VecDeque::new(), backlog: 0, replies: 0, wake, woken: false }
+    pub(super) fn new(waker: Arc<Waker>, away: Option<ShardId>) -> Self {
+        let (items, answers_due) = (VecDeque::new(), usize::MAX);
+        Self { items, backlog: 0, replies: 0, answers_due, notices: 0, waker, away, woken: false }
     }
 
     /// Whether the first item can be taken, given the latest batch whose outcome is known.
     fn is_ready(&self, finished: u64) -> bool {
-        self.items.front().is_some_and(|item| !matches!(item, Item::Reply { after, .. } if *after > finished))
+        self.items.front().is_some_and(|item| match item {
+            Item::Reply { after, is_answer, .. } => *after <= finished && (self.answers_due > 0 || !is_answer),
+            _ => true,
+        })
     }
 
-    pub(super) fn push(&mut self, item: Item, wakes: &mut Vec<Arc<Notify>>) {
+    pub(super) fn push(&mut self, item: Item, wakes: &mut Vec<Arc<Waker>>) {
         self.items.push_back(item);
         self.wake(wakes);
     }
@@ -110,7 +152,7 @@ impl Outbox {
         &mut self,
         (subscription, message): (SubscriptionId, Arc<Message>),
         account: &mut Account,
-        wakes: &mut Vec<Arc<Notify>>,
+        wakes: &mut Vec<Arc<Waker>>,
     ) {
         let size = message.size();
         self.backlog += size;
@@ -118,9 +160,10 @@ impl Outbox {
         self.push(Item::Untracked(subscription, message, size), wakes);
     }
 
-    pub(super) fn wake(&mut self, wakes: &mut Vec<Arc<Notify>>) {
+    pub(super) fn wake(&mut self, wakes: &mut Vec<Arc<Waker>>) {
         if !std::mem::replace(&mut self.woken, true) {
-            wakes.push(self.wake.clone());
+            self.away.into_iter().for_each(|shard| self.waker.shards.lock().push(shard));
+            wakes.push(self.waker.clone());
         }
     }
 
@@ -142,20 +185,26 @@ impl Outbox {
 }
 
 impl Engine {
-    /// Queues the outcome of a request, to be drained once the client's changes so far are on disk.
+    /// Queues the answer to a request, to be drained once the client's changes so far are on disk.
     pub(super) fn reply(&mut self, id: ClientId, receipt: Receipt, outcome: Result<()>) {
-        if receipt.is_none() && outcome.is_ok() {
-            return;
+        self.push_reply(id, Reply { receipt, error: outcome.err() }, true);
+    }
+
+    /// Tells an open client of an error that answers no request.
+    pub(super) fn report(&mut self, id: ClientId, why: Error) {
+        if self.open_client(id).is_ok() {
+            self.push_reply(id, Reply { receipt: None, error: Some(why) }, false);
         }
-        let Some(client) = self.clients.get_mut(&id).filter(|client| !client.closed) else { return };
-        self.accounts[client.account].usage.errors += u64::from(outcome.is_err());
+    }
+
+    fn push_reply(&mut self, id: ClientId, reply: Reply, is_answer: bool) {
+        let Some(client) = self.clients.get_mut(&id) else { return };
+        self.accounts[client.account].usage.errors += u64::from(reply.error.is_some());
         self.journal.hurry(client.batch);
-        let depends_on = if outcome.is_ok() { std::mem::take(&mut client.unanswered) } else { 0 };
-        let reply = Reply { receipt, error: outcome.err() };
+        let depends_on = if reply.error.is_none() { std::mem::take(&mut client.unanswered) } else { 0 };
         client.outbox.replies += reply.size();
-        client
-            .outbox
-            .push(Item::Reply { after: client.batch, depends_on, reply: reply.into() }, &mut self.agenda.wakes);
+        let item = Item::Reply { after: client.batch, depends_on, is_answer, reply: reply.into() };
+        client.outbox.push(item, &mut self.agenda.wakes);
     }
 
     /// Ends a client's turn, and moves its next events to `events` if it has room for them.
@@ -175,11 +224,15 @@ impl Engine {
                         self.browse(Subscriber { client: id, id: subscription });
                         budget = 0;
                     }
+                    Item::NextRetained(subscription) => {
+                        self.replay_retained(Subscriber { client: id, id: subscription });
+                        budget = 0;
+                    }
                     _ => {}
                 }
             }
             // A large message uses up the budget, so it comes last.
-            if let Some(Event::Message { message, .. }) = events[earlier..].last()
+            if let Some(Event::Message(Delivered { message, .. })) = events[earlier..].last()
                 && message.size() > DRAIN
                 && let Some(client) = self.clients.get_mut(&id)
             {
@@ -188,7 +241,7 @@ impl Engine {
             }
             self.flush();
         }
-        self.status(id, has_room)
+        Status { is_filled: has_room && budget == 0, ..self.status(id, has_room) }
     }
 
     /// The bytes that a client may drain, now that it has written all that it took before.
@@ -220,6 +273,7 @@ impl Engine {
         }
         if !std::mem::replace(&mut client.paused, true) {
             account.paused[0].push(id);
+            self.agenda.has_paused = true;
         }
         0
     }
@@ -237,16 +291,29 @@ impl Engine {
                     *budget = budget.saturating_sub(size);
                     if !message.has_expired(self.now) {
                         delivered += 1;
-                        events.push(Event::Message { subscription, message, redelivered: false });
+                        let (number, redeliveries, opens_group) = (0, 0, false);
+                        events.push(Event::Message(Delivered {
+                            subscription,
+                            message,
+                            number,
+                            redeliveries,
+                            opens_group,
+                        }));
                     }
                 }
-                Item::Reply { reply, .. } => {
+                Item::Reply { reply, is_answer, .. } => {
+                    outbox.answers_due -= usize::from(is_answer);
                     outbox.replies -= reply.size();
                     *budget = budget.saturating_sub(reply.size());
                     events.push(Event::Reply(reply));
                 }
                 Item::EndOfBrowse(subscription) => events.push(Event::EndOfBrowse(subscription)),
                 Item::Ended(subscription, why) => events.push(Event::Ended(subscription, why)),
+                Item::Temporary(address, exists) => {
+                    outbox.notices -= 1;
+                    *budget = budget.saturating_sub(256 + address.name.len());
+                    events.push(Event::Temporary(address, exists));
+                }
                 item => other = Some(item),
             }
         }
@@ -273,6 +340,7 @@ impl Engine {
         }
         if client.publishing && !std::mem::replace(&mut client.paused, true) {
             account.paused[usize::from(had_turn)].push(id);
+            self.agenda.has_paused = true;
         }
         if outbox.items.is_empty() && outbox.items.capacity() > 4096 {
             outbox.items = VecDeque::new();
@@ -284,6 +352,7 @@ impl Engine {
             congested: outbox.backlog > if account.has_socket_backlog() { 0 } else { CONGESTED / 2 },
             closed: client.closed,
             finished: client.closed && outbox.items.is_empty(),
+            is_filled: false,
         }
     }
 }

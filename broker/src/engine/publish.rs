@@ -10,10 +10,9 @@ use super::client::Client;
 use super::journal::{Op, Owner};
 use super::outbox::{CONGESTED, OVERFLOWING};
 use super::queue::{self, Entry, Purpose, Queue};
-use super::{AccountId, ClientId, Engine, QueueId, Settle, Subscriber, Target};
+use super::{AccountId, ClientId, Engine, NOBODY, QueueId, Subscriber, Target};
 use crate::address::{Address, Kind, Patterns};
-use crate::guard::Outgoing;
-use crate::message::{Envelope, Message};
+use crate::message::{Envelope, Message, RETAIN, RETAINED};
 use crate::selector::Selector;
 
 /// The most work for one send or commit, in selector steps.
@@ -24,6 +23,8 @@ const MAX_COPIED: usize = 1 << 30;
 const MAX_GUEST_STEPS: usize = 1 << 20;
 /// What one delivery counts as.
 const DELIVERY_STEPS: usize = 16;
+/// The bytes that a retained message gains for its mark.
+const RETAINED_MARK: usize = RETAINED.len() + 3;
 /// Bytes that may wait for a topic subscriber that acknowledges, past which it is closed.
 const MAX_PRIVATE: u64 = 1 << 30;
 
@@ -36,7 +37,7 @@ pub(super) struct Router {
     /// The latest route, which the next message nearly always shares.
     route: Option<Route>,
     /// A buffer that is kept between sends.
-    plan: Plan,
+    deliveries: Vec<(Target, Arc<Message>)>,
 }
 
 impl Router {
@@ -74,8 +75,17 @@ struct VirtualCopy {
     stamp: Option<Arc<str>>,
 }
 
-/// Each delivery that a send or a commit is about to make.
-type Plan = Vec<(Target, Arc<Message>)>;
+/// What a send or a commit is about to do in one shard. It must be carried out or abandoned before anything else.
+pub(super) struct Plan {
+    sender: ClientId,
+    messages: u64,
+    deliveries: Vec<(Target, Arc<Message>)>,
+    /// The messages to retain, and those to hold back, each with the account that it counts against.
+    retained: Vec<(AccountId, Arc<Message>)>,
+    scheduled: Vec<(AccountId, Arc<Message>)>,
+    /// The queues that were made for it.
+    made: Vec<QueueId>,
+}
 
 fn too_much_work() -> Error {
     ErrorKind::TooLarge
@@ -83,52 +93,110 @@ fn too_much_work() -> Error {
 }
 
 impl Engine {
-    /// Sends the messages and settles the deliveries: all, in one commit, or none.
-    pub(super) fn publish(&mut self, id: ClientId, messages: &[Outgoing], settles: &[Settle]) -> Result<()> {
-        let role = self.open_client(id)?.role();
-        self.publish_as(role, id, messages, settles)
-    }
-
-    /// Publishes within the limits that bind `role`.
-    pub(super) fn publish_as(
+    /// Finds where the messages of `sender` go, and checks that all of them fit within the limits that bind `role`.
+    pub(super) fn plan<'m>(
         &mut self,
+        sender: ClientId,
         role: Role,
-        id: ClientId,
-        messages: &[Outgoing],
-        settles: &[Settle],
-    ) -> Result<()> {
-        let client = self.open_client(id)?;
-        client.publishing |= !messages.is_empty();
-        let account = client.account;
-        let last_queue = self.queues.last_id();
-        let (mut plan, mut work) = (std::mem::take(&mut self.router.plan), Work::default());
-        let outcome = messages.iter().try_for_each(|message| self.plan_for(message, role, &mut plan, &mut work));
-        let outcome = outcome.and_then(|()| self.check_plan(id, &plan, role));
-        if outcome.is_ok() {
-            self.accounts[account].usage.received += messages.len() as u64;
-            self.owned_by(Owner::Client(id), |engine| {
-                plan.drain(..).for_each(|(target, message)| match target {
-                    Target::Direct(subscriber) => engine.deliver(id, account, subscriber, message),
-                    Target::Queue(queue) => engine.enqueue_for(id, account, queue, message),
-                });
-                // A message may be gone already, as when a cumulative acknowledgement has covered it.
-                settles.iter().for_each(|settle| _ = engine.settle(id, settle, None));
-            });
-        } else {
-            // A refused send leaves no new queue behind, which a virtual topic might otherwise go on feeding.
-            (last_queue + 1..=self.queues.last_id()).for_each(|queue| self.remove_queue(queue));
+        messages: impl IntoIterator<Item = &'m Arc<Message>>,
+    ) -> Result<Plan> {
+        let (deliveries, (retained, scheduled, made)) =
+            (std::mem::take(&mut self.router.deliveries), Default::default());
+        let (mut plan, mut work) =
+            (Plan { sender, messages: 0, deliveries, retained, scheduled, made }, Work::default());
+        let outcome = messages.into_iter().try_for_each(|message| self.plan_for(message, role, &mut plan, &mut work));
+        if let Some(client) = self.clients.get_mut(&sender) {
+            client.publishing |= plan.messages > 0;
         }
         self.steps += work.own + work.guests.values().sum::<usize>();
-        plan.clear();
-        plan.shrink_to(4096);
-        self.router.plan = plan;
-        outcome
+        match outcome.and_then(|()| self.check_plan(&plan, role)) {
+            Ok(()) => Ok(plan),
+            Err(why) => {
+                self.abandon(plan);
+                Err(why)
+            }
+        }
+    }
+
+    /// A refused send leaves no new queue behind, which a virtual topic might otherwise go on feeding.
+    pub(super) fn abandon(&mut self, plan: Plan) {
+        plan.made.into_iter().for_each(|queue| self.remove_queue(queue));
+    }
+
+    /// Delivers. The changes are stored together with the other changes of `owner`, and `payer` waits for them.
+    pub(super) fn carry_out(&mut self, owner: Owner, payer: AccountId, plan: Plan) {
+        let Plan { sender, messages, mut deliveries, retained, scheduled, .. } = plan;
+        self.accounts[payer].usage.received += if sender == NOBODY { 0 } else { messages };
+        self.owned_by(owner, |engine| {
+            deliveries.drain(..).for_each(|(target, message)| match target {
+                Target::Direct(subscriber) => engine.deliver(sender, payer, subscriber, message),
+                Target::Queue(queue) => engine.enqueue_for(sender, payer, queue, message),
+            });
+            let mut is_stored = false;
+            retained.iter().for_each(|(account, message)| is_stored |= engine.retain(*account, message, payer));
+            scheduled.into_iter().for_each(|(account, message)| is_stored |= engine.schedule(account, message, payer));
+            if is_stored {
+                engine.await_commit(sender);
+            }
+        });
+        deliveries.shrink_to(4096);
+        self.router.deliveries = deliveries;
+    }
+
+    /// Sends one message of a client's. One that it has sent before, and sends again after a failover, is only answered.
+    pub(super) fn publish(&mut self, id: ClientId, message: &Arc<Message>) -> Result<()> {
+        let client = self.open_client(id)?;
+        let (role, account, resends) = (client.role(), client.account, client.resends);
+        if resends && self.is_repeat(id, account, message) {
+            return Ok(());
+        }
+        let plan = self.plan(id, role, [message]);
+        if resends && plan.is_err() {
+            self.accounts[account].ledger.resends.lock().remove(message);
+        }
+        self.carry_out(Owner::Client(id), account, plan?);
+        Ok(())
+    }
+
+    /// Remembers a message, and says whether it was accepted before. The answer then waits until the first is stored.
+    pub(super) fn is_repeat(&mut self, id: ClientId, account: AccountId, message: &Message) -> bool {
+        if self.accounts[account].ledger.resends.lock().insert(message) {
+            return false;
+        }
+        self.owned_by(Owner::Client(id), |engine| engine.await_commit(id));
+        if !self.journal.repeating.contains(&id) {
+            self.journal.repeating.push(id);
+        }
+        true
+    }
+
+    /// Notes what a message's properties ask for, and says whether it is to be delivered now.
+    fn plan_shelving(&mut self, message: &Arc<Message>, plan: &mut Plan) -> Result<bool> {
+        let to = &message.envelope.destination;
+        if message.delay() > 0 {
+            let account = match to.kind.is_temporary() {
+                true => self.queues.temporary(to).map(|_| self.accounts.named(to.tenant_of_temporary()))?,
+                false => self.owner_account(to, ""),
+            };
+            plan.scheduled.push((account, message.clone()));
+            return Ok(false);
+        }
+        if to.kind == Kind::Topic && message.is_marked(RETAIN) {
+            plan.retained.push((self.owner_account(to, ""), message.clone()));
+        }
+        Ok(true)
     }
 
     fn plan_for(&mut self, message: &Arc<Message>, role: Role, plan: &mut Plan, work: &mut Work) -> Result<()> {
+        plan.messages += 1;
+        if !message.properties.is_empty() && !self.plan_shelving(message, plan)? {
+            work.own += DELIVERY_STEPS;
+            return Ok(());
+        }
+        let Plan { deliveries: plan, made, .. } = plan;
         let steps = &mut work.own;
         if !self.router.route.as_ref().is_some_and(|route| Arc::ptr_eq(&route.envelope, &message.envelope)) {
-            self.router.route = Some(self.find_route(&message.envelope, role, steps)?);
+            self.router.route = Some(self.find_route(&message.envelope, role, made, steps)?);
             if *steps > MAX_STEPS {
                 return Err(too_much_work());
             }
@@ -172,8 +240,14 @@ impl Engine {
         Ok(())
     }
 
-    fn find_route(&mut self, envelope: &Arc<Envelope>, role: Role, steps: &mut usize) -> Result<Route> {
-        let address = &envelope.destination;
+    fn find_route(
+        &mut self,
+        envelope: &Arc<Envelope>,
+        role: Role,
+        made: &mut Vec<QueueId>,
+        steps: &mut usize,
+    ) -> Result<Route> {
+        let (address, queues) = (&envelope.destination, self.queues.len());
         let queue = match address.kind {
             Kind::Queue if &*address.name == QUARANTINE => Some(self.named_queue(address, Role::Local)?),
             Kind::Queue => Some(self.named_queue(address, role)?),
@@ -186,6 +260,7 @@ impl Engine {
         let mut route =
             Route { envelope: envelope.clone(), hops: Vec::new(), guests: BTreeMap::new(), copies: Vec::new() };
         if let Some(queue) = queue {
+            made.extend((self.queues.len() > queues).then_some(queue));
             route.hops.push((Target::Queue(queue), None));
             return Ok(route);
         }
@@ -283,12 +358,30 @@ impl Engine {
     }
 
     /// Checks the disk, and the limit of each queue's owner, for a sender in `role`.
-    fn check_plan(&self, sender: ClientId, plan: &Plan, role: Role) -> Result<()> {
+    fn check_plan(&self, plan: &Plan, role: Role) -> Result<()> {
         let (mut wanted, mut total, mut quarantined) = (Vec::<(AccountId, u64)>::new(), 0, 0);
-        for (target, message) in plan {
+        for (account, message) in
+            plan.retained.iter().chain(&plan.scheduled).filter(|(_, it)| it.delay() > 0 || !it.body.is_empty())
+        {
+            let replaced =
+                if message.delay() > 0 { 0 } else { self.retained_size(*account, &message.envelope.destination) };
+            let at = wanted.iter().position(|(other, _)| other == account).unwrap_or_else(|| {
+                wanted.push((*account, self.accounts[*account].usage.bytes.get()));
+                wanted.len() - 1
+            });
+            // A retained message that is no larger than the one it replaces always fits.
+            if let Some(more @ 1..) = (message.size() + RETAINED_MARK).checked_sub(replaced) {
+                total += more;
+                wanted[at].1 += more as u64;
+                self.check_shelf_space(*account, role, total)?;
+            }
+            self.check_space(plan.sender)?;
+        }
+        for (target, message) in &plan.deliveries {
             let Target::Queue(id) = target else { continue };
             // A guest's queue never makes a send fail. Its own tenant's limit bounds it.
-            let is_checked = |queue: &&Queue| !self.is_guests_copy(queue, &message.envelope.destination);
+            let is_checked =
+                |queue: &&Queue| !self.is_guests_copy(queue, &message.envelope.destination) && !queue.skips(message);
             let Some(queue) = self.queues.get(id).filter(is_checked) else { continue };
             total += message.size();
             if total > MAX_COPIED {
@@ -301,7 +394,7 @@ impl Engine {
             }
             let account = &self.accounts[queue.account];
             if queue.needs_disk(message, account) {
-                self.check_space(sender)?;
+                self.check_space(plan.sender)?;
             }
             if role == Role::Bridge && &*message.envelope.destination.name == QUARANTINE {
                 let limit = self.policy.settings().limits().quarantine_bytes();
@@ -312,7 +405,7 @@ impl Engine {
                 continue;
             }
             let at = wanted.iter().position(|(other, _)| *other == queue.account).unwrap_or_else(|| {
-                wanted.push((queue.account, account.usage.bytes));
+                wanted.push((queue.account, account.usage.bytes.get()));
                 wanted.len() - 1
             });
             wanted[at].1 += message.size() as u64;
@@ -325,7 +418,7 @@ impl Engine {
         Ok(())
     }
 
-    fn deliver(&mut self, sender: ClientId, account: AccountId, to: Subscriber, message: Arc<Message>) {
+    pub(super) fn deliver(&mut self, sender: ClientId, account: AccountId, to: Subscriber, message: Arc<Message>) {
         let Some(client) = self.clients.get_mut(&to.client).filter(|client| !client.closed) else { return };
         client.outbox.push_untracked((to.id, message), &mut self.accounts[client.account], &mut self.agenda.wakes);
         if client.outbox.backlog > OVERFLOWING {
@@ -343,20 +436,21 @@ impl Engine {
         self.close(client, Some(ErrorKind::Unavailable.because(why)));
     }
 
-    fn enqueue_for(&mut self, sender: ClientId, payer: AccountId, id: QueueId, message: Arc<Message>) {
-        let Some(queue) = self.queues.get(&id) else { return };
+    pub(super) fn enqueue_for(&mut self, sender: ClientId, payer: AccountId, id: QueueId, message: Arc<Message>) {
+        let Some(queue) = self.queues.get(&id).filter(|queue| !queue.skips(&message)) else { return };
         if let Purpose::Private(subscriber) = queue.purpose {
             let account = &self.accounts[queue.account];
             let role = self.clients.get(&subscriber.client).map_or(Role::Tenant, Client::role);
-            let over = account.check(Quota::Bytes, role, account.usage.bytes + message.size() as u64).is_err();
-            let no_space = self.journal.store.is_full && !queue.has_room(Queue::lane_for(&message), account);
+            let over = account.check(Quota::Bytes, role, account.usage.bytes.get() + message.size() as u64).is_err();
+            let no_space = self.commons.store().is_full && !queue.has_room(Queue::lane_for(&message), account);
             if over || no_space || queue.backlog.bytes > MAX_PRIVATE {
                 return self.close_slow(subscriber.client);
             }
         }
         let is_guests = self.is_guests_copy(queue, &message.envelope.destination);
         let account = &mut self.accounts[queue.account];
-        if is_guests && account.check(Quota::Bytes, Role::Tenant, account.usage.bytes + message.size() as u64).is_err()
+        if is_guests
+            && account.check(Quota::Bytes, Role::Tenant, account.usage.bytes.get() + message.size() as u64).is_err()
         {
             account.usage.missed += 1;
             return;

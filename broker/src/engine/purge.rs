@@ -12,23 +12,20 @@ use tenantry_core::bundle::Purge;
 use super::account::Account;
 use super::journal::Op;
 use super::queue::{Definition, Entry, Purpose, Queue};
+use super::shelf::ShelfKind;
 use super::{Engine, QueueId};
 use crate::message::Message;
 
-/// The purges of tenants that this broker has carried out, or has begun.
+/// The purges of tenants that one shard has carried out, or has begun.
 #[derive(Default)]
 pub(super) struct Purges {
-    /// For each tenant, the number of its latest finished purge, and the id under which the store keeps that number.
-    done: HashMap<Tenant, (u64, QueueId)>,
+    /// For each tenant, the number of its latest finished purge, and the batch that has the last of its changes.
+    done: HashMap<Tenant, (u64, u64)>,
     /// The number of each purge under way, and the queues that may still hold messages for it.
     begun: HashMap<Tenant, (u64, Vec<QueueId>)>,
 }
 
 impl Purges {
-    pub(super) fn restore(&mut self, id: QueueId, tenant: Tenant, number: u64) {
-        self.done.insert(tenant, (number, id));
-    }
-
     fn is_new(&self, tenant: &Tenant, purge: Purge) -> bool {
         let known = self.done.get(tenant).map(|it| it.0).max(self.begun.get(tenant).map(|it| it.0));
         known < Some(purge.number)
@@ -89,8 +86,12 @@ impl Engine {
 
     /// Starts each of these purges that this broker has not yet carried out.
     pub(super) fn purge(&mut self, orders: Vec<(Tenant, Purge)>) {
-        let orders = orders.into_iter().filter(|(tenant, purge)| self.purges.is_new(tenant, *purge));
-        let mut orders: HashMap<_, _> = orders.map(|(tenant, purge)| (tenant, (purge, Vec::new()))).collect();
+        let recorded = self.commons.purged.lock();
+        let is_recorded = |tenant, number| recorded.get(tenant).is_some_and(|(done, _)| *done >= number);
+        let orders =
+            orders.iter().filter(|(tenant, it)| !is_recorded(tenant, it.number) && self.purges.is_new(tenant, *it));
+        let mut orders: HashMap<_, _> = orders.map(|(tenant, purge)| (tenant.clone(), (*purge, Vec::new()))).collect();
+        drop(recorded);
         if orders.is_empty() {
             return;
         }
@@ -103,11 +104,27 @@ impl Engine {
             }
         }
         for (tenant, (purge, mut queues)) in orders {
-            tracing::info!("purging tenant {tenant}, which has {} queues and subscriptions here", queues.len());
+            if !queues.is_empty() {
+                tracing::info!("purging tenant {tenant}, which has {} queues and subscriptions here", queues.len());
+            }
+            self.purge_shelves(&tenant, purge.before.unwrap_or(u64::MAX));
             queues.retain(|id| self.purge_for(&tenant, purge, *id));
             self.purges.begun.insert(tenant, (purge.number, queues));
         }
         self.continue_purges();
+    }
+
+    /// Drops the sessions, and the retained and scheduled messages, that a tenant made before this time.
+    fn purge_shelves(&mut self, tenant: &Tenant, before: u64) {
+        let Some(account) = self.accounts.find(tenant.as_str()) else { return };
+        self.purge_sessions(account, before);
+        for kind in [ShelfKind::Retained, ShelfKind::Scheduled] {
+            match self.shelves.by_account.get(&(kind, account)).copied() {
+                Some(shelf) if before == u64::MAX => self.remove_shelf(shelf),
+                Some(shelf) => self.clear_shelf(shelf, |message| message.received < before),
+                None => {}
+            }
+        }
     }
 
     /// Purges one queue, and says whether that goes on in the background.
@@ -136,7 +153,7 @@ impl Engine {
         false
     }
 
-    /// Ends the purges whose queues are done: the store erases the bodies from its files, and keeps the number.
+    /// Ends the purges whose queues are done: the store erases their bodies from its files.
     pub(super) fn continue_purges(&mut self) {
         for (tenant, (number, mut queues)) in std::mem::take(&mut self.purges.begun) {
             let before = queues.len();
@@ -147,23 +164,35 @@ impl Engine {
                 }
                 queue.purged_before > 0
             });
-            if queues.len() < before || queues.is_empty() {
+            if queues.len() < before {
                 self.journal.erase();
             }
             if !queues.is_empty() {
                 self.purges.begun.insert(tenant, (number, queues));
                 continue;
             }
-            let id = self.queues.next_id();
-            self.journal.record(Op::Define(id, Definition::Purged { tenant: tenant.clone(), number }));
-            if let Some((_, earlier)) = self.purges.done.insert(tenant, (number, id)) {
-                self.journal.record(Op::Drop(earlier));
-            }
+            let last_batch = self.journal.taken + u64::from(!self.journal.open.ops.is_empty());
+            self.purges.done.insert(tenant, (number, last_batch));
         }
     }
 
-    /// Whether the store's files may still hold a body of a tenant that was purged.
-    pub(crate) fn is_purging(&self) -> bool {
-        !self.purges.begun.is_empty() || self.journal.is_erasing()
+    /// Whether this shard has finished a purge, and its changes are on disk.
+    pub(super) fn has_purged(&self, tenant: &Tenant, number: u64) -> bool {
+        self.purges.done.get(tenant).is_some_and(|(done, batch)| *done >= number && *batch <= self.journal.finished)
+    }
+
+    /// Has the store erase the bodies of a purge that every shard has finished, and keep its number.
+    pub(super) fn record_purge(&mut self, tenant: Tenant, number: u64) {
+        let id = self.commons.next_queue_id();
+        self.journal.erase();
+        self.journal.record(Op::Define(id, Definition::Purged { tenant: tenant.clone(), number }));
+        if let Some((_, earlier)) = self.commons.purged.lock().insert(tenant, (number, id)) {
+            self.journal.record(Op::Drop(earlier));
+        }
+    }
+
+    /// Whether a purge is under way here, or the store has yet to erase its bodies.
+    pub(super) fn is_purging(&self) -> bool {
+        !self.purges.begun.is_empty() || self.journal.is_erasing() || self.commons.store().is_erasing
     }
 }

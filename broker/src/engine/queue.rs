@@ -14,6 +14,7 @@ use tenantry_core::policy::Holder;
 
 use super::account::{Account, MAX_CACHED, MAX_RESIDENT};
 use super::journal::Load;
+use super::shards::shard_name;
 use super::{AccountId, ClientId, ConsumerId, QueueId, Subscriber};
 use crate::address::{Address, Kind};
 use crate::message::Message;
@@ -63,10 +64,26 @@ pub(crate) enum Definition {
         holder: Option<Holder>,
         #[serde(default)]
         created: u64,
+        /// The shard that holds this part of a subscription whose topics lie in several.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        shard: Option<String>,
     },
+    /// The shelf of an account's retained messages in one shard.
+    Retained { account: String, shard: String },
+    /// The shelf of an account's scheduled messages in one shard.
+    Scheduled { account: String, shard: String },
+    /// The shelf of an MQTT session. `left` is when its connection ended, unless it has one.
+    Session { account: String, client: String, expiry: u32, created: u64, left: Option<u64> },
     /// This record defines no queue. It holds the number of the latest purge of a tenant that this broker has carried
     /// out.
     Purged { tenant: Tenant, number: u64 },
+}
+
+impl Definition {
+    /// Whether the engine needs all of its messages at start-up.
+    pub(crate) fn is_shelf(&self) -> bool {
+        matches!(self, Self::Retained { .. } | Self::Scheduled { .. } | Self::Session { .. })
+    }
 }
 
 #[derive(Clone)]
@@ -237,7 +254,23 @@ impl Queue {
         }
     }
 
-    pub(super) fn definition(&self) -> Option<Definition> {
+    pub(super) fn makes_dead_letters(&self) -> bool {
+        match &self.purpose {
+            Purpose::Named(_) => true,
+            Purpose::Durable(name) => !name.belongs_to_session(),
+            Purpose::Private(_) => false,
+        }
+    }
+
+    /// Whether it leaves a message out. An MQTT session that has no connection collects nothing at QoS 0.
+    pub(super) fn skips(&self, message: &Message) -> bool {
+        !message.persistent
+            && self.consumers.is_empty()
+            && matches!(&self.purpose, Purpose::Durable(name) if name.belongs_to_session())
+    }
+
+    pub(super) fn definition(&self, shard: &str) -> Option<Definition> {
+        let is_part = self.filter.topics.iter().any(|topic| shard_name(topic) != Some(shard));
         match &self.purpose {
             Purpose::Named(address) if self.survives_restart() => {
                 Some(Definition::Queue { name: (*address.name).into(), created: self.created })
@@ -245,9 +278,10 @@ impl Queue {
             Purpose::Durable(name) => Some(Definition::Durable {
                 name: name.clone(),
                 topics: self.filter.topics.iter().map(|topic| (*topic.name).into()).collect(),
-                selector: self.filter.selector.as_ref().map(|selector| selector.text().into()),
+                selector: self.filter.selector.as_ref().map(|selector| selector.stored_text()),
                 holder: self.filter.holder.as_deref().cloned(),
                 created: self.created,
+                shard: is_part.then(|| shard.into()),
             }),
             Purpose::Named(_) | Purpose::Private(_) => None,
         }

@@ -8,19 +8,21 @@ use rustc_hash::FxHashMap;
 use tenantry_core::policy::Role;
 use tenantry_core::{ErrorKind, Result};
 
+use super::account::Account;
 use super::journal::{Op, Owner};
 use super::queue::{Backlog, Consumer, Definition, DurableName, Purpose, Queue, TopicFilter};
+use super::shelf::ShelfKind;
 use super::subscribe::{Subscription, selector_bytes};
 use super::temporaries::{StandIn, Watchers};
 use super::{AccountId, ClientId, ConsumerId, Engine, QueueId, Target};
 use crate::address::{Address, Kind};
 use crate::guard::Deletable;
+use crate::message::Message;
 use crate::selector::Selector;
 
 #[derive(Default)]
 pub(super) struct Queues {
     all: FxHashMap<QueueId, Queue>,
-    last_queue: QueueId,
     last_consumer: ConsumerId,
     /// The queues that clients address by name, apart from temporary ones.
     pub(super) named: BTreeMap<Arc<str>, QueueId>,
@@ -51,13 +53,8 @@ impl Queues {
         self.all.iter_mut()
     }
 
-    pub(super) fn last_id(&self) -> QueueId {
-        self.last_queue
-    }
-
-    pub(super) fn next_id(&mut self) -> QueueId {
-        self.last_queue += 1;
-        self.last_queue
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
     }
 
     pub(super) fn next_consumer_id(&mut self) -> ConsumerId {
@@ -112,7 +109,7 @@ impl Engine {
     }
 
     pub(super) fn add_queue(&mut self, purpose: Purpose, account: AccountId) -> QueueId {
-        let id = self.queues.next_id();
+        let id = self.commons.next_queue_id();
         self.router.forget_route();
         let owner = &mut self.accounts[account];
         match &purpose {
@@ -129,7 +126,11 @@ impl Engine {
             Purpose::Durable(name) => {
                 self.queues.durables.insert(name.clone(), id);
                 let subscriber = self.accounts.named(&name.account);
-                self.accounts[subscriber].usage.subscriptions += 1;
+                let Account { usage, ledger, .. } = &mut self.accounts[subscriber];
+                let mut durables = ledger.durables.lock();
+                let parts = durables.entry(name.clone()).or_default();
+                usage.subscriptions += u64::from(parts.is_empty());
+                parts.push(self.shard);
             }
             Purpose::Private(_) => {}
         }
@@ -151,7 +152,7 @@ impl Engine {
     pub(super) fn define(&mut self, id: QueueId) -> bool {
         let Some(queue) = self.queues.get_mut(&id).filter(|queue| !queue.is_defined) else { return false };
         (queue.on_disk, queue.is_defined) = (true, true);
-        queue.definition().into_iter().for_each(|definition| self.journal.record(Op::Define(id, definition)));
+        queue.definition(&self.name).into_iter().for_each(|definition| self.journal.record(Op::Define(id, definition)));
         true
     }
 
@@ -186,7 +187,13 @@ impl Engine {
             Purpose::Durable(name) => {
                 self.queues.durables.remove(name);
                 let subscriber = self.accounts.named(&name.account);
-                self.accounts[subscriber].usage.subscriptions -= 1;
+                let Account { usage, ledger, .. } = &mut self.accounts[subscriber];
+                let mut durables = ledger.durables.lock();
+                durables.get_mut(name).into_iter().for_each(|parts| parts.retain(|shard| *shard != self.shard));
+                if durables.get(name).is_some_and(Vec::is_empty) {
+                    durables.remove(name);
+                    usage.subscriptions -= 1;
+                }
             }
             Purpose::Private(_) => {}
         }
@@ -210,12 +217,17 @@ impl Engine {
         }
     }
 
-    /// Takes up a queue that the store held. They come in the order of their ids, before anything else happens.
+    /// Takes up a queue or a shelf that the store held, whose `id` is the next that will be given out.
     ///
     /// If a queue of the same name has already been restored, it is removed. That one had been deleted, and came back
     /// only because the record of its deletion was damaged.
-    pub(crate) fn restore(&mut self, id: QueueId, definition: Definition, backlog: Backlog) -> Result<()> {
-        self.queues.last_queue = id.saturating_sub(1);
+    pub(super) fn restore(
+        &mut self,
+        id: QueueId,
+        definition: Definition,
+        backlog: Backlog,
+        messages: Vec<(u64, Arc<Message>)>,
+    ) -> Result<()> {
         let created = match definition {
             Definition::Queue { name, created } => {
                 let address = Address::queue(&name);
@@ -224,17 +236,31 @@ impl Engine {
                 self.add_queue(Purpose::Named(address), account);
                 created
             }
-            Definition::Durable { name, topics, selector, holder, created } => {
+            Definition::Durable { name, topics, selector, holder, created, .. } => {
                 let topics = topics.iter().map(|topic| Address::new(Kind::Topic, topic)).collect();
-                let selector = Selector::parse(selector.as_deref().unwrap_or_default())?.map(Arc::new);
+                let selector = Selector::from_stored(selector.as_deref().unwrap_or_default())?.map(Arc::new);
                 self.queues.durables.get(&name).copied().into_iter().for_each(|it| self.remove_queue(it));
                 self.add_durable(name, TopicFilter { topics, selector, except: None, holder: holder.map(Arc::new) });
                 created
             }
-            Definition::Purged { tenant, number } => {
-                self.purges.restore(id, tenant, number);
+            Definition::Retained { ref account, .. } | Definition::Scheduled { ref account, .. } => {
+                let kind = if matches!(definition, Definition::Retained { .. }) {
+                    ShelfKind::Retained
+                } else {
+                    ShelfKind::Scheduled
+                };
+                let account = self.accounts.named(account);
+                self.shelves.by_account.get(&(kind, account)).copied().into_iter().for_each(|it| self.remove_shelf(it));
+                self.add_shelf(kind, account);
+                self.shelves.all.get_mut(&id).into_iter().for_each(|shelf| shelf.is_stored = true);
+                self.restore_shelf(id, messages);
                 return Ok(());
             }
+            Definition::Session { .. } => {
+                self.restore_session(definition, messages);
+                return Ok(());
+            }
+            Definition::Purged { .. } => return Ok(()),
         };
         if let Some(queue) = self.queues.get_mut(&id) {
             let usage = &mut self.accounts[queue.account].usage;
@@ -244,11 +270,6 @@ impl Engine {
             (queue.backlog, queue.on_disk, queue.is_defined) = (backlog, true, true);
         }
         Ok(())
-    }
-
-    /// Ends start-up. The store may still hold records of removed queues with ids up to `last_queue`.
-    pub(crate) fn restored(&mut self, last_queue: QueueId) {
-        self.queues.last_queue = last_queue;
     }
 
     /// Deletes a queue with its messages, if it exists.

@@ -2,19 +2,13 @@
 
 use std::sync::Arc;
 
-use tenantry_node::Renewals;
-
-use super::{ClientId, Engine, Subscriber};
+use super::{ClientId, Engine};
 use crate::guard::Caller;
 
 impl Engine {
-    pub(crate) fn set_renewals(&mut self, renewals: Option<Renewals>) {
-        self.renewals = renewals;
-    }
-
     /// Gives a client the expiry and groups of its newer leaf, if the region has named one.
     pub(super) fn follow_renewal(&mut self, id: ClientId) {
-        let (Some(renewals), Some(client)) = (&self.renewals, self.clients.get_mut(&id)) else { return };
+        let (Some(renewals), Some(client)) = (&self.commons.renewals, self.clients.get_mut(&id)) else { return };
         let is_due = |second| second <= self.now / 1000;
         let Some(who) = client.principal.as_deref().filter(|who| who.renews_from().is_some_and(is_due)) else { return };
         let Some(renewed) = renewals.renewed(&self.policy, who).map(Arc::new) else { return };
@@ -27,11 +21,15 @@ impl Engine {
         if is_regrouped {
             // The connection learns of its new groups at its next turn.
             client.outbox.wake(&mut self.agenda.wakes);
-            for subscription in client.subscriptions.keys().copied().collect::<Vec<_>>() {
-                self.review_subscription(Subscriber { client: id, id: subscription });
-            }
-            self.router.forget_route();
+            self.review_subscriptions(id);
         }
+    }
+
+    /// Gives a connection's client in a shard that is not its home the groups that it has there.
+    pub(super) fn regroup(&mut self, id: ClientId, caller: &Caller) {
+        let Some(client) = self.clients.get_mut(&id) else { return };
+        (client.principal, client.caller) = (caller.principal.clone(), Some(caller.clone()));
+        self.review_subscriptions(id);
     }
 
     /// The client as it is now, if its groups have changed since it was `known`.

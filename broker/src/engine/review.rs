@@ -1,16 +1,16 @@
 //! Applies a change of trust or of tenant policy to what is already open: connections, limits and subscriptions.
 
-use tenantry_core::policy::{Action, Role, TenantPolicy};
+use tenantry_core::policy::{Action, Holder, Role, TenantPolicy};
 use tenantry_core::{Error, ErrorKind};
 
 use super::outbox::Item;
-use super::queue::Purpose;
+use super::queue::{Purpose, TopicFilter};
 use super::{ClientId, Engine, QueueId, Subscriber};
 use crate::address::{Address, Kind};
 
 impl Engine {
     /// Takes up `policy`. If its revision is new, everything that is open is decided again.
-    pub(crate) fn adopt(&mut self, policy: TenantPolicy) {
+    pub(super) fn adopt(&mut self, policy: TenantPolicy) {
         let is_new = self.revision != Some(policy.revision());
         (self.revision, self.policy) = (Some(policy.revision()), policy);
         if !is_new {
@@ -22,23 +22,21 @@ impl Engine {
             return;
         }
         self.review_clients(true);
-        for client in self.clients.ids() {
-            let subscriptions = self.clients.get(&client).into_iter().flat_map(|it| it.subscriptions.keys().copied());
-            for id in subscriptions.collect::<Vec<_>>() {
-                self.review_subscription(Subscriber { client, id });
-            }
-        }
+        self.clients.ids().into_iter().for_each(|client| self.review_subscriptions(client));
         self.review_durables();
         self.purge(self.policy.purges().map(|(tenant, purge)| (tenant.clone(), purge)).collect());
     }
 
     /// Closes the clients that the policy no longer admits. It looks at `everyone`, or only at new clients.
-    pub(crate) fn review_clients(&mut self, everyone: bool) {
+    pub(super) fn review_clients(&mut self, everyone: bool) {
         let unreviewed = std::mem::take(&mut self.clients.unreviewed);
         if !self.enforces() {
             return;
         }
         for id in if everyone { self.clients.ids() } else { unreviewed } {
+            if self.clients.get(&id).is_none_or(|client| !client.is_home) {
+                continue;
+            }
             self.follow_renewal(id);
             let who = self.clients.get(&id).and_then(|client| client.principal.as_deref());
             if let Some(Err(why)) = who.map(|who| self.policy.recheck(who, self.now / 1000)) {
@@ -64,8 +62,16 @@ impl Engine {
         Ok(())
     }
 
+    pub(super) fn review_subscriptions(&mut self, client: ClientId) {
+        let subscriptions = self.clients.get(&client).into_iter().flat_map(|it| it.subscriptions.keys().copied());
+        for id in subscriptions.collect::<Vec<_>>() {
+            self.review_subscription(Subscriber { client, id });
+        }
+        self.router.forget_route();
+    }
+
     /// Ends a subscription that has lost its right, and otherwise matches its wildcards to queues again.
-    pub(super) fn review_subscription(&mut self, subscriber: Subscriber) {
+    fn review_subscription(&mut self, subscriber: Subscriber) {
         let Some(client) = self.clients.get(&subscriber.client).filter(|it| it.role() != Role::Superuser) else {
             return;
         };
@@ -134,6 +140,15 @@ impl Engine {
             let mut decisions =
                 queue.filter.topics.iter().map(|it| self.policy.decide_durable(holder, it.for_policy()));
             let Some(denial) = decisions.find(|decision| !decision.is_allowed()) else { continue };
+            // The readers that a shared subscription has left have kept their right, so one of them takes it over.
+            let reader = queue.consumers.values().next().filter(|_| name.is_shared());
+            if let Some(heir) = reader.and_then(|it| self.clients.get(&it.subscriber.client)?.principal.as_deref()) {
+                let filter = TopicFilter { holder: Some(Holder::from(heir).into()), ..queue.filter.clone() };
+                self.queues.get_mut(&id).into_iter().for_each(|queue| queue.is_defined = false);
+                self.set_filter(id, filter);
+                self.define(id);
+                continue;
+            }
             let (reason, messages) = (denial.reason(), queue.backlog.messages);
             tracing::warn!(
                 "the durable subscription {:?} of client {:?} in tenant {} ends, with {messages} messages: {reason}",

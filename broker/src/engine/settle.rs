@@ -1,15 +1,12 @@
 //! What becomes of a message that has left its queue: it is acknowledged, put back, or made a dead letter.
 
 use tenantry_core::policy::Role;
-use tenantry_core::{ErrorKind, Result};
 
 use super::dead_letter::Cause;
 use super::dispatch::Delivery;
 use super::journal::{Op, Owner};
 use super::queue::Entry;
-use super::subscribe::AckMode;
-use super::{ClientId, Engine, QueueId, Subscriber, SubscriptionId};
-use crate::message::MessageId;
+use super::{ClientId, Engine, QueueId, ShardId, Subscriber, SubscriptionId};
 
 /// What settling one delivery counts as, in selector steps.
 const SETTLE_STEPS: usize = 4;
@@ -20,56 +17,27 @@ pub(crate) enum Disposition {
     Ack,
     /// The message becomes a dead letter.
     Reject,
-    /// An open transaction will settle it.
+    /// The consumer found that it had expired.
+    Expired,
+    /// The consumer has taken it up and will settle it later, as in an open transaction.
     Pending,
 }
 
-/// An acknowledgement or a rejection.
+/// What a consumer says of one delivery.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Settle {
-    /// `None` is whichever of the client's subscriptions holds the message.
-    pub(crate) subscription: Option<SubscriptionId>,
-    pub(crate) message: MessageId,
-    pub(crate) disposition: Disposition,
+pub(super) struct Settled {
+    pub(super) shard: ShardId,
+    pub(super) subscription: SubscriptionId,
+    pub(super) number: u64,
+    pub(super) disposition: Disposition,
 }
 
 impl Engine {
-    /// Settles a message. For a rejection, `reason` says why the far end of a link refused it.
-    pub(super) fn settle(&mut self, client: ClientId, settle: &Settle, reason: Option<&str>) -> Result<()> {
-        let Settle { subscription: named, message, disposition } = *settle;
+    /// Settles a delivery, if the client still holds it. For a rejection, `reason` says why.
+    pub(super) fn settle(&mut self, client: ClientId, settled: &Settled, reason: Option<&str>) {
+        let (subscriber, Settled { number, disposition, .. }) =
+            (Subscriber { client, id: settled.subscription }, *settled);
         self.steps += SETTLE_STEPS;
-        let owner = self.open_client(client)?;
-        if named.and_then(|id| owner.subscriptions.get(&id)).is_some_and(|it| it.browse.is_some()) {
-            return Ok(());
-        }
-        let candidates = (message, named.unwrap_or(0), 0)..=(message, named.unwrap_or(u64::MAX), u64::MAX);
-        let found = owner.unacknowledged.range(candidates).next().copied();
-        let found = found.and_then(|(_, id, number)| Some((id, owner.subscriptions.get_mut(&id)?, number)));
-        let (id, subscription, last) = found.ok_or_else(|| {
-            let message = format!("unexpected acknowledgement: message {message} does not await one here");
-            ErrorKind::InvalidArgument.because(message)
-        })?;
-        let mut next = match (subscription.ack, disposition) {
-            (AckMode::Cumulative, Disposition::Ack) => 0,
-            (AckMode::Cumulative, Disposition::Pending) => {
-                let first = subscription.pending_below;
-                subscription.pending_below = first.max(last + 1);
-                first.min(last)
-            }
-            _ => last,
-        };
-        let subscriber = Subscriber { client, id };
-        while next <= last
-            && let Some((&number, _)) = self.subscription(subscriber).and_then(|it| it.sent.range(next..=last).next())
-        {
-            self.settle_one(subscriber, number, disposition, reason);
-            next = number + 1;
-        }
-        Ok(())
-    }
-
-    fn settle_one(&mut self, subscriber: Subscriber, number: u64, disposition: Disposition, reason: Option<&str>) {
-        self.steps += 1;
         let Some(client) = self.clients.get_mut(&subscriber.client) else { return };
         let Some(subscription) = client.subscriptions.get_mut(&subscriber.id) else { return };
         if disposition == Disposition::Pending {
@@ -78,12 +46,12 @@ impl Engine {
             return subscription.note_room(subscriber, &mut self.agenda.unblocked);
         }
         let Some(delivery) = subscription.sent.remove(&number) else { return };
-        client.unacknowledged.remove(&(delivery.entry.message.id(), subscriber.id, number));
         let cause = match client.role() {
             Role::Bridge => Cause::HandedBack(reason.unwrap_or("the other broker refused the message; see its log")),
-            _ => Cause::Rejected,
+            _ if disposition == Disposition::Expired => Cause::Expired,
+            _ => Cause::Rejected(reason.unwrap_or("the consumer rejected the message with a NACK")),
         };
-        if disposition == Disposition::Reject {
+        if disposition != Disposition::Ack {
             self.owned_by(Owner::Client(subscriber.client), |it| it.end_delivery(subscriber, delivery, Some(cause)));
         } else {
             self.end_delivery(subscriber, delivery, None);
@@ -92,7 +60,7 @@ impl Engine {
 
     /// Ends a delivery that has been taken from its subscription. With a `cause`, it becomes a dead letter.
     pub(super) fn end_delivery(&mut self, subscriber: Subscriber, delivery: Delivery, cause: Option<Cause<'_>>) {
-        let Delivery { queue, key, entry, counts } = delivery;
+        let Delivery { queue, key, entry, counts, .. } = delivery;
         let Some(client) = self.clients.get_mut(&subscriber.client) else { return };
         let Some(subscription) = client.subscriptions.get_mut(&subscriber.id) else { return };
         let size = entry.message.size();

@@ -4,13 +4,16 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tenantry_core::policy::Role;
-use tenantry_core::{ErrorKind, Result};
+use tenantry_core::Result;
+use tenantry_core::policy::{BrokerError, Role};
 
 use super::browse::Browse;
 use super::dispatch::Delivery;
 use super::outbox::Item;
+use super::pull::Pull;
 use super::queue::{Consumer, Purpose, TopicFilter};
+use super::retained::Replay;
+use super::shards::{COMMON, shard_name};
 use super::{ClientId, ConsumerId, Engine, QueueId, Subscriber, SubscriptionId, Target};
 use crate::address::{Address, Kind};
 use crate::guard::Readable;
@@ -29,9 +32,12 @@ pub(crate) enum AckMode {
     /// An acknowledgement covers all earlier messages.
     Cumulative,
     Individual,
+    /// Each acknowledgement says which messages it covers, as in OpenWire. A browser acknowledges too, and a prefetch of
+    /// 0 means that the consumer pulls each message.
+    Ranges,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Subscribe {
     pub(crate) addresses: Vec<Readable>,
     pub(crate) selector: Option<Arc<Selector>>,
@@ -43,9 +49,18 @@ pub(crate) struct Subscribe {
     pub(crate) browse: bool,
     pub(crate) exclusive: bool,
     pub(crate) no_local: bool,
+    /// Whether it starts with the retained messages of its topics.
+    pub(crate) wants_retained: bool,
+    /// Whether another shard has the first part of this subscription, and counts it. The connection sets this.
+    pub(crate) is_further_part: bool,
 }
 
 impl Subscribe {
+    /// Whether a wildcard stands where the tenant does.
+    pub(super) fn is_wide(&self) -> bool {
+        self.addresses.iter().any(|address| shard_name(address).is_none())
+    }
+
     pub(super) fn plain_addresses(&self) -> Vec<Address> {
         self.addresses.iter().map(|address| Address::clone(address)).collect()
     }
@@ -62,7 +77,8 @@ pub(super) struct Subscription {
     /// Whether it counts against the tenant's subscriptions. A durable one counts through its queue instead.
     is_counted: bool,
     /// The queue that collects its topics' messages.
-    own_queue: Option<QueueId>,
+    pub(super) own_queue: Option<QueueId>,
+    is_durable: bool,
     pub(super) queues: FxHashMap<QueueId, ConsumerId>,
     /// The queues that had a message when its prefetch was full. They are dispatched again once it has room.
     pub(super) blocked: VecDeque<QueueId>,
@@ -70,15 +86,14 @@ pub(super) struct Subscription {
     pub(super) is_unblocking: bool,
     /// The messages handed to it that are still in its outbox, in order.
     pub(super) unsent: VecDeque<Delivery>,
-    /// The messages that it has been sent and must acknowledge, numbered in that order.
+    /// The messages that it has been sent and must acknowledge, by their numbers.
     pub(super) sent: BTreeMap<u64, Delivery>,
-    pub(super) last_sent: u64,
-    /// An open transaction has acknowledged every message with a lower number.
-    pub(super) pending_below: u64,
+    pub(super) pull: Pull,
+    pub(super) replay: Option<Box<Replay>>,
     /// How many deliveries count against `prefetch`.
     pub(super) held: usize,
     pub(super) held_bytes: usize,
-    pub(super) browse: Option<Browse>,
+    pub(super) browse: Option<Box<Browse>>,
 }
 
 impl Subscription {
@@ -101,54 +116,59 @@ impl Engine {
         self.clients.get_mut(&subscriber.client)?.subscriptions.get_mut(&subscriber.id)
     }
 
-    /// Starts a subscription. Nothing is delivered before the caller has had its chance to [reply](Self::reply).
-    pub(super) fn subscribe(&mut self, client: ClientId, request: Subscribe) -> Result<SubscriptionId> {
+    /// Starts this shard's part of a subscription. Nothing is delivered before the caller has had its chance to [reply](Self::reply).
+    pub(super) fn subscribe(&mut self, client: ClientId, id: SubscriptionId, request: &Subscribe) -> Result<()> {
         let account = self.open_client(client)?.account;
-        let addresses = request.plain_addresses();
+        let mut addresses = request.plain_addresses();
         // The policy may have changed since the guard checked these.
         self.check_still_readable(client, &addresses)?;
+        addresses.retain(|address| self.holds(address));
         let wildcards = addresses.iter().filter(is_queue_wildcard).count();
         if self.accounts[account].wildcards + wildcards > MAX_WILDCARDS && !self.accounts[account].is_bridge {
-            let message =
+            let explanation =
                 format!("the tenant has {MAX_WILDCARDS} wildcard subscriptions to queues, the limit; end one");
-            return Err(ErrorKind::Denied.because(message));
+            return Err(BrokerError::AtLimit { explanation }.into());
         }
         let selector = selector_bytes(&request.selector);
         if selector > 0 && self.accounts[account].selectors + selector > MAX_SELECTORS {
-            let message =
+            let explanation =
                 format!("the tenant's selectors would pass {MAX_SELECTORS} bytes, the limit; use shorter ones");
-            return Err(ErrorKind::Denied.because(message));
+            return Err(BrokerError::AtLimit { explanation }.into());
         }
         let durable = match &request.durable {
-            Some(name) => Some(self.resume_durable(client, name, &request)?),
+            Some(name) => match self.resume_durable(client, name, request)? {
+                None => return Ok(()),
+                queue => queue,
+            },
+            None if request.is_further_part => None,
             None => self.check_new_subscription(client).map(|()| None)?,
         };
-        let queues = self.queues_for(client, &request)?;
+        let queues = self.queues_for(client, &addresses, request.browse)?;
         self.accounts[account].check_bindings(queues.len())?;
 
         let held = &mut self.accounts[account];
         held.wildcards += wildcards;
         held.selectors += selector;
-        held.usage.subscriptions += u64::from(durable.is_none());
-        let owner = self.open_client(client)?;
-        owner.last_subscription += 1;
-        let subscriber = Subscriber { client, id: owner.last_subscription };
+        let is_counted = durable.is_none() && !request.is_further_part;
+        held.usage.subscriptions += u64::from(is_counted);
+        let subscriber = Subscriber { client, id };
         let mut subscription = Subscription {
             addresses: addresses.clone(),
             selector: request.selector.clone(),
             ack: request.ack,
-            prefetch: request.prefetch.max(1),
+            prefetch: request.prefetch.max((request.ack != AckMode::Ranges).into()),
             exclusive: request.exclusive,
             no_local: request.no_local,
-            is_counted: durable.is_none(),
+            is_counted,
+            is_durable: durable.is_some(),
             own_queue: durable,
             ..Subscription::default()
         };
         if request.browse {
-            let browse = subscription.browse.insert(self.begin_browse(queues.iter().map(|(queue, _)| *queue)));
+            let browse = subscription.browse.insert(self.begin_browse(queues.iter().map(|(queue, _)| *queue)).into());
             self.accounts[account].bindings += browse.bindings;
             self.open_client(client)?.subscriptions.insert(subscriber.id, subscription);
-            return Ok(subscriber.id);
+            return Ok(());
         }
         let topics: Vec<_> = addresses.iter().filter(|address| !address.kind.is_queue()).cloned().collect();
         if durable.is_none() && request.ack == AckMode::Auto {
@@ -158,7 +178,7 @@ impl Engine {
             let is_guests = topics.iter().any(|topic| self.is_guest(client, topic));
             self.queues.get_mut(&queue).into_iter().for_each(|queue| queue.is_guests = is_guests);
             let except = request.no_local.then_some(client);
-            self.set_filter(queue, TopicFilter { topics, selector: request.selector, except, holder: None });
+            self.set_filter(queue, TopicFilter { topics, selector: request.selector.clone(), except, holder: None });
             subscription.own_queue = Some(queue);
         }
         let own_queue = subscription.own_queue.map(|queue| (queue, true));
@@ -171,7 +191,10 @@ impl Engine {
         }
         queues.into_iter().chain(own_queue).for_each(|(queue, by_name)| self.attach(subscriber, queue, by_name));
         self.router.forget_route();
-        Ok(subscriber.id)
+        if self.shard == COMMON && request.is_wide() {
+            self.clients.wide.insert(subscriber, request.clone());
+        }
+        Ok(())
     }
 
     /// Starts a browser, once its subscription has been answered.
@@ -195,13 +218,13 @@ impl Engine {
     }
 
     /// The queues that a request reads now, each with whether it was named. Named ones come first.
-    fn queues_for(&mut self, client: ClientId, request: &Subscribe) -> Result<Vec<(QueueId, bool)>> {
+    fn queues_for(&mut self, client: ClientId, addresses: &[Address], browses: bool) -> Result<Vec<(QueueId, bool)>> {
         // A bridge's demand stores nothing, so it may create a queue whatever the limit of that queue's owner.
         let role = Some(self.open_client(client)?.role()).filter(|role| *role != Role::Bridge).unwrap_or(Role::Local);
         let mut queues = Vec::new();
-        for address in &request.addresses {
+        for address in addresses {
             match address.kind {
-                Kind::Queue if request.browse || self.waits_for_queues(client, address) => {
+                Kind::Queue if browses || self.waits_for_queues(client, address) => {
                     let matching = self.queues.matching(address).into_iter();
                     queues.extend(
                         matching.filter(|(_, it)| self.reaches(client, address, it)).map(|(id, _)| (id, false)),
@@ -244,18 +267,24 @@ impl Engine {
 
     /// Ends a subscription. What it has not acknowledged goes back to its place in the queue.
     pub(super) fn unsubscribe(&mut self, client: ClientId, id: SubscriptionId) {
+        self.unsubscribe_after(client, id, u64::MAX);
+    }
+
+    /// Ends a subscription whose application has seen no delivery after number `last_seen`. The later ones will not be
+    /// marked as redelivered.
+    pub(super) fn unsubscribe_after(&mut self, client: ClientId, id: SubscriptionId, last_seen: u64) {
         let subscriber = Subscriber { client, id };
+        self.clients.wide.remove(&subscriber);
         let Some(owner) = self.clients.get_mut(&client) else { return };
         let Some(subscription) = owner.subscriptions.remove(&id) else { return };
         // The subscription's items are removed from the outbox. They would otherwise pile up for a client that keeps
         // subscribing and unsubscribing, and never reads its socket.
-        if !owner.closed && (!subscription.unsent.is_empty() || subscription.browse.is_some()) {
+        if !owner.closed
+            && (!subscription.unsent.is_empty() || subscription.browse.is_some() || subscription.replay.is_some())
+        {
             owner.outbox.items.retain(
-                |item| !matches!(item, Item::Tracked(it) | Item::NextPage(it) | Item::EndOfBrowse(it) if *it == id),
+                |item| !matches!(item, Item::Tracked(it) | Item::NextPage(it) | Item::NextRetained(it) | Item::EndOfBrowse(it) if *it == id),
             );
-        }
-        for (number, delivery) in &subscription.sent {
-            owner.unacknowledged.remove(&(delivery.entry.message.id(), id, *number));
         }
         let account = &mut self.accounts[owner.account];
         account.usage.subscriptions -= u64::from(subscription.is_counted);
@@ -277,12 +306,14 @@ impl Engine {
             queue.remove_consumer(consumer_id, subscriber);
             queue.mark(id, &mut self.agenda.dirty);
         }
-        let (sent, unsent) = (subscription.sent.into_values(), subscription.unsent.into_iter());
-        for (Delivery { queue, key, mut entry, .. }, times) in sent.map(|it| (it, 1)).chain(unsent.map(|it| (it, 0))) {
+        let sent = subscription.sent.into_iter().map(|(number, it)| (it, u16::from(number <= last_seen)));
+        for (Delivery { queue, key, mut entry, .. }, times) in
+            sent.chain(subscription.unsent.into_iter().map(|it| (it, 0)))
+        {
             entry.redeliveries = entry.redeliveries.saturating_add(times);
             self.put_back(queue, key, entry);
         }
-        if let Some(queue) = subscription.own_queue.filter(|_| subscription.is_counted) {
+        if let Some(queue) = subscription.own_queue.filter(|_| !subscription.is_durable) {
             self.remove_queue(queue);
         }
         for address in subscription.addresses.iter().filter(|address| address.kind.is_temporary()) {
@@ -290,22 +321,21 @@ impl Engine {
         }
     }
 
-    /// Ends a subscription, but holds on to what an open transaction has acknowledged, and says whether there is any.
+    /// Ends a subscription, but holds on to what an open transaction has acknowledged, if there is any.
     ///
     /// Those messages stay under the subscription's id, where the commit finds them. The caller must
     /// [`unsubscribe`](Self::unsubscribe) it again when the transaction has ended.
-    pub(super) fn unsubscribe_in_transaction(&mut self, client: ClientId, id: SubscriptionId) -> bool {
-        let Some(subscription) = self.subscription(Subscriber { client, id }) else { return false };
+    pub(super) fn unsubscribe_in_transaction(&mut self, client: ClientId, id: SubscriptionId, last_seen: u64) {
+        let Some(subscription) = self.subscription(Subscriber { client, id }) else { return };
         let (sent, others): (BTreeMap<_, _>, _) =
             std::mem::take(&mut subscription.sent).into_iter().partition(|(_, it)| !it.counts);
         let held_bytes = sent.values().map(|it| it.entry.message.size()).sum();
         subscription.sent = others;
         subscription.held_bytes -= held_bytes;
         let ack = subscription.ack;
-        self.unsubscribe(client, id);
-        let Some(owner) = self.clients.get_mut(&client).filter(|_| !sent.is_empty()) else { return false };
+        self.unsubscribe_after(client, id, last_seen);
+        let Some(owner) = self.clients.get_mut(&client).filter(|_| !sent.is_empty()) else { return };
         let ended = Subscription { ack, sent, held_bytes, ..Subscription::default() };
         owner.subscriptions.insert(id, ended);
-        true
     }
 }

@@ -1,10 +1,11 @@
-//! The limits that a tenant's connections observe before they take the engine's lock.
+//! The limits that a tenant's connections observe before they take a shard's lock.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use tenantry_core::policy::BrokerError;
 use tenantry_core::{ErrorKind, Result};
 
 /// The most bytes in a tenant's open transactions.
@@ -21,7 +22,7 @@ pub(crate) struct Throttle {
     interval: AtomicU64,
     /// When the messages so far would have been sent at exactly that rate, in nanoseconds after `start`.
     next_slot: AtomicU64,
-    /// Until when the tenant leaves the engine's lock to others, in nanoseconds after `start`.
+    /// Until when the tenant leaves other shards' locks alone, in nanoseconds after `start`.
     backoff_until: AtomicU64,
     large_frames: AtomicUsize,
     transaction_bytes: AtomicUsize,
@@ -73,7 +74,7 @@ impl Throttle {
         (slot > now + burst).then(|| self.start + Duration::from_nanos(slot - burst))
     }
 
-    /// Makes the tenant wait for as long as it has just kept everyone else waiting.
+    /// Makes the tenant wait for as long as it has just held locks that others need.
     pub(super) fn back_off(&self, now: Instant, length: Duration) {
         let (now, length) = (self.nanos(now), length.as_nanos() as u64);
         _ = self.backoff_until.fetch_update(Relaxed, Relaxed, |until| Some(until.max(now) + length));
@@ -112,9 +113,10 @@ impl TransactionBytes {
         let limit = self.throttle.max_uncommitted.load(Relaxed);
         let add = |held| Some(held + bytes).filter(|total| *total <= limit);
         self.throttle.uncommitted.fetch_update(Relaxed, Relaxed, add).map_err(|_| {
-            ErrorKind::Denied.because(format!(
+            let explanation = format!(
                 "the tenant is at its limit: tenant_max_bytes allows its open transactions {limit} bytes; commit sooner"
-            ))
+            );
+            BrokerError::AtLimit { explanation }
         })?;
         self.limited += bytes;
         Ok(())

@@ -1,24 +1,20 @@
 //! One connection's open transactions. Their messages reach the engine only at the commit.
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use tenantry_core::text::Quoted;
 use tenantry_core::{Error, ErrorKind, Result};
 
 use super::throttle::TransactionBytes;
-use super::{Settle, Throttle};
+use super::unsettled::Span;
+use super::{SubscriptionId, Throttle};
 use crate::guard::Outgoing;
 
 /// The most sends and acknowledgements in one transaction.
 const MAX_STEPS: usize = 65_536;
 /// The bytes that an empty transaction counts as, and each acknowledgement in it.
 const OVERHEAD: usize = 256;
-
-/// The first refusal within a transaction, which makes its commit fail.
-///
-/// It is shared, because the engine may refuse an acknowledgement after the commit has already been queued behind it.
-pub(super) type Failure = Arc<OnceLock<Error>>;
 
 pub(super) struct Transactions {
     open: HashMap<Box<str>, Transaction>,
@@ -32,22 +28,16 @@ pub(super) struct Transactions {
 /// Messages and acknowledgements that are stored together, or not at all.
 pub(super) struct Transaction {
     pub(super) messages: Vec<Outgoing>,
-    pub(super) settles: Vec<Settle>,
+    pub(super) settles: Vec<Span>,
     bytes: TransactionBytes,
-    failure: Failure,
+    /// The first refusal within it, which makes its commit fail.
+    failure: Option<Error>,
 }
 
 impl Transaction {
-    /// Makes the commit fail if the transaction holds an acknowledgement.
-    pub(super) fn doom_if_acknowledging(&self, why: &Error) {
-        if !self.settles.is_empty() {
-            self.failure.get_or_init(|| why.clone());
-        }
-    }
-
     /// Fails if any operation within the transaction was refused.
     pub(super) fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |why| Err(why.clone().context("the transaction is rolled back")))
+        self.failure.as_ref().map_or(Ok(()), |why| Err(why.clone().context("the transaction is rolled back")))
     }
 }
 
@@ -73,8 +63,15 @@ impl Transactions {
     }
 
     /// Makes the commit of a transaction fail, if it is open.
-    pub(super) fn doom(&self, name: &str, why: &Error) {
-        self.open.get(name).map(|transaction| transaction.failure.get_or_init(|| why.clone()));
+    pub(super) fn doom(&mut self, name: &str, why: &Error) {
+        self.open.get_mut(name).map(|transaction| transaction.failure.get_or_insert_with(|| why.clone()));
+    }
+
+    /// Makes the commits fail that would acknowledge a message of a subscription which the broker has ended.
+    pub(super) fn doom_readers_of(&mut self, subscription: SubscriptionId, why: &Error) {
+        for it in self.open.values_mut().filter(|it| it.settles.iter().any(|span| span.subscription == subscription)) {
+            it.failure.get_or_insert_with(|| why.clone());
+        }
     }
 
     fn make_room(&mut self, name: &str, steps: usize, bytes: usize) -> Result<&mut Transaction> {
@@ -94,17 +91,11 @@ impl Transactions {
         transaction.bytes.add_limited(limited).map(|()| transaction.messages.extend(messages))
     }
 
-    /// Adds an acknowledgement, and gives the place in which to record it if the engine refuses it.
-    pub(super) fn settle(&mut self, name: &str, settle: Settle) -> Result<Failure> {
+    pub(super) fn settle(&mut self, name: &str, span: Span) -> Result<()> {
         let transaction = self.make_room(name, 1, OVERHEAD)?;
-        transaction.settles.push(settle);
-        let (is_first, failure) = (transaction.settles.len() == 1, transaction.failure.clone());
-        self.acknowledging += usize::from(is_first);
-        Ok(failure)
-    }
-
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Transaction> {
-        self.open.values()
+        transaction.settles.push(span);
+        self.acknowledging += usize::from(transaction.settles.len() == 1);
+        Ok(())
     }
 
     pub(super) fn any_acknowledges(&self) -> bool {

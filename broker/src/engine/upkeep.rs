@@ -5,7 +5,7 @@ use tenantry_core::Error;
 use super::account::{Account, MAX_RESIDENT};
 use super::journal::Load;
 use super::queue::{Entry, Purpose, Queue};
-use super::{Engine, QueueId};
+use super::{Agenda, Engine, QueueId};
 use crate::address::Kind;
 
 impl Queue {
@@ -33,14 +33,22 @@ impl Queue {
 }
 
 impl Engine {
-    pub(crate) fn close_all(&mut self, why: &Error) {
+    pub(super) fn close_all(&mut self, why: &Error) {
         for id in self.clients.ids() {
             self.close(id, Some(why.clone()));
         }
     }
 
-    /// Retries what was put off. Call it several times a second.
-    pub(crate) fn tick(&mut self) {
+    /// When [`tick`](Self::tick) next has something to do, in milliseconds since the Unix epoch.
+    pub(super) fn next_tick(&self) -> u64 {
+        let Agenda { stalled, postponed, ending_pulls, has_paused, next_due, .. } = &self.agenda;
+        let is_idle =
+            stalled.is_empty() && postponed.is_empty() && ending_pulls.is_empty() && self.clients.unreviewed.is_empty();
+        if is_idle && !has_paused { self.sessions.next_deadline().min(*next_due) } else { 0 }
+    }
+
+    /// Retries what was put off.
+    pub(super) fn tick(&mut self) {
         for id in self.agenda.stalled.drain() {
             if let Some(queue) = self.queues.get_mut(&id) {
                 queue.mark(id, &mut self.agenda.dirty);
@@ -51,11 +59,17 @@ impl Engine {
                 self.start_browsing(browser.client, browser.id);
             }
         }
-        (0..self.accounts.len()).for_each(|account| self.resume_publishers(account));
+        for subscriber in std::mem::take(&mut self.agenda.ending_pulls) {
+            self.end_pull(subscriber);
+        }
+        if std::mem::take(&mut self.agenda.has_paused) {
+            (0..self.accounts.len()).for_each(|account| self.resume_publishers(account));
+        }
+        self.follow_deadlines();
     }
 
     /// Expires messages that no consumer has asked for, frees memory, and removes unused queues. Call it once a second.
-    pub(crate) fn sweep(&mut self) {
+    pub(super) fn sweep(&mut self) {
         let mut unused = Vec::new();
         for (id, queue) in self.queues.iter_mut() {
             let account = &mut self.accounts[queue.account];
@@ -75,6 +89,7 @@ impl Engine {
         self.dead_letter_some_on_full_disk();
         self.continue_purges();
         self.expire_stand_ins();
+        self.expire_retained();
     }
 
     /// Expires the messages of one queue that are due, and reads on.

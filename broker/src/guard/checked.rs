@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tenantry_core::policy::{
     Action, Creator, Decision, Destination, Inspection, InspectionRequest, LINK_NAME_PREFIX, NO_REPLY_ACROSS_BRIDGE,
-    Principal, QUARANTINE, Quarantined, Reason, TenantPolicy, properties,
+    Operation, Principal, QUARANTINE, Quarantined, Reason, TenantPolicy, properties,
 };
 use tenantry_core::{Error, ErrorKind, Result};
 use tenantry_node::audit;
@@ -13,13 +13,13 @@ use tenantry_node::now_millis;
 
 use super::{Caller, Guard};
 use crate::address::{Address, Kind};
-use crate::message::{Content, Envelope, Message, MessageId};
+use crate::message::{Content, Envelope, Message, MessageId, Properties, RETAINED, SCHEDULED};
 
 /// A destination or a pattern that the client may subscribe to.
 #[derive(Clone, Debug)]
 pub(crate) struct Readable(Address);
 
-/// A queue that the client may delete.
+/// A destination that the client may delete.
 pub(crate) struct Deletable(Address);
 
 /// A destination that the client may name for replies.
@@ -65,11 +65,12 @@ macro_rules! proves {
 proves!(Readable: Address, Deletable: Address, ReplyTo: Address, Outgoing: Arc<Message>);
 
 fn kept_from_clients(property: &str) -> bool {
-    !properties::is_reserved(property)
+    !properties::is_reserved(property) && property != RETAINED
 }
 
 fn kept_from_bridges(property: &str) -> bool {
-    !properties::is_reserved(property) || properties::crosses_bridges(property)
+    // A schedule is carried out where the message enters the mesh.
+    (kept_from_clients(property) || properties::crosses_bridges(property)) && !property.starts_with(SCHEDULED)
 }
 
 impl Writable {
@@ -132,11 +133,43 @@ impl Guard {
         Ok(Readable(pattern))
     }
 
-    pub(crate) fn check_delete(&self, caller: &Caller, address: Address) -> Result<Deletable> {
-        if address.kind != Kind::Queue {
-            return Err(ErrorKind::InvalidArgument.because("only queues can be deleted"));
+    pub(crate) fn check_delete(&self, caller: &Caller, address: Address, creator: Creator<'_>) -> Result<Deletable> {
+        self.check(caller, Action::Delete, &address, creator).map(|()| Deletable(address))
+    }
+
+    /// Checks a destination that a client makes under a name of its own choice.
+    pub(crate) fn check_create(&self, caller: &Caller, address: &Address) -> Result<()> {
+        if !address.kind.is_temporary() {
+            return self.check(caller, Action::Create, address, Creator::Unknown);
         }
-        self.check(caller, Action::Delete, &address, Creator::Unknown).map(|()| Deletable(address))
+        let policy = self.trust.policy();
+        let decide =
+            |who: &_| policy.decide_named_temporary(who, Action::Create, &address.name, Creator::ThisConnection);
+        self.judge(caller, Action::Create, address, decide).and_then(|_| check_single(address))
+    }
+
+    pub(crate) fn check_operation(&self, caller: &Caller, operation: Operation, subject: &Address) -> Result<()> {
+        self.judge(caller, Action::Write, subject, |who| self.trust.policy().decide_operation(who, operation)).map(drop)
+    }
+
+    /// Checks the properties that ask for a later delivery. A message may be delayed, and never repeats.
+    pub(crate) fn check_schedule(&self, caller: &Caller, to: &Writable, properties: &Properties) -> Result<()> {
+        for (name, value) in properties.iter() {
+            let Some(part) = name.strip_prefix(SCHEDULED).filter(|_| !value.to_text().trim().is_empty()) else {
+                continue;
+            };
+            if part == "CRON" || part == "REPEAT" && value.as_integer() != Some(0) {
+                self.check_operation(caller, Operation::ScheduleRepeats, &to.envelope.destination)?;
+                let message = format!("this broker repeats no scheduled message; leave out {name}, or use ActiveMQ");
+                return Err(ErrorKind::InvalidArgument.because(message));
+            }
+            if matches!(part, "DELAY" | "PERIOD") && value.as_integer().is_none() {
+                return Err(
+                    ErrorKind::InvalidArgument.because(format!("{name} must be a whole number of milliseconds"))
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Checks a request for a list, and gives the test of each row.
@@ -188,7 +221,7 @@ impl Guard {
             ErrorKind::InvalidArgument
                 .because("the message was sent to this queue itself, so it has nowhere to go back to")
         };
-        let to = Destination::parse(letter.properties.get(properties::ORIGINAL_DESTINATION).ok_or_else(unknown)?);
+        let to = Destination::parse(letter.properties.header(properties::ORIGINAL_DESTINATION).ok_or_else(unknown)?);
         let (who, policy) = (inspector(caller)?, self.trust.policy());
         let decision = policy.decide_inspection(who, Inspection::Replay { from: from.for_policy(), to });
         if !decision.is_allowed() {
@@ -197,7 +230,8 @@ impl Guard {
         let destination =
             Address::new(if to == Destination::topic(to.name) { Kind::Topic } else { Kind::Queue }, to.name);
         let envelope = Envelope { destination, producer: id.producer, ..Envelope::clone(&letter.envelope) }.into();
-        let mut message = Message { envelope, sequence: id.sequence, received: now_millis(), ..letter.clone() };
+        let (sequence, received) = (id.sequence, now_millis());
+        let mut message = Message { envelope, sequence, received, sender_id: None, ..letter.clone() };
         message.properties.retain(kept_from_clients);
         Ok(Outgoing(message.into(), caller.revision(policy.revision())))
     }
@@ -231,7 +265,7 @@ impl Guard {
         let (revision, is_reply) = (caller.revision(policy.revision()), reason == Some(Reason::Reply));
         let Some(who) = caller.principal.as_deref().filter(|_| self.enforces()) else {
             let envelope = Envelope { destination, producer, sender: None, stamp: None };
-            return Ok(Writable { envelope: envelope.into(), keeps: |_| true, revision, is_reply });
+            return Ok(Writable { envelope: envelope.into(), keeps: |name| name != RETAINED, revision, is_reply });
         };
         // A temporary destination's name says nothing of its tenant, which is its creator's.
         let owner = if let Creator::Other(creator) = creator { creator } else { who };

@@ -3,6 +3,7 @@
 mod checked;
 mod naming;
 mod replies;
+mod wills;
 
 use std::borrow::Cow;
 use std::net::SocketAddr;
@@ -19,6 +20,7 @@ use tenantry_node::now;
 
 pub(crate) use checked::{Deletable, Import, Outgoing, Readable, ReplyTo, Writable};
 pub(crate) use naming::{Naming, View};
+pub(crate) use wills::Will;
 
 use crate::address::Address;
 use crate::trust::Trust;
@@ -68,6 +70,12 @@ impl Caller {
             Some(identity) => identity.tenant.as_str(),
             None => "",
         }
+    }
+
+    /// Whose names its temporary destinations and shared subscriptions are among. A tenant's agents have theirs
+    /// together, and each holder of a ticket has its own.
+    pub(crate) fn scope(&self) -> &str {
+        if self.principal.as_deref().is_some_and(Principal::holds_ticket) { &self.label } else { self.account() }
     }
 
     /// The form of one of its client ids within its account.
@@ -125,6 +133,27 @@ impl Guard {
             (Err(_), Mode::Off) => {}
         }
         Ok(caller)
+    }
+
+    /// Admits a peer in a protocol that cannot carry what a bridge must say of each message.
+    pub(crate) fn admit_client(
+        &self,
+        chain: &[CertificateDer<'_>],
+        login: (&str, &str),
+        takes_tickets: bool,
+        remote: SocketAddr,
+    ) -> Result<Caller> {
+        let caller = self.admit(chain, login, takes_tickets, remote)?;
+        if caller.is_bridge() {
+            let why = "brokers link to this one over STOMP alone; give this broker an uplink to the other instead";
+            return Err(self.refuse(&caller, ErrorKind::WrongPurpose.because(why)));
+        }
+        Ok(caller)
+    }
+
+    /// Whether a tenant's agent may have any right under `T.<owner>.`, or outside `T.` if `owner` is empty.
+    pub(crate) fn may_reach(&self, caller: &Caller, owner: &str) -> bool {
+        owner.is_empty() || owner == caller.account() || self.trust.policy().shares_with(owner, caller.account())
     }
 
     /// Records a refusal, and hands its reason back.

@@ -13,6 +13,7 @@ use crate::address::Address;
 pub(crate) struct Naming<'a> {
     policy: TenantPolicy,
     who: Option<&'a Principal>,
+    scope: &'a str,
 }
 
 /// The form in which a subscription sees names. It is fixed when the subscription is made.
@@ -25,7 +26,11 @@ pub(crate) enum View {
 impl Guard {
     /// Nothing is renamed unless policy is enforced.
     pub(crate) fn naming<'a>(&self, caller: &'a Caller) -> Naming<'a> {
-        Naming { policy: self.trust.policy(), who: caller.principal.as_deref().filter(|_| self.enforces()) }
+        Naming {
+            policy: self.trust.policy(),
+            who: caller.principal.as_deref().filter(|_| self.enforces()),
+            scope: caller.scope(),
+        }
     }
 
     /// The destination that enforcement would decide on. It differs from `address` only in audit mode, which leaves a
@@ -34,7 +39,7 @@ impl Guard {
         let Some(who) = caller.principal.as_deref().filter(|_| self.settings.mode() == Mode::Audit) else {
             return address.clone();
         };
-        let naming = Naming { policy: self.trust.policy(), who: Some(who) };
+        let naming = Naming { policy: self.trust.policy(), who: Some(who), scope: caller.scope() };
         let stored = naming.resolve(address.clone());
         if stored != *address && naming.policy.decide(who, action, stored.for_policy()).is_allowed() {
             let event = caller.event(Kind::WouldRename).action(action).destination(address);
@@ -49,7 +54,7 @@ impl Naming<'_> {
     pub(crate) fn resolve(&self, given: Address) -> Address {
         match self.who.map(|who| self.policy.resolve(who, given.for_policy())) {
             Some(Cow::Owned(stored)) => Address::new(given.kind, &stored),
-            _ => given,
+            _ => given.scoped(self.scope),
         }
     }
 
@@ -57,6 +62,11 @@ impl Naming<'_> {
     pub(crate) fn present(&self, stored: Address) -> Address {
         let plain = self.who.map(|who| Address::new(stored.kind, &self.policy.present(who, stored.for_policy())));
         plain.unwrap_or(stored)
+    }
+
+    /// The name by which a temporary destination was made, if that was in the client's own scope.
+    pub(crate) fn unscope(&self, stored: Address) -> Address {
+        stored.unscoped(self.scope).map(|name| Address::new(stored.kind, name)).unwrap_or(stored)
     }
 
     /// The `reply-to` that the client is shown, before that is presented. An answer to it cannot go astray.

@@ -6,18 +6,22 @@ use std::cmp::Ordering;
 use tenantry_core::policy::TENANT_PROPERTY;
 
 use super::{Comparison, Expr, MAX_STEPS, Piece};
-use crate::message::{CORRELATION_ID, Message, TYPE};
+use crate::message::{self, CORRELATION_ID, GROUP_SEQUENCE, Message, TYPE};
 
 pub(super) struct Context<'a> {
     pub(super) message: &'a Message,
     pub(super) redeliveries: u16,
+    pub(super) is_strict: bool,
     pub(super) steps: usize,
 }
 
 enum Value<'a> {
     Bool(bool),
     Number(Number),
-    Text(Cow<'a, str>),
+    /// A text, and whether it may be read as a number or a boolean.
+    Text(Cow<'a, str>, bool),
+    /// A value that nothing is equal to, such as a byte array.
+    Other,
 }
 
 #[derive(Clone, Copy)]
@@ -41,7 +45,7 @@ impl<'a> Context<'a> {
             Expr::Bool(value) => Value::Bool(*value),
             Expr::Integer(value) => Value::Number(Number::Integer(*value)),
             Expr::Float(value) => Value::Number(Number::Float(*value)),
-            Expr::Text(value) => Value::Text(Cow::Borrowed(value)),
+            Expr::Text(value) => self.text(&**value),
             Expr::Property(name) => self.property(name)?,
             Expr::Not(inner) => Value::Bool(!self.truth(inner)?),
             Expr::Negate(inner) => Value::Number(Number::Integer(0).apply(b'-', self.value(inner)?.number()?)?),
@@ -63,7 +67,7 @@ impl<'a> Context<'a> {
                 Value::Bool(decided_by(true, members.iter().map(equal))?)
             }
             Expr::Like(value, pattern) => match self.value(value)? {
-                Value::Text(text) => Value::Bool(self.like(&text, pattern)),
+                Value::Text(text, _) => Value::Bool(self.like(&text, pattern)),
                 _ => Value::Bool(false),
             },
             Expr::IsNull(inner) => Value::Bool(self.value(inner).is_none()),
@@ -75,12 +79,16 @@ impl<'a> Context<'a> {
         let right = self.value(right)?;
         match (left.number().zip(right.number()), left, right) {
             (Some((left, right)), ..) => left.apply(sign, right).map(Value::Number),
-            (None, Value::Text(left), Value::Text(right)) if sign == b'+' => {
+            (None, Value::Text(left, _), Value::Text(right, _)) if sign == b'+' => {
                 self.steps += left.len() + right.len();
-                Some(Value::Text(left + right))
+                Some(self.text(left + right))
             }
             _ => None,
         }
+    }
+
+    fn text(&self, text: impl Into<Cow<'a, str>>) -> Value<'a> {
+        Value::Text(text.into(), !self.is_strict)
     }
 
     fn property(&mut self, name: &str) -> Option<Value<'a>> {
@@ -91,20 +99,40 @@ impl<'a> Context<'a> {
             "JMSPriority" => return integer(message.priority.into()),
             "JMSTimestamp" => return integer(message.timestamp),
             "JMSExpiration" => return integer(message.expires),
-            "JMSMessageID" => return Some(Value::Text(message.id().to_string().into())),
+            "JMSMessageID" => {
+                let own = || if self.is_strict { message.id().as_jms() } else { message.id().to_string() };
+                return Some(self.text(message.sender_id.as_ref().map_or_else(own, ToString::to_string)));
+            }
             "JMSXDeliveryCount" => return integer(u64::from(self.redeliveries) + 1),
             "JMSRedelivered" => return Some(Value::Bool(self.redeliveries > 0)),
-            "JMSDestination" => return Some(Value::Text(message.envelope.destination.to_string().into())),
-            "JMSReplyTo" => return Some(Value::Text(message.reply_to.as_ref()?.to_string().into())),
-            "JMSXGroupSeq" => message.properties.get(name).or(Some("0")),
+            "JMSDestination" => return Some(self.text(message.envelope.destination.to_string())),
+            "JMSReplyTo" => return Some(self.text(message.reply_to.as_ref()?.to_string())),
+            GROUP_SEQUENCE => return Some(Value::Text(message.properties.header(name).unwrap_or("0").into(), true)),
             "JMSDeliveryMode" => Some(if message.persistent { "PERSISTENT" } else { "NON_PERSISTENT" }),
-            "JMSCorrelationID" => message.properties.get(CORRELATION_ID),
-            "JMSType" => message.properties.get(TYPE),
+            "JMSCorrelationID" => message.properties.header(CORRELATION_ID),
+            "JMSType" => message.properties.header(TYPE),
             "JMSXUserID" => message.envelope.sender.as_deref(),
             TENANT_PROPERTY if message.envelope.stamp.is_some() => message.envelope.stamp.as_deref(),
-            _ => message.properties.get(name),
+            _ => return self.users_property(name),
         };
-        text.map(|text| Value::Text(text.into()))
+        text.map(|text| self.text(text))
+    }
+
+    fn users_property(&self, name: &str) -> Option<Value<'a>> {
+        // To a JMS consumer, these two headers are fields and no properties.
+        let is_field = |value: &message::Value<'_>| {
+            self.is_strict && matches!(value, message::Value::Header(_)) && [TYPE, CORRELATION_ID].contains(&name)
+        };
+        let (_, value) = self.message.properties.iter().find(|(other, value)| *other == name && !is_field(value))?;
+        Some(match value {
+            message::Value::Null => return None,
+            message::Value::Header(text) => self.text(text),
+            message::Value::Text(text) => self.text(text),
+            message::Value::Bool(value) => Value::Bool(value),
+            message::Value::Float(value) => Value::Number(Number::Float(value.into())),
+            message::Value::Double(value) => Value::Number(Number::Float(value)),
+            other => other.as_integer().map_or(Value::Other, |value| Value::Number(Number::Integer(value))),
+        })
     }
 
     fn compare(&mut self, left: &'a Expr, comparison: Comparison, right: &'a Expr) -> Option<bool> {
@@ -163,23 +191,25 @@ impl Value<'_> {
     fn boolean(&self) -> Option<bool> {
         match self {
             Self::Bool(value) => Some(*value),
-            Self::Text(text) => Some(text.eq_ignore_ascii_case("true")),
-            Self::Number(_) => None,
+            Self::Text(text, true) => Some(text.eq_ignore_ascii_case("true")),
+            Self::Text(_, false) | Self::Number(_) | Self::Other => None,
         }
     }
 
     fn number(&self) -> Option<Number> {
         match self {
             Self::Number(number) => Some(*number),
-            Self::Text(text) => text.parse().map(Number::Integer).or_else(|_| text.parse().map(Number::Float)).ok(),
-            Self::Bool(_) => None,
+            Self::Text(text, true) => {
+                text.parse().map(Number::Integer).or_else(|_| text.parse().map(Number::Float)).ok()
+            }
+            Self::Text(_, false) | Self::Bool(_) | Self::Other => None,
         }
     }
 
     /// `None` if the two cannot be given one type.
     fn order(&self, other: &Self) -> Option<Ordering> {
         match (self, other) {
-            (Self::Text(a), Self::Text(b)) => Some(a.cmp(b)),
+            (Self::Text(a, _), Self::Text(b, _)) => Some(a.cmp(b)),
             (Self::Bool(_), _) | (_, Self::Bool(_)) => Some(self.boolean()?.cmp(&other.boolean()?)),
             _ => match (self.number()?, other.number()?) {
                 (Number::Integer(a), Number::Integer(b)) => Some(a.cmp(&b)),

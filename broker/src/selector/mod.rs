@@ -1,4 +1,5 @@
-//! JMS message selectors. A property is text, and becomes a number or a boolean where it is compared with one.
+//! JMS message selectors. A JMS consumer's selector is strict about types. In any other, as on ActiveMQ, a text
+//! becomes a number or a boolean where it is compared with one.
 
 mod eval;
 mod parse;
@@ -15,8 +16,14 @@ const MAX_SELECTOR: usize = 8 << 10;
 /// The most steps in one evaluation. A selector that needs more does not match.
 const MAX_STEPS: usize = 1 << 20;
 
+/// What a JMS consumer puts before a selector to have texts converted.
+const CONVERTING: &str = "convert_string_expressions:";
+/// What the store keeps before a strict selector. No selector can start so.
+const STRICT: &str = "strict:";
+
 #[derive(Debug)]
 pub(crate) struct Selector {
+    is_strict: bool,
     text: Box<str>,
     root: Expr,
     /// The first header that it names and this broker lacks.
@@ -74,7 +81,23 @@ impl Selector {
         }
         let invalid = |why| ErrorKind::InvalidArgument.because(format!("invalid selector {}: {why}", Quoted(text)));
         let (root, unsupported) = parse::parse(text).map_err(invalid)?;
-        Ok(Some(Self { text: text.into(), root, unsupported }))
+        Ok(Some(Self { is_strict: false, text: text.into(), root, unsupported }))
+    }
+
+    /// Parses a JMS consumer's selector.
+    pub(crate) fn parse_jms(text: &str) -> Result<Option<Self>> {
+        match text.strip_prefix(CONVERTING) {
+            Some(text) => Self::parse(text),
+            None => Ok(Self::parse(text)?.map(|selector| Self { is_strict: true, ..selector })),
+        }
+    }
+
+    pub(crate) fn from_stored(text: &str) -> Result<Option<Self>> {
+        text.strip_prefix(STRICT).map_or_else(|| Self::parse(text), Self::parse_jms)
+    }
+
+    pub(crate) fn stored_text(&self) -> String {
+        [if self.is_strict { STRICT } else { "" }, &self.text].concat()
     }
 
     pub(crate) fn text(&self) -> &str {
@@ -93,7 +116,7 @@ impl Selector {
     /// Whether a message that has come back `redeliveries` times is selected. The work is added to `steps`, so that a
     /// caller can bound its own.
     pub(crate) fn matches(&self, message: &Message, redeliveries: u16, steps: &mut usize) -> bool {
-        let mut context = eval::Context { message, redeliveries, steps: 0 };
+        let mut context = eval::Context { message, redeliveries, is_strict: self.is_strict, steps: 0 };
         let selected = context.truth(&self.root) == Some(true);
         *steps += context.steps;
         selected && context.steps <= MAX_STEPS

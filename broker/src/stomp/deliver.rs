@@ -2,15 +2,20 @@
 
 use std::sync::Arc;
 
+use memchr::memchr;
 use tenantry_core::Error;
 use tenantry_core::policy::properties;
 
 use super::frame::{Version, Writer};
 use super::names::{self, Aliases};
 use crate::address::Address;
-use crate::engine::{Connection, SubscriptionId};
+use crate::engine::{Connection, Delivered};
 use crate::guard::View;
-use crate::message::{Envelope, Message};
+use crate::message::{BodyKind, Envelope, Message, Value};
+
+/// After `JMS`, the names of the headers with which a SEND frame sets a field.
+const JMS_FIELDS: [&str; 7] =
+    ["CorrelationID", "Type", "Priority", "Expiration", "Timestamp", "ReplyTo", "DeliveryMode"];
 
 /// A subscription as its client knows it.
 pub(super) struct Label {
@@ -22,6 +27,8 @@ pub(super) struct Label {
     acknowledges: bool,
     /// The start of the latest MESSAGE, which the next one nearly always shares, and what it was made from.
     head: Vec<u8>,
+    /// Where in `head` the message's id starts.
+    id_at: usize,
     made_from: Option<(Arc<Envelope>, [u64; 3])>,
 }
 
@@ -34,6 +41,7 @@ impl Label {
             view,
             acknowledges,
             head: Vec::new(),
+            id_at: 0,
             made_from: None,
         }
     }
@@ -41,7 +49,7 @@ impl Label {
     pub(super) fn write_message(
         &mut self,
         out: &mut Writer<'_>,
-        (subscription, message, redelivered): (SubscriptionId, &Message, bool),
+        Delivered { subscription, message, redeliveries, .. }: &Delivered,
         aliases: &Aliases,
         connection: &Connection<'_>,
     ) {
@@ -60,22 +68,26 @@ impl Label {
                 value.as_ref().map(|value| head.header(name, value));
             }
             head.number("timestamp:", numbers[0]).number("expires:", numbers[1]).number("priority:", numbers[2]);
+            self.id_at = head.out.len();
             head.raw(&format!("message-id:{:016x}-", envelope.producer));
             self.made_from = Some((envelope.clone(), numbers));
         }
-        out.out.extend_from_slice(&self.head);
-        out.number("", message.sequence);
+        out.out.extend_from_slice(if message.sender_id.is_some() { &self.head[..self.id_at] } else { &self.head });
+        match &message.sender_id {
+            Some(id) => out.header("message-id", &id.to_string()),
+            None => out.number("", message.sequence),
+        };
         if self.acknowledges && out.version == Version::V1_2 {
             out.raw(&format!("ack:{subscription}/{}\n", message.id()));
         }
-        if redelivered {
+        if *redeliveries > 0 {
             out.raw("redelivered:true\n");
         }
         if let Some(reply_to) = &message.reply_to {
             out.header("reply-to", &aliases.spell(&shown_reply_to(reply_to.clone())));
         }
         write_content_with(out, message, |name, value| match name {
-            properties::ORIGINAL_DESTINATION => names::from_uri(value).map(|it| names::spell(&shown(it))),
+            properties::ORIGINAL_DESTINATION => Address::from_uri(value).map(|it| names::spell(&shown(it))),
             "reply-to" => Some(names::rename_members(value, shown_reply_to)),
             _ => None,
         });
@@ -89,7 +101,7 @@ impl Label {
 
 /// Ends a SEND or MESSAGE frame with what the two have in common.
 pub(crate) fn write_content(out: &mut Writer<'_>, message: &Message) {
-    let respell = |value: &str| names::from_uri(value).map(|it| names::spell(&it));
+    let respell = |value: &str| Address::from_uri(value).map(|it| names::spell(&it));
     write_content_with(out, message, |name, value| respell(value).filter(|_| name == properties::ORIGINAL_DESTINATION));
 }
 
@@ -99,15 +111,34 @@ fn write_content_with(out: &mut Writer<'_>, message: &Message, replace: impl Fn(
     if message.persistent {
         out.raw("persistent:true\n");
     }
-    if !message.text {
-        out.number("content-length:", message.body.len() as u64);
+    // As on ActiveMQ, a map, a stream and an object arrive with no body.
+    let body = match message.format.kind {
+        BodyKind::Text | BodyKind::Bytes => message.format.decode(&message.body),
+        _ => (&[]).into(),
+    };
+    // With no length, a reader would take the first NUL for the end of the frame, and the rest for another frame.
+    let is_counted_text = message.format.kind == BodyKind::Text && memchr(0, &body).is_some();
+    if is_counted_text {
+        out.raw("amq-msg-type:text\n");
     }
-    if !message.properties.packed().is_empty() {
-        for (name, value) in message.properties.iter() {
-            out.header(name, replace(name, value).as_deref().unwrap_or(value));
+    if is_counted_text || message.format.kind == BodyKind::Bytes {
+        out.number("content-length:", body.len() as u64);
+    }
+    for (name, value) in message.properties.iter() {
+        match value {
+            Value::Header(value) => _ = out.header(name, replace(name, value).as_deref().unwrap_or(value)),
+            typed if fits_stomp(name) => _ = out.header(name, &typed.to_text()),
+            _ => {}
         }
     }
-    out.body(&message.body);
+    out.body(&body);
+}
+
+/// Whether a property from another protocol can be shown as a header. It must not pass for one that a broker sets or
+/// checks, to a client or to the next broker.
+fn fits_stomp(name: &str) -> bool {
+    let is_field = name.trim().strip_prefix("JMS").is_some_and(|rest| JMS_FIELDS.contains(&rest));
+    properties::is_plain_name(name) && !properties::is_stomp_header(name) && !properties::is_reserved(name) && !is_field
 }
 
 pub(super) fn write_error(out: &mut Writer<'_>, error: &Error, receipt: Option<&str>) {

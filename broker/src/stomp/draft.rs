@@ -7,12 +7,12 @@ use tenantry_core::policy::{NO_REPLY_ACROSS_BRIDGE, properties};
 use tenantry_core::text::Quoted;
 use tenantry_core::{Error, ErrorKind, Result};
 
-use super::frame::Frame;
-use super::names;
+use super::frame::{Frame, FrameLimits};
+use super::{names, wrapping};
 use crate::address::Address;
 use crate::engine::Connection;
 use crate::guard::{Import, Outgoing, ReplyTo};
-use crate::message::{CORRELATION_ID, Content, DEFAULT_PRIORITY, Properties, TYPE};
+use crate::message::{CORRELATION_ID, Content, DEFAULT_PRIORITY, Format, PropertyList, TYPE, Value};
 
 type Header<'a> = Option<Cow<'a, str>>;
 
@@ -34,6 +34,9 @@ pub(crate) struct Draft<'a> {
     expires: Header<'a>,
     timestamp: Header<'a>,
     body_type: Header<'a>,
+    /// The kind of a wrapped message. It counts only from a bridge that wraps, for which `limits` are set.
+    wrapped: Header<'a>,
+    limits: Option<FrameLimits>,
     properties: Vec<(Cow<'a, str>, Cow<'a, str>)>,
     body: &'a [u8],
     counted: bool,
@@ -80,6 +83,7 @@ impl<'a> Draft<'a> {
                 properties::RELAYED_SENDER if !is_delivery => &mut draft.sender,
                 properties::TENANT => &mut draft.stamp,
                 properties::PATH => &mut draft.path,
+                properties::WRAPPED => &mut draft.wrapped,
                 // A header with no name cannot be written again.
                 "" | "content-length" | properties::SENDER | properties::RELAYED_SENDER => continue,
                 other if properties::is_stomp_header(other) => continue,
@@ -133,26 +137,28 @@ impl<'a> Draft<'a> {
     /// Refuses the headers that ask for something which ActiveMQ does and this broker does not.
     pub(super) fn check_supported(&self) -> Result<()> {
         for (name, value) in &self.properties {
-            let lacks = match &**name {
-                "AMQ_SCHEDULED_DELAY" | "AMQ_SCHEDULED_PERIOD" | "AMQ_SCHEDULED_REPEAT" | "AMQ_SCHEDULED_CRON"
-                    if !matches!(value.trim(), "" | "0") =>
-                {
-                    "schedules no messages"
-                }
-                "ActiveMQ.Retain" => "retains no messages",
-                "transformation" => {
-                    check_transformation(value)?;
-                    continue;
-                }
-                "JMSXGroupSeq" => {
-                    number(name, Some(value))?;
-                    continue;
-                }
-                _ => continue,
-            };
-            return Err(invalid(format!("this broker {lacks}; leave out the header '{name}', or use ActiveMQ")));
+            match &**name {
+                "transformation" => check_transformation(value)?,
+                "JMSXGroupSeq" => _ = number(name, Some(value))?,
+                _ => {}
+            }
         }
         Ok(())
+    }
+
+    /// Has a wrapped message unwrapped, if the bridge `wraps`. Its frames are then let past the limit on bodies, so that
+    /// limit is applied to the message itself.
+    pub(crate) fn unwrap_within(&mut self, limits: FrameLimits, wraps: bool) {
+        self.limits = wraps.then_some(limits);
+    }
+
+    pub(super) fn unwrapped(&self, mut content: Content) -> Result<Content> {
+        match (self.limits, &self.wrapped) {
+            (Some(limits), Some(kind)) => wrapping::unwrap(&mut content, kind, limits)?,
+            (Some(limits), None) => limits.check_body(content.body.len())?,
+            (None, _) => {}
+        }
+        Ok(content)
     }
 
     /// Keeps a bridge's list of the brokers that the message has left. Without it, a ring of brokers would loop.
@@ -184,7 +190,8 @@ impl<'a> Draft<'a> {
         Ok(None)
     }
 
-    /// Checks a message that a bridge brought. One that `is_wanted` or policy refuses goes to quarantine.
+    /// Checks a message that a bridge brought. One that `is_wanted` or policy refuses goes to quarantine. It fails
+    /// for one that can never be stored.
     pub(crate) fn import(
         mut self,
         connection: &mut Connection<'_>,
@@ -213,18 +220,18 @@ impl<'a> Draft<'a> {
             self.content(now)
         })?;
         let import = Import { destination, reply_to, tenant: stamp.as_deref(), sender: self.sender.as_deref() };
-        Ok(connection.check_import(import, content))
+        Ok(connection.check_import(import, self.unwrapped(content)?))
     }
 
     pub(crate) fn content(&self, now: u64) -> Result<Content> {
-        let mut packed = String::new();
-        self.properties.iter().for_each(|(name, value)| Properties::pack(&mut packed, name, value));
+        let mut list = PropertyList::default();
+        self.properties.iter().for_each(|(name, value)| list.push(name, &Value::Header(value)));
         // The guard removes this again, unless policy is not enforced.
-        self.stamp.iter().for_each(|stamp| Properties::pack(&mut packed, properties::TENANT, stamp));
+        self.stamp.iter().for_each(|stamp| list.push(properties::TENANT, &Value::Header(stamp)));
         let text = match self.body_type.as_deref().map(str::trim) {
             None => !self.counted,
             Some(kind) if kind.eq_ignore_ascii_case("bytes") => false,
-            Some(kind) if kind.eq_ignore_ascii_case("text") => !self.body.contains(&0),
+            Some(kind) if kind.eq_ignore_ascii_case("text") => true,
             Some(other) => return Err(invalid(format!("amq-msg-type is {}; use 'text' or 'bytes'", Quoted(other)))),
         };
         Ok(Content {
@@ -233,8 +240,9 @@ impl<'a> Draft<'a> {
             expires: number("expires", self.expires.as_deref())?.unwrap_or(0),
             priority: number("priority", self.priority.as_deref())?.map_or(DEFAULT_PRIORITY, |it| it.min(9) as u8),
             persistent: self.persistent.as_deref().is_some_and(|value| value.trim() == "true"),
-            text,
-            properties: Properties::from_packed(&packed),
+            format: if text { Format::TEXT } else { Format::BYTES },
+            sender_id: None,
+            properties: list.finish(),
             body: self.body.into(),
         })
     }

@@ -38,9 +38,38 @@ impl Default for FrameLimits {
 }
 
 impl FrameLimits {
-    /// With room for the headers that brokers add, so that a message that was accepted once can cross a bridge.
-    pub(crate) fn for_bridge(self) -> Self {
-        Self { headers: self.headers + 32, header: self.header * 2 + 4096, ..self }
+    /// With room for the headers that brokers add, so that a message that was accepted once can cross a bridge. If the
+    /// bridge `wraps` messages, the body also has room for their properties.
+    pub(crate) fn for_bridge(self, wraps: bool) -> Self {
+        Self {
+            body: if wraps { self.frame() } else { self.body },
+            headers: self.headers + 32,
+            header: self.header * 2 + 4096,
+        }
+    }
+
+    /// The most bytes in a frame of a protocol that states a frame's length first.
+    pub(crate) fn frame(self) -> usize {
+        self.body + self.headers * self.header + (512 << 10)
+    }
+
+    /// Checks the number of a message's typed properties, and the bytes of all of them together.
+    pub(crate) fn check_properties(self, count: usize, bytes: usize) -> Result<()> {
+        if count > self.headers {
+            return Err(too_large("properties", self.headers, "max_headers"));
+        }
+        if bytes > self.headers * self.header {
+            return Err(too_large(
+                "bytes of properties",
+                self.headers * self.header,
+                "max_headers and max_header_bytes",
+            ));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_body(self, bytes: usize) -> Result<()> {
+        if bytes > self.body { Err(too_large("bytes in its body", self.body, "max_body_bytes")) } else { Ok(()) }
     }
 }
 
@@ -190,9 +219,7 @@ impl Parser {
             self.scanned += memchr(0, &input[self.scanned..]).unwrap_or(input.len() - self.scanned);
             self.scanned - start
         });
-        if length > self.limits.body {
-            return Err(too_large("bytes in its body", self.limits.body, "max_body_bytes"));
-        }
+        self.limits.check_body(length)?;
         match input.get(start + length) {
             None => Ok(None),
             Some(0) => Ok(Some(start + length)),
@@ -279,6 +306,8 @@ impl Writer<'_> {
             let escape = match byte {
                 b'\n' => "\\n",
                 b'\r' => "\\r",
+                // No version has an escape for this, which only other protocols can put in a property.
+                0 => "\\0",
                 b':' if is_name || self.version > Version::V1_0 => "\\c",
                 b'\\' if self.version > Version::V1_0 => "\\\\",
                 _ => continue,

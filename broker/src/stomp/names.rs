@@ -64,13 +64,8 @@ pub(crate) fn spell(address: &Address) -> String {
     [PREFIXES[address.kind as usize].0, &address.name].concat()
 }
 
-/// A destination that the engine wrote as `queue://NAME`.
-pub(super) fn from_uri(text: &str) -> Option<Address> {
-    PREFIXES[6..].iter().find_map(|(prefix, kind, _)| Some(Address::new(*kind, text.strip_prefix(prefix)?)))
-}
-
 /// A header with each member's name put through `rename`. Its prefixes, spaces and options stay as they are.
-pub(super) fn rename_members(header: &str, rename: impl Fn(Address) -> Address) -> String {
+pub(crate) fn rename_members(header: &str, rename: impl Fn(Address) -> Address) -> String {
     let (names, options) = header.split_at(header.find('?').unwrap_or(header.len()));
     let member = |member: &str| {
         let (name, kind, _) = read(trim(member));

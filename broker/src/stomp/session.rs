@@ -1,7 +1,5 @@
 //! A connected client: its frames become requests, and the engine's events become frames.
 
-use std::collections::HashMap;
-
 use tenantry_core::text::Quoted;
 use tenantry_core::{Error, ErrorKind, Result};
 
@@ -9,40 +7,29 @@ use super::deliver::write_error;
 use super::draft::Draft;
 use super::frame::{Frame, Version, Writer};
 use super::names::Aliases;
-use super::pump::Protocol;
+use super::peer::Peer;
 use super::subscriptions::Subscriptions;
-use crate::address::Address;
-use crate::engine::{Connection, Disposition, Event, Receipt, Reply, Settle};
-use crate::guard::{Outgoing, Writable};
+use super::wrapping::for_link;
+use crate::engine::{Connection, Delivered, Disposition, Event, Extent, Receipt, Remembered, Reply, Settle};
+use crate::guard::Writable;
+use crate::message::SenderId;
 
-/// The most destinations whose checks a connection remembers.
-const MAX_REMEMBERED: usize = 128;
-/// The most bytes in a client id, a subscription's id or a durable subscription's name.
-const MAX_NAME: usize = 2048;
-
-pub(super) struct Session<'a> {
+pub(crate) struct Session<'a> {
     connection: Connection<'a>,
     version: Version,
     aliases: Aliases,
     subscriptions: Subscriptions,
     /// The destinations that have been checked, by their `destination` header.
-    checked: HashMap<Box<str>, Writable>,
-    /// The latest of them is kept apart, because comparing a header is cheaper than hashing it.
-    latest: Option<(Box<str>, Writable)>,
+    checked: Remembered,
+    /// Whether it is a bridge that wraps messages.
+    wraps: bool,
 }
 
 pub(super) fn invalid(message: impl Into<String>) -> Error {
     ErrorKind::InvalidArgument.because(message)
 }
 
-pub(super) fn check_name(what: &str, name: &str) -> Result<()> {
-    if name.len() > MAX_NAME {
-        return Err(ErrorKind::TooLarge.because(format!("{what} has {} bytes; the limit is {MAX_NAME}", name.len())));
-    }
-    Ok(())
-}
-
-impl<'a> Protocol<'a> for Session<'a> {
+impl<'a> Peer<'a> for Session<'a> {
     fn connection(&mut self) -> &mut Connection<'a> {
         &mut self.connection
     }
@@ -78,11 +65,8 @@ impl<'a> Protocol<'a> for Session<'a> {
 
     fn event(&mut self, event: Event, out: &mut Writer<'_>) {
         match event {
-            Event::Message { subscription, message, redelivered } => {
-                if let Some(label) = self.subscriptions.label(subscription) {
-                    label.write_message(out, (subscription, &message, redelivered), &self.aliases, &self.connection);
-                }
-            }
+            Event::Message(delivered) => self.deliver(delivered, out),
+            Event::Temporary(..) => {}
             Event::Reply(reply) => match *reply {
                 Reply { receipt, error: Some(error) } => write_error(out, &error, receipt.as_deref()),
                 Reply { receipt, error: None } => out.frame("RECEIPT", &[("receipt-id", &receipt.unwrap_or_default())]),
@@ -97,65 +81,74 @@ impl<'a> Protocol<'a> for Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub(super) fn new(connection: Connection<'a>, version: Version) -> Self {
+    pub(super) fn new(connection: Connection<'a>, version: Version, wraps: bool) -> Self {
         let (aliases, checked) = Default::default();
-        Self { connection, version, aliases, subscriptions: Subscriptions::new(version), checked, latest: None }
+        Self { connection, version, aliases, subscriptions: Subscriptions::new(version), checked, wraps }
+    }
+
+    #[inline]
+    fn deliver(&mut self, mut delivered: Delivered, out: &mut Writer<'_>) {
+        let Some(label) = self.subscriptions.label(delivered.subscription) else { return };
+        if self.connection.caller().is_bridge() {
+            match for_link(&delivered.message, self.wraps) {
+                Ok(message) => delivered.message = message.into(),
+                Err(why) if delivered.number > 0 => {
+                    return self.connection.hand_back(delivered.subscription, delivered.message.id(), &why);
+                }
+                Err(why) => return self.connection.answer(Err(why), None),
+            }
+        }
+        label.write_message(out, &delivered, &self.aliases, &self.connection);
     }
 
     fn send(&mut self, mut draft: Draft<'_>, now: u64) {
-        let (receipt, transaction) = (draft.receipt.take().map(Into::into), draft.transaction.take());
-        match self.messages(draft, now) {
-            Ok((message, others)) if others.is_empty() && transaction.is_none() => {
-                self.connection.send(message, receipt)
-            }
-            Ok((first, mut messages)) => {
-                messages.insert(0, first);
-                self.connection.send_all(messages, transaction.as_deref(), receipt);
-            }
-            Err(why) => self.connection.refuse(why, transaction.as_deref(), receipt),
+        let (mut receipt, transaction) = (draft.receipt.take().map(Into::into), draft.transaction.take());
+        if let Err(why) = self.try_send(draft, now, transaction.as_deref(), &mut receipt) {
+            self.connection.refuse(why, transaction.as_deref(), receipt);
         }
     }
 
-    /// The message for a destination's first member, and those for any others.
-    fn messages(&mut self, mut draft: Draft<'_>, now: u64) -> Result<(Outgoing, Vec<Outgoing>)> {
+    fn try_send(
+        &mut self,
+        mut draft: Draft<'_>,
+        now: u64,
+        transaction: Option<&str>,
+        receipt: &mut Receipt,
+    ) -> Result<()> {
         if self.connection.caller().is_bridge() {
             draft.keep_path();
+            draft.unwrap_within(self.connection.config().frames, self.wraps);
         } else {
             draft.check_supported()?;
         }
         if self.connection.is_checked_as_bridge() {
-            return Ok((draft.import(&mut self.connection, now, |_| Ok(()))?, Vec::new()));
+            let message = draft.import(&mut self.connection, now, |_| Ok(()))?;
+            match transaction {
+                Some(_) => self.connection.send_all(vec![message], transaction, receipt.take()),
+                None => self.connection.send(message, receipt.take()),
+            }
+            return Ok(());
         }
         let destination = draft.destination.take().ok_or_else(|| invalid("SEND needs a 'destination' header"))?;
-        let (first, others) = self.check_write(&destination)?;
+        let destinations = self.check_write(&destination)?;
         let members = match draft.reply_to.as_deref().filter(|text| !text.trim().is_empty()) {
             Some(text) => self.aliases.resolve(text, &mut self.connection).map_err(|why| why.context("reply-to"))?,
             None => Vec::new(),
         };
         let reply_to = draft.check_reply_to(&self.connection, members)?;
-        let content = draft.content(now)?;
-        let mut message = |to, content| self.connection.message(to, reply_to.as_ref(), content);
-        let others = others.into_iter().map(|to| message(to, content.clone())).collect();
-        Ok((message(first, content), others))
+        let content = draft.content(now).and_then(|content| draft.unwrapped(content))?;
+        self.connection.send_to(destinations, reply_to.as_ref(), content, (transaction, receipt))
     }
 
     /// Checks a `destination` header, and gives its first member and any others.
     fn check_write(&mut self, header: &str) -> Result<(Writable, Vec<Writable>)> {
-        let latest = self.latest.as_ref().filter(|(latest, _)| **latest == *header).map(|(_, it)| it);
-        if let Some(known) = latest.or_else(|| self.checked.get(header)).filter(|it| self.connection.is_current(it)) {
-            return Ok((known.clone(), Vec::new()));
+        if let Some(known) = self.checked.get(header, &self.connection) {
+            return Ok((known, Vec::new()));
         }
         let members = self.aliases.resolve(header, &mut self.connection)?;
-        // As on ActiveMQ, a queue that is named twice gets one copy.
-        let is_new = |(index, it): &(usize, &Address)| !it.kind.is_queue() || !members[..*index].contains(it);
-        let checked = members.iter().enumerate().filter(is_new).map(|(_, it)| self.connection.check_write(it.clone()));
-        let mut others = checked.collect::<Result<Vec<_>>>()?;
-        let first = others.remove(0);
-        if others.is_empty() && header.len() <= MAX_NAME {
-            if self.checked.len() == MAX_REMEMBERED {
-                self.checked.clear();
-            }
-            self.checked.extend(self.latest.replace((header.into(), first.clone())));
+        let (first, others) = self.connection.check_write_all(&members)?;
+        if others.is_empty() {
+            self.checked.insert(header, &first);
         }
         Ok((first, others))
     }
@@ -179,11 +172,14 @@ impl<'a> Session<'a> {
             Some(id) => id,
             None => frame.require("message-id")?,
         };
-        let (subscription, message) = match id.split_once('/') {
-            Some((subscription, message)) => (subscription.parse().ok(), message),
-            None => (frame.get("subscription").and_then(|name| self.subscriptions.named(&name)), &*id),
-        };
-        let unknown = |()| invalid(format!("unexpected acknowledgement: no message has the id {}", Quoted(&id)));
-        Ok(Settle { subscription, message: message.trim().parse().map_err(unknown)?, disposition })
+        let (subscription, message) =
+            match id.split_once('/').filter(|(subscription, _)| subscription.parse::<u64>().is_ok()) {
+                Some((subscription, message)) => (subscription.parse().ok(), message),
+                None => (frame.get("subscription").and_then(|name| self.subscriptions.named(&name)), &*id),
+            };
+        let unknown = || invalid(format!("unexpected acknowledgement: no message has the id {}", Quoted(&id)));
+        let of_sender = || SenderId::parse(message.trim()).map(|id| SenderId::alias(&id.producer, id.sequence));
+        let message = message.trim().parse().ok().or_else(of_sender).ok_or_else(unknown)?;
+        Ok(Settle { subscription, message, extent: Extent::AsSubscribed, disposition })
     }
 }

@@ -12,8 +12,10 @@ use super::deliver::{Label, write_error_with};
 use super::draft::check_transformation;
 use super::frame::{Frame, Version, Writer};
 use super::names::{self, Aliases};
-use super::session::{check_name, invalid};
+use super::session::invalid;
+use crate::address::Kind;
 use crate::engine::{AckMode, Answer, Connection, Receipt, Subscribe, SubscriptionId};
+use crate::front::check_name;
 use crate::guard::Readable;
 use crate::selector::Selector;
 
@@ -142,6 +144,8 @@ impl Subscriptions {
             browse,
             exclusive: frame.is_set("activemq.exclusive"),
             no_local: frame.is_set("activemq.noLocal"),
+            wants_retained: frame.is_set("activemq.retroactive"),
+            ..Subscribe::default()
         })
     }
 
@@ -166,7 +170,10 @@ impl Subscriptions {
         }
         if frame.is_set("tenantry_delete") {
             let queues = names::members(&frame.require("destination")?)?;
-            queues.into_iter().try_for_each(|queue| connection.delete_queue(connection.naming().resolve(queue)))?;
+            if queues.iter().any(|queue| queue.kind != Kind::Queue) {
+                return Err(invalid("only queues can be deleted"));
+            }
+            queues.into_iter().try_for_each(|queue| connection.delete(connection.naming().resolve(queue)))?;
         }
         durable.map_or(Ok(()), |name| connection.remove_durable(&name))
     }

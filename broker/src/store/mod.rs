@@ -24,6 +24,7 @@ mod tests;
 mod write;
 mod writer;
 
+use std::collections::HashMap;
 use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -38,7 +39,7 @@ pub(crate) use writer::Writer;
 
 use self::disk::{Directory, found};
 use self::error::Fault;
-use crate::engine::{Backlog, Engine};
+use crate::engine::{Backlog, Definition, Resends, Shards, Stored};
 
 /// A larger segment would need a larger reserve, and would keep batches waiting for longer while it is rewritten.
 const SEGMENT_SIZE: u64 = 4 << 20;
@@ -52,6 +53,8 @@ struct Store {
     written: u64,
     /// Whether damage has been found since start-up.
     is_damaged: bool,
+    /// The JMS messages that start-up found, by their sender's tenant, until the engine takes them.
+    accepted: HashMap<Box<str>, Resends>,
 }
 
 /// An open store, and the lock on its directory.
@@ -62,8 +65,8 @@ pub(crate) struct DataDirectory {
 }
 
 impl DataDirectory {
-    /// Opens, migrates or makes a store, checks all of it, and gives its queues to `engine`.
-    pub(crate) fn open(path: &Path, engine: &mut Engine) -> Result<Self> {
+    /// Opens, migrates or makes a store, checks all of it, and gives its queues to `shards`.
+    pub(crate) fn open(path: &Path, shards: &Shards) -> Result<Self> {
         files::create_directory(path)?;
         let open = || {
             let (directory, mut held) = lock(path)?;
@@ -73,16 +76,22 @@ impl DataDirectory {
             }
             Ok(Self { path: path.into(), store, _lock: held })
         };
-        let opened = open().map_err(|fault: Fault| fault.explain(path))?;
-        let index = &opened.store.index;
-        for (id, queue) in &index.queues {
-            let definition = serde_json::from_slice(queue.definition.as_deref().unwrap_or_default());
-            let definition = definition.map_err(|error| Fault::Io(io::Error::from(error)).explain(path))?;
-            let mut backlog = Backlog::default();
-            queue.entries.from(0).for_each(|(key, entry)| backlog.found(key, entry.size as usize, entry.expires()));
-            engine.restore(*id, definition, backlog)?;
+        let mut opened = open().map_err(|fault: Fault| fault.explain(path))?;
+        let (store, failed) = (&mut opened.store, |error: io::Error| Fault::Io(error).explain(path));
+        for id in store.index.queues.keys().copied().collect::<Vec<_>>() {
+            let queue = &store.index.queues[&id];
+            let definition = serde_json::from_slice::<Definition>(queue.definition.as_deref().unwrap_or_default());
+            let (definition, mut backlog) = (definition.map_err(|error| failed(error.into()))?, Backlog::default());
+            let mut page = Vec::new();
+            if definition.is_shelf() {
+                page = store.load(id, 0..u64::MAX, usize::MAX).map_err(failed)?;
+            } else {
+                queue.entries.from(0).for_each(|(key, entry)| backlog.found(key, entry.size as usize, entry.expires()));
+            }
+            let whole = |(key, stored)| if let Stored::Whole(message) = stored { Some((key, message)) } else { None };
+            shards.restore(id, definition, backlog, page.into_iter().filter_map(whole).collect())?;
         }
-        engine.restored(index.last_queue);
+        shards.restored(store.index.last_queue, std::mem::take(&mut store.accepted));
         Ok(opened)
     }
 }

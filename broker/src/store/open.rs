@@ -73,9 +73,9 @@ impl Store {
     }
 
     pub(super) fn from_recovered(disk: Arc<dyn Disk>, recovered: Recovered, segment_size: u64) -> io::Result<Self> {
-        let Recovered { manifest, index, .. } = recovered;
+        let Recovered { manifest, index, accepted, .. } = recovered;
         let (reserve, log) = (Reserve::open(&*disk)?, Log::new(disk, manifest, segment_size)?);
-        Ok(Self { log, index, reserve, written: 0, is_damaged: false })
+        Ok(Self { log, index, reserve, written: 0, is_damaged: false, accepted })
     }
 }
 

@@ -122,6 +122,9 @@ pub(super) fn describe(id: QueueId, queue: Option<&Queue>) -> String {
             format!("the durable subscription {:?} of client {:?} of {:?}", name.name, name.client, name.account)
         }
         Some(Definition::Purged { tenant, .. }) => format!("the record that tenant {tenant} was purged"),
+        Some(Definition::Retained { account, .. }) => format!("the retained messages of {account:?}"),
+        Some(Definition::Scheduled { account, .. }) => format!("the scheduled messages of {account:?}"),
+        Some(Definition::Session { account, client, .. }) => format!("the session of client {client:?} of {account:?}"),
         None => format!("queue number {id}"),
     }
 }

@@ -1,5 +1,6 @@
 //! Reading and checking a whole store. Nothing here writes, so a store that is refused stays as it was.
 
+use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
@@ -13,8 +14,8 @@ use super::manifest::{MANIFEST, MARK, Manifest, Mark, SEGMENT_HEADER, Segment};
 use super::read::describe;
 use super::record;
 use super::sorted::Sorted;
-use crate::engine::QueueId;
-use crate::message::{Envelope, MessageId};
+use crate::engine::{QueueId, Resends};
+use crate::message::{Envelope, Message, MessageId};
 
 /// What a store's files hold.
 #[derive(Default)]
@@ -29,6 +30,8 @@ pub(super) struct Recovered {
     pub(super) damage: Vec<Damage>,
     /// The queues whose messages are whole, and whose definition may have been lost to damage.
     pub(super) orphans: Vec<QueueId>,
+    /// The JMS messages that are in the log, removed or not, by their sender's tenant.
+    pub(super) accepted: HashMap<Box<str>, Resends>,
 }
 
 /// Up to `limit` bytes of a segment, and whether its file exists.
@@ -194,11 +197,20 @@ impl Replay {
         }
     }
 
+    fn decode(&mut self, bytes: &[u8], envelope: &mut Option<Arc<Envelope>>) -> Option<Message> {
+        let message = record::decode(bytes, envelope)?;
+        if message.persistent && message.sender_id.is_some() {
+            let tenant = message.envelope.sender.as_deref().and_then(|it| it.split('|').next()).unwrap_or_default();
+            self.out.accepted.entry(tenant.into()).or_default().insert(&message);
+        }
+        Some(message)
+    }
+
     /// Gives `None` if the record holds a message that cannot be read.
     fn summarise(&mut self, record: Record, envelope: &mut Option<Arc<Envelope>>) -> Option<Summary> {
         match record {
             Record::Body { id, message } => {
-                let message = record::decode(message, envelope)?;
+                let message = self.decode(message, envelope)?;
                 self.bodies.insert(id, (Summary::from(&message), message.body.len() as u32));
                 Some(Summary::default())
             }
@@ -207,7 +219,7 @@ impl Replay {
                 if message.is_empty() {
                     return Some(shared);
                 }
-                let own = Summary::from(&record::decode(message, envelope)?);
+                let own = Summary::from(&self.decode(message, envelope)?);
                 Some(Summary { size: own.size + body_size, ..own })
             }
             _ => Some(Summary::default()),

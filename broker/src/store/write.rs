@@ -28,6 +28,8 @@ pub(super) enum Change<'a> {
         source: Option<(QueueId, u64)>,
     },
     Remove(QueueId, u64),
+    /// Removes a message that an earlier change of the same batch may have put.
+    Withdraw(QueueId, u64),
 }
 
 impl Change<'_> {
@@ -40,7 +42,7 @@ impl Change<'_> {
 fn claim(changes: &[Change]) -> Claim {
     let has_dead_letter = changes.iter().any(|change| matches!(change, Change::Put { source: Some(_), .. }));
     let of = |change: &Change| match change {
-        Change::Drop(_) | Change::Remove(..) => Claim::Removal,
+        Change::Drop(_) | Change::Remove(..) | Change::Withdraw(..) => Claim::Removal,
         Change::Define(..) | Change::Put { source: Some(_), .. } if has_dead_letter => Claim::Move,
         Change::Define(..) | Change::Put { .. } => Claim::Growth,
     };
@@ -63,7 +65,10 @@ impl Store {
         let dropped = changes.iter().filter_map(|(_, it)| if let Change::Drop(id) = it { Some(*id) } else { None });
         let dropped: FxHashSet<_> = dropped.collect();
         let changes = changes.iter().filter(|(_, change)| match change {
-            Change::Define(queue, _) | Change::Put { queue, .. } | Change::Remove(queue, _) => !dropped.contains(queue),
+            Change::Define(queue, _)
+            | Change::Put { queue, .. }
+            | Change::Remove(queue, _)
+            | Change::Withdraw(queue, _) => !dropped.contains(queue),
             Change::Drop(_) => true,
         });
         let all: Vec<_> = changes.clone().map(|(_, change)| *change).collect();
@@ -136,7 +141,7 @@ impl Store {
         for change in changes {
             match *change {
                 Change::Drop(queue) => self.index.drop_queue(queue),
-                Change::Remove(queue, key) => self.index.remove(queue, key),
+                Change::Remove(queue, key) | Change::Withdraw(queue, key) => self.index.remove(queue, key),
                 Change::Define(..) | Change::Put { .. } => {}
             }
         }
@@ -158,6 +163,9 @@ impl Store {
             }
             queue.definition.is_some() || queue.noted.is_some()
         };
+        let withdrawn =
+            changes.iter().filter_map(|it| if let Change::Withdraw(id, key) = *it { Some((id, key)) } else { None });
+        let withdrawn: FxHashSet<_> = withdrawn.collect();
         let mut bodies = Bodies { last_id: self.index.last_body, latest: None };
         for (at, change) in changes.iter().enumerate() {
             match *change {
@@ -167,7 +175,8 @@ impl Store {
                         out.frames.push_twice(Record::Drop { queue, target });
                     }
                 }
-                Change::Remove(queue, key) => {
+                Change::Put { queue, key, .. } if withdrawn.contains(&(queue, key)) => {}
+                Change::Remove(queue, key) | Change::Withdraw(queue, key) => {
                     if let Some(entry) = self.index.entry(queue, key).filter(|entry| entry.is_durable()) {
                         out.frames.push(Record::Remove { queue, key, target: entry.place.segment() });
                     }

@@ -8,13 +8,14 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use tenantry_core::{ErrorKind, Result};
+use tokio::runtime::Handle;
 
 use super::disk::is_full;
 use super::error::Fault;
 use super::reclaim::Urgency;
 use super::write::Change;
 use super::{DataDirectory, Store};
-use crate::engine::{Batch, EngineLock, Load, Op, Page, StoreState, Stored};
+use crate::engine::{Batch, Load, Op, Page, ShardId, Shards, StoreState, Stored, Written};
 
 /// How often the store looks for room on a full disk, and for segments to reclaim.
 const UPKEEP: Duration = Duration::from_secs(1);
@@ -27,16 +28,17 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn start(data: DataDirectory, engine: Arc<EngineLock>) -> Result<Self> {
+    pub(crate) fn start(data: DataDirectory, shards: Arc<Shards>, runtime: Handle) -> Result<Self> {
         let stopping = Arc::new(AtomicBool::new(false));
         let (state, latest_upkeep) = (StoreState::default(), Instant::now());
-        let mut worker = Worker { data, engine: engine.clone(), stopping: stopping.clone(), state, latest_upkeep };
+        let mut worker =
+            Worker { data, shards: shards.clone(), runtime, stopping: stopping.clone(), state, latest_upkeep };
         worker.report(true);
         let run = move || worker.run().map_err(|error| Fault::Io(error).explain(&worker.data.path));
         let thread = thread::Builder::new().name("store".into()).spawn(run);
         let thread =
             thread.map_err(|error| ErrorKind::Io.because(format!("cannot start the store's thread: {error}")))?;
-        engine.writer.get_or_init(|| thread.thread().clone()).unpark();
+        shards.set_writer(thread.thread());
         Ok(Self { thread, stopping })
     }
 
@@ -55,7 +57,8 @@ impl Writer {
 
 struct Worker {
     data: DataDirectory,
-    engine: Arc<EngineLock>,
+    shards: Arc<Shards>,
+    runtime: Handle,
     stopping: Arc<AtomicBool>,
     /// What the engine was last told.
     state: StoreState,
@@ -69,13 +72,14 @@ impl Worker {
         let mut look_at = 0;
         loop {
             let is_last = self.stopping.load(SeqCst);
-            let mut engine = self.engine.lock();
             let is_quiet = latest_batch.elapsed() >= LINGER;
-            let batch = if is_last || is_quiet || engine.is_batch_urgent() { engine.take_batch() } else { None };
-            drop(engine);
-            let is_idle = batch.is_none();
-            if let Some(batch) = batch {
-                self.apply(batch)?;
+            if is_last {
+                self.shards.take_up_outcomes();
+            }
+            let batches = self.shards.take_batches(is_last || is_quiet);
+            let is_idle = batches.is_empty();
+            if !is_idle {
+                self.apply(batches, is_last)?;
                 latest_batch = Instant::now();
             }
             let (store, is_due) = (&mut self.data.store, self.latest_upkeep.elapsed() >= UPKEEP);
@@ -100,15 +104,23 @@ impl Worker {
         }
     }
 
-    fn apply(&mut self, batch: Batch) -> io::Result<()> {
-        let changes: Vec<_> = batch.ops.iter().map(|(owner, op)| (*owner, Change::from(op))).collect();
-        let refused = self.patiently(|store| store.write(&changes))?;
-        if batch.erases {
+    fn apply(&mut self, batches: Vec<(ShardId, Batch)>, is_last: bool) -> io::Result<()> {
+        let ops = batches.iter().flat_map(|(_, batch)| &batch.ops);
+        let changes: Vec<_> = ops.map(|(owner, op)| (*owner, Change::from(op))).collect();
+        let refused: Arc<[_]> = self.patiently(|store| store.write(&changes))?.into();
+        let erases = batches.iter().any(|(_, batch)| batch.erases);
+        if erases {
             self.patiently(Store::erase)?;
         }
-        let pages = batch.loads.iter().map(|load| self.data.store.answer(load)).collect::<io::Result<_>>()?;
-        self.report(batch.erases);
-        self.engine.lock().batch_written(&batch, &refused, pages);
+        self.report(erases);
+        // The shards that wait for no read are told first.
+        let (reading, others): (Vec<_>, Vec<_>) = batches.into_iter().partition(|(_, batch)| !batch.loads.is_empty());
+        for (shard, batch) in others.into_iter().chain(reading) {
+            let pages = batch.loads.iter().map(|load| self.data.store.answer(load)).collect::<io::Result<_>>()?;
+            self.report(false);
+            let written = Written { batch, refused: refused.clone(), pages };
+            self.shards.report_written(shard, written, Some(&self.runtime).filter(|_| !is_last));
+        }
         Ok(())
     }
 
@@ -142,7 +154,7 @@ impl Worker {
             _ => {}
         }
         if state != earlier {
-            self.engine.lock().set_store_state(state);
+            self.shards.set_store_state(state);
         }
     }
 }
@@ -178,6 +190,8 @@ impl<'a> From<&'a Op> for Change<'a> {
                 Self::Put { queue: *queue, key: *key, message, source: *source }
             }
             Op::Delete { queue, key, .. } => Self::Remove(*queue, *key),
+            Op::Shelve { shelf, key, message, .. } => Self::Put { queue: *shelf, key: *key, message, source: None },
+            Op::Unshelve { shelf, key, .. } => Self::Withdraw(*shelf, *key),
         }
     }
 }

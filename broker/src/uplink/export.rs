@@ -12,13 +12,13 @@ use tenantry_core::{Error, ErrorKind, Identity, Result};
 
 use super::failures::{Ending, Failures};
 use super::replies::{Note, Side};
-use super::{WINDOW, not_through, path_entry, refusal};
+use super::{Dialect, WINDOW, not_through, path_entry, refusal};
 use crate::address::{Address, Kind};
-use crate::engine::{AckMode, Connection, Disposition, Event, Settle, Subscribe, SubscriptionId};
+use crate::engine::{AckMode, Connection, Delivered, Disposition, Event, Settle, Subscribe, SubscriptionId};
 use crate::guard::Readable;
-use crate::message::Message;
+use crate::message::{Format, Message};
 use crate::selector::Selector;
-use crate::stomp::{Frame, Protocol, Writer, spell, write_content};
+use crate::stomp::{Frame, Peer, Writer, for_link, spell, write_content};
 
 type Delivery = (SubscriptionId, Arc<Message>);
 
@@ -26,7 +26,7 @@ pub(super) struct Export<'a, 'f> {
     connection: Connection<'a>,
     own_entry: String,
     peer_entry: String,
-    peer_is_activemq: bool,
+    dialect: Dialect,
     failures: &'f mut Failures,
     note: Note<'f>,
     /// The messages that have yet to be sent, because a failing one is being looked for.
@@ -54,7 +54,7 @@ impl<'a, 'f> Export<'a, 'f> {
         mut connection: Connection<'a>,
         patterns: Vec<Readable>,
         (own, peer): (&Identity, &Identity),
-        peer_is_activemq: bool,
+        dialect: Dialect,
         failures: &'f mut Failures,
         note: Note<'f>,
     ) -> Result<Self> {
@@ -78,7 +78,7 @@ impl<'a, 'f> Export<'a, 'f> {
             connection,
             own_entry,
             peer_entry,
-            peer_is_activemq,
+            dialect,
             failures,
             note,
             waiting,
@@ -100,23 +100,26 @@ impl<'a, 'f> Export<'a, 'f> {
             && (self.unanswered.is_empty() || !self.failures.is_searching())
             && let Some((subscription, message)) = self.waiting.pop_front()
         {
-            let path = message.properties.get(properties::PATH).unwrap_or_default();
+            let path = message.properties.header(properties::PATH).unwrap_or_default();
             if path.contains(&self.peer_entry) {
                 self.acknowledge(&(subscription, message));
             } else if let Some(why) = self.failures.take_verdict(&message) {
                 self.hand_back(&(subscription, message), &why);
             } else {
-                (self.note)(&message, Side::Near);
                 let receipt = format!("{subscription}/{}", message.id());
-                write_send(out, &message, &receipt, &[path, &self.own_entry].concat(), self.peer_is_activemq);
-                self.unanswered.push_back((receipt, (subscription, message)));
+                match write_send(out, &message, &receipt, &[path, &self.own_entry].concat(), self.dialect) {
+                    Ok(()) => {
+                        (self.note)(&message, Side::Near);
+                        self.unanswered.push_back((receipt, (subscription, message)));
+                    }
+                    Err(why) => self.hand_back(&(subscription, message), &why),
+                }
             }
         }
     }
 
     fn acknowledge(&mut self, (subscription, message): &Delivery) {
-        let settle = Settle { subscription: Some(*subscription), message: message.id(), disposition: Disposition::Ack };
-        self.connection.settle(settle, None, None);
+        self.connection.settle(Settle::one(*subscription, message.id(), Disposition::Ack), None, None);
     }
 
     fn hand_back(&mut self, (subscription, message): &Delivery, why: &Error) {
@@ -126,7 +129,15 @@ impl<'a, 'f> Export<'a, 'f> {
     }
 }
 
-pub(super) fn write_send(out: &mut Writer<'_>, message: &Message, receipt: &str, path: &str, to_activemq: bool) {
+/// It fails, and writes nothing, for a message that the other broker has no form for.
+pub(super) fn write_send(
+    out: &mut Writer<'_>,
+    message: &Message,
+    receipt: &str,
+    path: &str,
+    to: Dialect,
+) -> Result<()> {
+    let message = &for_link(message, to.wraps)?;
     let envelope = &message.envelope;
     out.raw("SEND\n").header("destination", &spell(&envelope.destination)).header("receipt", receipt);
     for (name, value) in [(properties::RELAYED_SENDER, &envelope.sender), (properties::TENANT, &envelope.stamp)] {
@@ -142,15 +153,17 @@ pub(super) fn write_send(out: &mut Writer<'_>, message: &Message, receipt: &str,
     }
     let mut properties = message.properties.with(&[(properties::PATH, path)]);
     // ActiveMQ would convert a body that names a transformation, and would alter text that is not UTF-8.
-    if let Some(transformation) = message.properties.get("transformation").filter(|_| to_activemq) {
-        properties = properties.with(&[("tenantry_transformation", transformation)]);
+    if let Some(transformation) = message.properties.get("transformation").filter(|_| to.is_activemq) {
+        properties = properties.with(&[("tenantry_transformation", &transformation.to_text())]);
         properties.retain(|name| name != "transformation");
     }
-    let text = message.text && (!to_activemq || str::from_utf8(&message.body).is_ok());
-    write_content(out, &Message { properties, text, ..message.clone() });
+    let is_altered = message.format == Format::TEXT && to.is_activemq && str::from_utf8(&message.body).is_err();
+    let format = if is_altered { Format::BYTES } else { message.format };
+    write_content(out, &Message { properties, format, ..message.clone() });
+    Ok(())
 }
 
-impl<'a> Protocol<'a> for Export<'a, '_> {
+impl<'a> Peer<'a> for Export<'a, '_> {
     fn connection(&mut self) -> &mut Connection<'a> {
         &mut self.connection
     }
@@ -189,10 +202,10 @@ impl<'a> Protocol<'a> for Export<'a, '_> {
 
     fn event(&mut self, event: Event, out: &mut Writer<'_>) {
         match event {
-            Event::Message { subscription, message, .. } => self.waiting.push_back((subscription, message)),
+            Event::Message(Delivered { subscription, message, .. }) => self.waiting.push_back((subscription, message)),
             Event::Reply(reply) => reply.error.into_iter().for_each(|why| self.connection.close(Some(why))),
             Event::Ended(_, why) => self.connection.close(Some(*why)),
-            Event::EndOfBrowse(_) | Event::Answer(_) => {}
+            Event::EndOfBrowse(_) | Event::Temporary(..) | Event::Answer(_) => {}
         }
         self.send_waiting(out);
     }

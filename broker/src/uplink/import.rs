@@ -11,11 +11,11 @@ use tenantry_core::{ErrorKind, Identity, Result};
 
 use super::export::stated_kind;
 use super::replies::{Note, Side};
-use super::{WINDOW, not_through, path_entry, refusal};
+use super::{Dialect, WINDOW, not_through, path_entry, refusal};
 use crate::address::{Address, Kind};
 use crate::engine::{Connection, Event, Reply};
 use crate::guard::Readable;
-use crate::stomp::{Draft, Frame, Protocol, Version, Writer, spell};
+use crate::stomp::{Draft, Frame, Peer, Version, Writer, spell};
 use crate::transport::Transport;
 
 /// A message's `ack` header and its tenant.
@@ -25,6 +25,7 @@ pub(super) struct Import<'a, 'n> {
     connection: Connection<'a>,
     patterns: Vec<Readable>,
     peer_entry: String,
+    dialect: Dialect,
     note: Note<'n>,
     /// On the connection that tenants share, the messages that the engine has not answered yet.
     unanswered: Option<VecDeque<Unanswered>>,
@@ -38,7 +39,7 @@ impl<'a, 'n> Import<'a, 'n> {
         (own, peer): (&Identity, &Identity),
         apart: Option<&[String]>,
         transport: &mut Transport,
-        note: Note<'n>,
+        (dialect, note): (Dialect, Note<'n>),
     ) -> Self {
         let (for_topics, window) = (not_through(own), WINDOW.to_string());
         let for_queues = match apart.filter(|tenants| !tenants.is_empty()).map(|tenants| tenants.join("', '")) {
@@ -61,7 +62,7 @@ impl<'a, 'n> Import<'a, 'n> {
         });
         connection.refuses_topics_alone = apart.is_some();
         let unanswered = apart.map(|_| VecDeque::new());
-        Self { connection, patterns, peer_entry: path_entry(peer), note, unanswered }
+        Self { connection, patterns, peer_entry: path_entry(peer), dialect, note, unanswered }
     }
 
     /// The tenant whose message the engine did not take, once the connection that tenants share has ended.
@@ -70,7 +71,7 @@ impl<'a, 'n> Import<'a, 'n> {
     }
 }
 
-impl<'a> Protocol<'a> for Import<'a, '_> {
+impl<'a> Peer<'a> for Import<'a, '_> {
     const SKIPS_OVERSIZED: bool = true;
 
     fn connection(&mut self) -> &mut Connection<'a> {
@@ -91,12 +92,19 @@ impl<'a> Protocol<'a> for Import<'a, '_> {
         let (ack, mut draft) = (frame.require("ack")?, Draft::read(frame));
         draft.path = Some([draft.path.as_deref().unwrap_or_default(), &self.peer_entry].concat().into());
         draft.keep_path();
+        draft.unwrap_within(self.connection.config().frames, self.dialect.wraps);
         let is_listed = |address: &Address| {
             let unasked =
                 || ErrorKind::Denied.because(format!("uplink.inbound does not list {}", Quoted(&address.name)));
             self.patterns.iter().any(|pattern| pattern.matches(address)).then_some(()).ok_or_else(unasked)
         };
-        let message = draft.import(&mut self.connection, now, is_listed)?;
+        let message = match draft.import(&mut self.connection, now, is_listed) {
+            Ok(message) => message,
+            Err(why) => {
+                self.connection.answer(Err(why), Some(ack.into()));
+                return Ok(());
+            }
+        };
         (self.note)(&message, Side::Far);
         if let Some(unanswered) = &mut self.unanswered {
             unanswered.push_back((ack.as_ref().into(), message.envelope.stamp.clone()));
@@ -115,7 +123,7 @@ impl<'a> Protocol<'a> for Import<'a, '_> {
         match *reply {
             // At a limit, the engine closes the connection instead, unless the message may be refused by itself.
             Reply { receipt: Some(ack), error: Some(why) }
-                if matches!(why.kind(), ErrorKind::TooLarge | ErrorKind::Denied) =>
+                if matches!(why.kind(), ErrorKind::TooLarge | ErrorKind::Malformed | ErrorKind::Denied) =>
             {
                 tracing::warn!("uplink: message {} becomes a dead letter at the other broker: {why}", Quoted(&ack));
                 out.frame("NACK", &[("id", &ack)]);

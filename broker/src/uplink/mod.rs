@@ -34,11 +34,12 @@ use self::failures::Failures;
 use self::replies::{Replies, Side};
 use crate::address::{Address, Kind};
 use crate::config::UplinkConfig;
-use crate::engine::{Connection, Engine};
+use crate::engine::{Connection, Opening, Shards};
 use crate::guard::Guard;
 use crate::message::Message;
+use crate::pump::{HeartBeat, pump};
 use crate::server::Shared;
-use crate::stomp::{self, Frame, HeartBeat, Parser, Protocol, Version, Writer};
+use crate::stomp::{self, Frame, Framed, Peer, Version, WRAPS, Writer};
 use crate::transport::Transport;
 use crate::trust::Trust;
 
@@ -85,7 +86,21 @@ struct Dialled<'a> {
     transport: Transport,
     connection: Connection<'a>,
     heart_beat: HeartBeat,
+    dialect: Dialect,
+}
+
+/// What the other broker's CONNECTED frame says of it.
+#[derive(Clone, Copy)]
+struct Dialect {
     is_activemq: bool,
+    /// Whether it wraps the messages that STOMP has no form for.
+    wraps: bool,
+}
+
+impl Dialect {
+    fn framed<'a, P: Peer<'a>>(self, peer: P) -> Framed<P> {
+        Framed::new(peer, Version::V1_2, self.wraps)
+    }
 }
 
 /// A broker as [`PATH`] lists it.
@@ -130,8 +145,8 @@ impl Uplink {
     }
 
     /// Has the engine keep the outbound topics' messages from now on, whether or not the link is up.
-    pub(crate) fn collect(uplink: Option<&Self>, guard: &Guard, engine: &mut Engine) -> Result<()> {
-        let mut wanted = Vec::new();
+    pub(crate) fn collect(uplink: Option<&Self>, guard: &Guard, shards: &Shards) -> Result<()> {
+        let (mut wanted, mut for_all) = (Vec::new(), Vec::new());
         if let Some(uplink) = uplink {
             for channel in uplink.channels().all.values().filter(|channel| channel.job == Job::Outbound) {
                 for topic in channel.listed.iter().filter(|pattern| pattern.kind == Kind::Topic) {
@@ -139,10 +154,11 @@ impl Uplink {
                     wanted.push((durable_name(&channel.tenant, &topic), Address::clone(&topic)));
                 }
             }
-            let for_all = uplink.outbound_for_all.iter().map(|pattern| guard.check_configured(pattern.clone()));
-            wanted.extend(engine.export(&for_all.collect::<Result<Vec<_>>>()?, durable_name, uplink.grown.clone()));
+            let patterns = uplink.outbound_for_all.iter().map(|pattern| guard.check_configured(pattern.clone()));
+            for_all = patterns.collect::<Result<_>>()?;
         }
-        for (topic, count) in engine.keep_durables(ACCOUNT, &wanted) {
+        let wake = uplink.map(|uplink| uplink.grown.clone()).unwrap_or_default();
+        for (topic, count) in shards.export(ACCOUNT, &wanted, &for_all, (durable_name, wake)) {
             tracing::warn!("{count} messages of {} are kept until uplink.outbound lists it again", Quoted(&topic));
         }
         Ok(())
@@ -153,7 +169,7 @@ impl Uplink {
         let Some(uplink) = &shared.uplink else { return std::future::pending().await };
         let mut tasks = JoinSet::new();
         loop {
-            let tenants = shared.engine.lock().take_exporting_tenants();
+            let tenants = shared.shards.take_exporting_tenants();
             tenants.iter().for_each(|tenant| _ = uplink.channel(tenant, Job::Outbound));
             for channel in std::mem::take(&mut uplink.channels().unstarted) {
                 let shared = shared.clone();
@@ -214,8 +230,7 @@ impl Uplink {
     /// Carries messages until the connection ends, which is no error unless one of the brokers chose it.
     async fn run(&self, shared: &Shared, channel: &Channel, failures: &mut Failures) -> Result<()> {
         let dialling = tokio::time::timeout(shared.config.handshake_timeout, self.dial(shared, channel));
-        let Dialled { mut transport, connection, heart_beat, is_activemq } =
-            dialling.await.map_err(|_| no_answer())??;
+        let Dialled { mut transport, connection, heart_beat, dialect } = dialling.await.map_err(|_| no_answer())??;
         let caller = connection.caller();
         let tenants = caller.principal.as_deref().and_then(Principal::carries).cloned().unwrap_or(TenantSet::NONE);
         let peer = caller.principal.as_deref().and_then(Principal::identity).filter(|_| caller.is_bridge());
@@ -239,18 +254,26 @@ impl Uplink {
         let (ends, note) = ((&self.own, &peer), &|message: &Message, side| self.note_reply_to(message, side));
         let why = match channel.job {
             Job::Outbound => {
-                let mut export = export::Export::start(connection, patterns, ends, is_activemq, failures, note)?;
+                let mut export =
+                    dialect.framed(export::Export::start(connection, patterns, ends, dialect, failures, note)?);
                 let why = carry(&mut transport, heart_beat, &mut export).await;
-                let unconfirmed = export.finish().err();
+                let unconfirmed = export.peer.finish().err();
                 why.or(unconfirmed)
             }
             Job::Inbound | Job::InboundApart => {
                 let apart = is_shared.then(|| self.tenants_apart());
-                let mut import =
-                    import::Import::start(connection, patterns, ends, apart.as_deref(), &mut transport, note);
+                let import = import::Import::start(
+                    connection,
+                    patterns,
+                    ends,
+                    apart.as_deref(),
+                    &mut transport,
+                    (dialect, note),
+                );
+                let mut import = dialect.framed(import);
                 let why = carry(&mut transport, heart_beat, &mut import).await;
                 let is_at_limit = why.as_ref().is_some_and(|why| why.kind() == ErrorKind::Denied);
-                match import.refused_tenant().filter(|_| is_at_limit) {
+                match import.peer.refused_tenant().filter(|_| is_at_limit) {
                     Some(tenant) => {
                         self.channel(&tenant, Job::InboundApart);
                         None
@@ -259,7 +282,8 @@ impl Uplink {
                 }
             }
             Job::Replies => {
-                let mut replies = Replies::start(connection, &channel.routes, note, path_entry(&self.own), is_activemq);
+                let mut replies =
+                    dialect.framed(Replies::start(connection, &channel.routes, note, path_entry(&self.own), dialect));
                 tokio::select! {
                     why = carry(&mut transport, heart_beat, &mut replies) => why,
                     () = idle(channel) => None,
@@ -286,7 +310,7 @@ impl Uplink {
         }
         let asking = tokio::time::timeout(shared.config.handshake_timeout, peer_carries(transport, tenant));
         let is_carried = tenants.contains(tenant) && asking.await.map_err(|_| no_answer())??;
-        shared.engine.lock().set_exported(tenant, is_carried);
+        shared.shards.set_exported(tenant, is_carried);
         patterns.extend(self.outbound_for_all.iter().filter(|_| is_carried).filter_map(|it| it.within(tenant)));
         Some(patterns).filter(|it| !it.is_empty()).ok_or_else(not_carried)
     }
@@ -329,22 +353,26 @@ impl Uplink {
 
         let id = format!("uplink/{}/{}/{}", self.own.region, self.own.agent, channel.name());
         let beats = format!("{0},{0}", every.as_millis());
-        let headers = [("accept-version", "1.2"), ("host", host), ("client-id", &id), ("heart-beat", &beats)];
+        let headers = [("accept-version", "1.2"), ("host", host), ("client-id", &id), ("heart-beat", &beats), WRAPS];
         transport.send(|out| Writer { out, version: Version::V1_0 }.frame("CONNECT", &headers)).map_err(unreachable)?;
         let theirs = stomp::first_frame(&mut transport, |frame| match frame.command {
             "CONNECTED" => {
-                Ok((stomp::heart_beat(frame)?, frame.get("server").is_none_or(|it| !it.starts_with("Tenantry/"))))
+                let is_activemq = frame.get("server").is_none_or(|it| !it.starts_with("Tenantry/"));
+                let wraps = frame.get(WRAPS.0).as_deref() == Some(WRAPS.1);
+                Ok((stomp::heart_beat(frame)?, Dialect { is_activemq, wraps }))
             }
             _ => Err(refusal(frame)),
         });
-        let (theirs, is_activemq) = theirs.await.map_err(|why| match why.kind() {
+        let (theirs, dialect) = theirs.await.map_err(|why| match why.kind() {
             ErrorKind::Unavailable => why.context("the other broker may not trust this one; see its log"),
             _ => why,
         })?;
         let agreed = HeartBeat { send: Some(*every / 2), expect: theirs.expect.map(|theirs| theirs.max(*every)) };
         let caller = shared.guard.admit(transport.peer_chain(), ("", ""), false, remote)?;
-        let connection = Connection::open(shared, caller, ACCOUNT, Some(&channel.name()))?;
-        Ok(Dialled { transport, connection, heart_beat: agreed, is_activemq })
+        let name = channel.name();
+        let opening = Opening { account: Some(ACCOUNT), client_id: Some(&name), ..Opening::default() };
+        let connection = Connection::open(shared, caller, opening)?;
+        Ok(Dialled { transport, connection, heart_beat: agreed, dialect })
     }
 }
 
@@ -387,9 +415,11 @@ async fn idle(channel: &Channel) {
 }
 
 /// Runs a connection to its end, and gives the reason if this side chose to end it.
-async fn carry<'a>(transport: &mut Transport, heart_beat: HeartBeat, peer: &mut impl Protocol<'a>) -> Option<Error> {
-    let mut parser = Parser::new(peer.connection().config().frames.for_bridge());
-    parser.version = Some(Version::V1_2);
-    stomp::pump(transport, parser, heart_beat, peer).await;
-    peer.connection().why_closed()
+async fn carry<'a>(
+    transport: &mut Transport,
+    heart_beat: HeartBeat,
+    framed: &mut Framed<impl Peer<'a>>,
+) -> Option<Error> {
+    pump(transport, heart_beat, framed).await;
+    framed.peer.connection().why_closed()
 }

@@ -14,11 +14,13 @@ use tenantry_core::{ErrorKind, Result};
 use tokio::sync::Notify;
 
 use super::export::write_send;
-use super::{WINDOW, refusal};
+use super::{Dialect, WINDOW, refusal};
 use crate::address::Address;
-use crate::engine::{AckMode, Connection, Disposition, Event, Reply, Settle, Subscribe, SubscriptionId};
+use crate::engine::{
+    AckMode, Connection, Delivered, Disposition, Event, Reply, Settle, Subscribe, SubscriptionId, Waker,
+};
 use crate::message::{Message, MessageId};
-use crate::stomp::{Draft, Frame, Protocol, Writer, members, spell};
+use crate::stomp::{Draft, Frame, Peer, Writer, members, spell};
 
 /// The most temporary destinations of one tenant that the uplink carries at once.
 const MAX_ROUTES: usize = 65_536;
@@ -47,7 +49,7 @@ struct Table {
     /// The destinations that the current connection has yet to subscribe to.
     new: Vec<Address>,
     /// Wakes the current connection.
-    wake: Option<Arc<Notify>>,
+    wake: Option<Arc<Waker>>,
     /// How often each reply has been sent that the other broker has not answered.
     attempts: HashMap<MessageId, u32>,
 }
@@ -63,7 +65,7 @@ impl Routes {
         if table.sides.len() < MAX_ROUTES && !table.sides.contains_key(address) {
             table.sides.insert(address.clone(), side);
             table.new.push(address.clone());
-            table.wake.iter().for_each(|wake| wake.notify_one());
+            table.wake.iter().for_each(|waker| waker.notify.notify_one());
             self.added.notify_one();
         }
     }
@@ -87,7 +89,7 @@ pub(super) struct Replies<'a, 'r> {
     routes: &'r Routes,
     note: Note<'r>,
     own_entry: String,
-    peer_is_activemq: bool,
+    dialect: Dialect,
     /// This broker's subscription for each destination: to the stand-in of a far one, or to the end of a near one.
     local: HashMap<Address, (SubscriptionId, Side)>,
     near: HashMap<SubscriptionId, Address>,
@@ -103,12 +105,12 @@ impl<'a, 'r> Replies<'a, 'r> {
         routes: &'r Routes,
         note: Note<'r>,
         own_entry: String,
-        peer_is_activemq: bool,
+        dialect: Dialect,
     ) -> Self {
         let mut table = routes.table();
-        (table.new, table.wake) = (table.sides.keys().cloned().collect(), Some(connection.wake()));
+        (table.new, table.wake) = (table.sides.keys().cloned().collect(), Some(connection.waker()));
         let (local, near, gone, unanswered) = Default::default();
-        Self { connection, routes, note, own_entry, peer_is_activemq, local, near, gone, unanswered }
+        Self { connection, routes, note, own_entry, dialect, local, near, gone, unanswered }
     }
 
     fn subscribe(&mut self, address: &Address, side: Side, out: &mut Writer<'_>) -> Result<()> {
@@ -152,9 +154,14 @@ impl<'a, 'r> Replies<'a, 'r> {
         };
         let (ack, mut draft) = (frame.require("ack")?, Draft::read(frame));
         draft.keep_path();
-        let reply = draft.import(&mut self.connection, now, is_reply)?;
-        (self.note)(&reply, Side::Far);
-        self.connection.send(reply, Some(ack.into()));
+        draft.unwrap_within(self.connection.config().frames, self.dialect.wraps);
+        match draft.import(&mut self.connection, now, is_reply) {
+            Ok(reply) => {
+                (self.note)(&reply, Side::Far);
+                self.connection.send(reply, Some(ack.into()));
+            }
+            Err(why) => self.connection.answer(Err(why), Some(ack.into())),
+        }
         Ok(())
     }
 
@@ -166,14 +173,16 @@ impl<'a, 'r> Replies<'a, 'r> {
             return self.connection.hand_back(subscription, reply.id(), &why);
         }
         (self.note)(reply, Side::Near);
-        let path = [reply.properties.get(properties::PATH).unwrap_or_default(), &self.own_entry].concat();
+        let path = [reply.properties.header(properties::PATH).unwrap_or_default(), &self.own_entry].concat();
         let receipt = format!("{subscription}/{}", reply.id());
-        write_send(out, reply, &receipt, &path, self.peer_is_activemq);
-        self.unanswered.insert(receipt, (subscription, reply.id()));
+        match write_send(out, reply, &receipt, &path, self.dialect) {
+            Ok(()) => _ = self.unanswered.insert(receipt, (subscription, reply.id())),
+            Err(why) => self.connection.hand_back(subscription, reply.id(), &why),
+        }
     }
 }
 
-impl<'a> Protocol<'a> for Replies<'a, '_> {
+impl<'a> Peer<'a> for Replies<'a, '_> {
     const SKIPS_OVERSIZED: bool = true;
 
     fn connection(&mut self) -> &mut Connection<'a> {
@@ -210,8 +219,7 @@ impl<'a> Protocol<'a> for Replies<'a, '_> {
             ("MESSAGE", _) if frame.get("browser").is_some() => self.gone.extend(self.far_one(frame, "subscription")),
             ("MESSAGE", _) => return self.receive(frame, now),
             ("RECEIPT", Some((id, message))) => {
-                let settle = Settle { subscription: Some(id), message, disposition: Disposition::Ack };
-                self.connection.settle(settle, None, None);
+                self.connection.settle(Settle::one(id, message, Disposition::Ack), None, None);
             }
             ("RECEIPT", None) => {}
             (_, Some((id, message))) => self.connection.hand_back(id, message, &refusal(frame)),
@@ -225,7 +233,7 @@ impl<'a> Protocol<'a> for Replies<'a, '_> {
 
     fn event(&mut self, event: Event, out: &mut Writer<'_>) {
         match event {
-            Event::Message { subscription, message, .. } => self.send(subscription, &message, out),
+            Event::Message(Delivered { subscription, message, .. }) => self.send(subscription, &message, out),
             Event::EndOfBrowse(id) => self.gone.extend(self.near.remove(&id)),
             Event::Reply(reply) => match *reply {
                 Reply { receipt: Some(ack), error: None } => out.frame("ACK", &[("id", &ack)]),
@@ -237,7 +245,7 @@ impl<'a> Protocol<'a> for Replies<'a, '_> {
                 Reply { receipt: None, .. } => {}
             },
             Event::Ended(_, why) => self.connection.close(Some(*why)),
-            Event::Answer(_) => {}
+            Event::Temporary(..) | Event::Answer(_) => {}
         }
     }
 }

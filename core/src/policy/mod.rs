@@ -23,6 +23,7 @@ mod plain;
 mod principal;
 pub mod properties;
 mod quota;
+mod refusal;
 mod renewals;
 mod replies;
 mod rights;
@@ -50,6 +51,7 @@ pub use plain::Form;
 use principal::Standing;
 pub use principal::{Principal, Role};
 pub use quota::{Limits, OverQuota, Quota};
+pub use refusal::BrokerError;
 pub use renewals::{Expiring, RenewalWatch};
 pub use replies::{MAX_REPLY_GRANTS, REPLY_SECONDS, ReplyGrant, ReplyGrants, ReplyTo};
 use rights::Client;
@@ -263,6 +265,11 @@ impl TenantPolicy {
             (Role::Tenant | Role::Bridge, Operation::Xa) => Reason::Xa,
             (Role::Tenant | Role::Bridge, Operation::ScheduleRepeats) => Reason::Repeats,
         })
+    }
+
+    /// Whether the policy of `owner` shares anything with the tenant `guest`.
+    pub fn shares_with(&self, owner: &str, guest: &str) -> bool {
+        self.rules(owner).is_some_and(|rules| rules.guests().contains(guest))
     }
 
     /// The tenant that a single name belongs to, if any does.

@@ -24,11 +24,13 @@ pub const QUARANTINE_CLAIMED_TENANT: &str = "tenantry_claimed_tenant";
 pub const QUARANTINE_BRIDGE: &str = "tenantry_bridge";
 /// Why a message was quarantined.
 pub const QUARANTINE_REASON: &str = "tenantry_reason";
+/// On an uplink, the kind of a message whose typed properties and body travel together in the frame's body.
+pub const WRAPPED: &str = "tenantry_wrapped";
 /// With this property, ActiveMQ gives an AMQP receiver the body as a whole message, stamps and all.
 const NATIVE_AMQP: &str = "JMS_AMQP_NATIVE";
 
 /// The properties that only brokers write. See [`is_reserved`].
-pub const RESERVED: [&str; 13] = [
+pub const RESERVED: [&str; 14] = [
     TENANT,
     SENDER,
     RELAYED_SENDER,
@@ -41,6 +43,7 @@ pub const RESERVED: [&str; 13] = [
     QUARANTINE_CLAIMED_TENANT,
     QUARANTINE_BRIDGE,
     QUARANTINE_REASON,
+    WRAPPED,
     NATIVE_AMQP,
 ];
 

@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Role;
-use crate::{Error, ErrorKind};
+use super::{BrokerError, Role};
+use crate::Error;
 
 /// The most bytes that the quarantine queue holds, unless `tenant_max_bytes` is lower.
 const MAX_QUARANTINE_BYTES: u64 = 64 << 20;
@@ -121,6 +121,6 @@ impl fmt::Display for OverQuota {
 
 impl From<OverQuota> for Error {
     fn from(over: OverQuota) -> Self {
-        ErrorKind::Denied.because(over.to_string())
+        BrokerError::AtLimit { explanation: over.to_string() }.into()
     }
 }

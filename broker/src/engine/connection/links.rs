@@ -7,16 +7,17 @@ use tenantry_core::policy::{Action, NO_REPLY_ACROSS_BRIDGE, Reason};
 use tenantry_core::text::Quoted;
 use tenantry_core::{Error, ErrorKind, Result};
 
+use super::subscriptions::Placed;
 use super::{Connection, Receipt};
 use crate::address::{Address, Kind};
-use crate::engine::{AckMode, Disposition, Engine, Event, Settle, Subscribe, SubscriptionId};
+use crate::engine::shard::Work;
+use crate::engine::{AckMode, Delivered, Disposition, Engine, Settle, Subscribe, SubscriptionId};
 use crate::message::Message;
 
 impl Connection<'_> {
     /// The temporary destination of this broker that a bridge names by its link name, if it does.
     pub(super) fn home_of(&self, address: &Address) -> Option<Address> {
-        (address.kind.is_temporary() && self.is_checked_as_bridge())
-            .then(|| self.broker.engine.lock().home_of(address))?
+        self.is_checked_as_bridge().then(|| self.look_at(address, |engine| engine.home_of(address)))?
     }
 
     /// Makes the stand-in for the `reply-to` of a request that a bridge has brought, so that it can be answered at once.
@@ -24,7 +25,10 @@ impl Connection<'_> {
         let Some(reply_to) = request.reply_to.as_ref().filter(|it| it.link_name().is_some()) else { return };
         // At the tenant's limit the request is still delivered, and a reply to it is refused.
         if self.is_checked_as_bridge() {
-            _ = self.broker.engine.lock().add_stand_in(self.id, reply_to);
+            let peer = Some(self.caller.label.clone());
+            _ = self
+                .shards()
+                .with(&self.shards().shard_of(reply_to), Work::Routine, |it| it.add_stand_in(peer, reply_to));
         }
     }
 
@@ -43,21 +47,18 @@ impl Connection<'_> {
     }
 
     /// Gives a message on its way to a bridge the `reply-to` that the bridge may know, and says whether it may go.
-    pub(super) fn prepare_for_link(&mut self, event: &mut Event) -> bool {
-        let Event::Message { subscription, message, .. } = event else { return true };
+    pub(super) fn prepare_for_link(&mut self, Delivered { subscription, message, .. }: &mut Delivered) -> bool {
         let Some(bridge) = self.caller.principal.as_deref() else { return true };
         let to = &message.envelope.destination;
         // A durable subscription across tenants may have collected this while the bridge carried more of them.
-        if self.wide_durables.contains(subscription)
+        if self.subscriptions.get(subscription).is_some_and(|it| it.is_filtered)
             && !self.broker.guard.trust.policy().decide(bridge, Action::Read, to.for_policy()).is_allowed()
         {
-            let settle =
-                Settle { subscription: Some(*subscription), message: message.id(), disposition: Disposition::Ack };
-            self.settle(settle, None, None);
+            self.settle(Settle::one(*subscription, message.id(), Disposition::Ack), None, None);
             return false;
         }
         if let Some(local) = message.reply_to.as_ref().filter(|it| it.kind.is_temporary()) {
-            let creator = self.broker.engine.lock().creator(local).and_then(|(_, creator)| creator);
+            let creator = self.look_at(local, |engine| engine.creator(local)).and_then(|(_, creator)| creator);
             let name = self.broker.guard.trust.policy().name_across(bridge, &local.name, creator.as_deref());
             let across = name.map_or(Address::queue(NO_REPLY_ACROSS_BRIDGE), |name| Address::new(local.kind, &name));
             Arc::make_mut(message).reply_to = Some(across);
@@ -89,11 +90,14 @@ impl Connection<'_> {
         (request.browse && address.link_name().is_some()).then_some(address)
     }
 
-    pub(super) fn watch(&mut self, address: &Address, receipt: &mut Receipt) -> Result<SubscriptionId> {
-        let mut engine = self.engine();
-        let subscription = engine.watch(self.id, address)?;
-        engine.reply(self.id, receipt.take(), Ok(()));
-        engine.tell_watchers(address);
-        Ok(subscription)
+    pub(super) fn watch(&mut self, id: SubscriptionId, address: &Address, receipt: &mut Receipt) -> Result<()> {
+        let shard = self.shards().shard_of(address).id;
+        self.at(shard, Work::Routine, |this, engine| {
+            engine.watch(this.id, id, address)?;
+            this.conclude(engine, Ok(()), receipt.take());
+            engine.tell_watchers(address);
+            this.place(Some(Placed::watching(shard)), id);
+            Ok(())
+        })
     }
 }

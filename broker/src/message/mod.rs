@@ -1,11 +1,20 @@
 //! A message as routing and storage see it, whatever protocol brought it.
 
+mod body;
+pub(crate) mod java;
+mod properties;
+
 use std::fmt;
+use std::hash::BuildHasher;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use rustc_hash::FxBuildHasher;
 use tenantry_core::policy::properties::ORIGINAL_DESTINATION;
 
+pub(crate) use self::body::{BodyKind, Encoding, Format};
+pub(crate) use self::java::Value;
+pub(crate) use self::properties::{Properties, PropertyList};
 use crate::address::Address;
 
 /// The property that holds `JMSCorrelationID`. The name is stored, so it cannot change.
@@ -14,6 +23,13 @@ pub(crate) const CORRELATION_ID: &str = "correlation-id";
 pub(crate) const TYPE: &str = "type";
 /// The property that pins a group of messages to one consumer.
 pub(crate) const GROUP: &str = "JMSXGroupID";
+/// A message's number within its group. A negative one ends the group.
+pub(crate) const GROUP_SEQUENCE: &str = "JMSXGroupSeq";
+/// The property with which a topic's message asks to be retained, and the one that marks it when it is replayed.
+pub(crate) const RETAIN: &str = "ActiveMQ.Retain";
+pub(crate) const RETAINED: &str = "ActiveMQ.Retained";
+/// How the names of the properties start that ask for a later delivery.
+pub(crate) const SCHEDULED: &str = "AMQ_SCHEDULED_";
 pub(crate) const DEFAULT_PRIORITY: u8 = 4;
 /// What a message is taken to cost beside its body and properties.
 const OVERHEAD: usize = 256;
@@ -42,8 +58,8 @@ pub(crate) struct Message {
     pub(crate) expires: u64,
     pub(crate) priority: u8,
     pub(crate) persistent: bool,
-    /// Whether the body is text, which holds no NUL.
-    pub(crate) text: bool,
+    pub(crate) format: Format,
+    pub(crate) sender_id: Option<SenderId>,
     pub(crate) reply_to: Option<Address>,
     pub(crate) properties: Properties,
     pub(crate) body: Arc<[u8]>,
@@ -57,14 +73,60 @@ pub(crate) struct Content {
     pub(crate) expires: u64,
     pub(crate) priority: u8,
     pub(crate) persistent: bool,
-    pub(crate) text: bool,
+    pub(crate) format: Format,
+    pub(crate) sender_id: Option<SenderId>,
     pub(crate) properties: Properties,
     pub(crate) body: Arc<[u8]>,
 }
 
+/// The id that a JMS client gave its message. Receivers see it as the message's id.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct SenderId {
+    pub(crate) producer: Arc<str>,
+    pub(crate) sequence: u64,
+}
+
+impl SenderId {
+    /// Reads `<producer>:<number>`, if it is no longer than a producer's id may be, and prints as it was written.
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let (producer, number) = text.rsplit_once(':').filter(|_| text.len() <= 1024)?;
+        let sequence = number.parse::<u64>().ok().filter(|sequence| sequence.to_string() == number)?;
+        Some(Self { producer: producer.into(), sequence })
+    }
+
+    /// A short form, by which a STOMP consumer's acknowledgement finds the message among those that it holds.
+    pub(crate) fn alias(producer: &str, sequence: u64) -> MessageId {
+        MessageId { producer: FxBuildHasher.hash_one(producer), sequence }
+    }
+}
+
+impl fmt::Display for SenderId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.producer, self.sequence)
+    }
+}
+
+impl Content {
+    /// Bytes that are not persistent, with the defaults of every other field.
+    pub(crate) fn bytes(now: u64, body: &[u8]) -> Self {
+        Self {
+            received: now,
+            timestamp: now,
+            expires: 0,
+            priority: DEFAULT_PRIORITY,
+            persistent: false,
+            format: Format::BYTES,
+            sender_id: None,
+            properties: Properties::default(),
+            body: body.into(),
+        }
+    }
+}
+
 impl Message {
     pub(crate) fn new(envelope: Arc<Envelope>, sequence: u64, reply_to: Option<Address>, content: Content) -> Self {
-        let Content { received, timestamp, expires, priority, persistent, text, properties, body } = content;
+        let Content { received, timestamp, expires, priority, persistent, format, sender_id, properties, body } =
+            content;
         Self {
             envelope,
             sequence,
@@ -73,7 +135,8 @@ impl Message {
             expires,
             priority,
             persistent,
-            text,
+            format,
+            sender_id,
             reply_to,
             properties,
             body,
@@ -84,10 +147,28 @@ impl Message {
         MessageId { producer: self.envelope.producer, sequence: self.sequence }
     }
 
-    /// The bytes that count against limits.
+    /// The bytes that count against limits. A compressed body also counts as inflated, as some receivers need it.
     pub(crate) fn size(&self) -> usize {
         let reply_to = self.reply_to.as_ref().map_or(0, |address| address.name.len());
-        OVERHEAD + self.envelope.destination.name.len() + reply_to + self.properties.packed().len() + self.body.len()
+        let body = self.body.len() + self.format.inflated_size();
+        OVERHEAD + self.envelope.destination.name.len() + reply_to + self.properties.packed().len() + body
+    }
+
+    /// For how many milliseconds its sender wants it held back. With no delay, ActiveMQ waits for one period.
+    pub(crate) fn delay(&self) -> u64 {
+        let millis = |name| self.properties.get(name)?.as_integer().filter(|millis| *millis > 0);
+        millis("AMQ_SCHEDULED_DELAY").or_else(|| millis("AMQ_SCHEDULED_PERIOD")).map_or(0, i64::cast_unsigned)
+    }
+
+    /// Whether it has this property, with the value true.
+    pub(crate) fn is_marked(&self, property: &str) -> bool {
+        self.properties.get(property).is_some_and(|value| value.is_true())
+    }
+
+    /// A copy with a new id, as if it had been sent again.
+    pub(crate) fn renumbered(&self, id: MessageId) -> Self {
+        let envelope = Arc::new(Envelope { producer: id.producer, ..Envelope::clone(&self.envelope) });
+        Self { envelope, sequence: id.sequence, ..self.clone() }
     }
 
     /// Whether it has a `reply-to`, and its sender belongs to another tenant than its destination does.
@@ -121,6 +202,11 @@ pub(crate) struct MessageId {
 }
 
 impl MessageId {
+    /// The id as a JMS consumer sees it, if the sender gave the message none.
+    pub(crate) fn as_jms(self) -> String {
+        format!("ID:{:016x}:0:0:{}", self.producer, self.sequence)
+    }
+
     /// Steps to the producer's next id.
     pub(crate) fn advance(&mut self) -> Self {
         self.sequence += 1;
@@ -144,51 +230,6 @@ impl FromStr for MessageId {
     }
 }
 
-/// Names and values in one shared string, each followed by a NUL, which neither may hold.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Properties(Option<Arc<str>>);
-
-impl Properties {
-    /// Adds one property to a string for [`Self::from_packed`].
-    pub(crate) fn pack(packed: &mut String, name: &str, value: &str) {
-        packed.extend([name, "\0", value, "\0"]);
-    }
-
-    pub(crate) fn from_packed(packed: &str) -> Self {
-        Self((!packed.is_empty()).then(|| packed.into()))
-    }
-
-    pub(crate) fn packed(&self) -> &str {
-        self.0.as_deref().unwrap_or_default()
-    }
-
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        let mut parts = self.packed().split_terminator('\0');
-        std::iter::from_fn(move || Some((parts.next()?, parts.next()?)))
-    }
-
-    pub(crate) fn get(&self, name: &str) -> Option<&str> {
-        self.iter().find(|(other, _)| *other == name).map(|(_, value)| value)
-    }
-
-    /// Removes the properties whose names `keeps` turns down.
-    pub(crate) fn retain(&mut self, keeps: fn(&str) -> bool) {
-        if self.0.is_some() && !self.iter().all(|(name, _)| keeps(name)) {
-            let mut packed = String::new();
-            self.iter().filter(|(name, _)| keeps(name)).for_each(|(name, value)| Self::pack(&mut packed, name, value));
-            *self = Self::from_packed(&packed);
-        }
-    }
-
-    /// These properties, with `changes` added or put in place of their namesakes.
-    pub(crate) fn with(&self, changes: &[(&str, &str)]) -> Self {
-        let kept = self.iter().filter(|(name, _)| changes.iter().all(|(changed, _)| changed != name));
-        let mut packed = String::new();
-        changes.iter().copied().chain(kept).for_each(|(name, value)| Self::pack(&mut packed, name, value));
-        Self::from_packed(&packed)
-    }
-}
-
 #[cfg(test)]
 impl Message {
     pub(crate) fn sample(destination: &Address, sequence: u64, properties: &[(&str, &str)]) -> Self {
@@ -201,7 +242,8 @@ impl Message {
             expires: 0,
             priority: DEFAULT_PRIORITY,
             persistent: false,
-            text: true,
+            format: Format::TEXT,
+            sender_id: None,
             reply_to: None,
             properties: Properties::default().with(properties),
             body: Arc::from(&b"body"[..]),

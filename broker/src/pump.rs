@@ -1,14 +1,13 @@
-//! The loop of one connection. Each turn reads once, takes the engine's lock once, and writes once.
+//! The loop of one connection, in any protocol. Each turn reads once, visits the engine once, and writes once.
 
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tenantry_core::{Error, ErrorKind, Result};
+use tenantry_core::policy::BrokerError;
+use tenantry_core::{ErrorKind, Result};
 use tenantry_node::now_millis;
 
-use super::frame::{Frame, Parser, Version, Writer};
-use super::oversized::Skipper;
 use crate::engine::{Connection, Event, Status, Throttle};
 use crate::transport::{READ, Transport};
 
@@ -19,29 +18,92 @@ const MAX_FRAMES: usize = 512;
 const MAX_RATE_LIMITED_FRAMES: usize = 32;
 /// How long a closed connection gets to take its last frames.
 const CLOSING_TIME: Duration = Duration::from_secs(2);
+/// The longest that a connection sleeps before it looks at its busy shard again.
+const MAX_NAP: Duration = Duration::from_millis(20);
 
-/// One end of a STOMP connection, after CONNECTED.
+/// One end of a connection that has been admitted.
 pub(crate) trait Protocol<'a> {
-    /// Whether a frame that is too large is answered as a failed request, with its `ack` header as the receipt.
-    /// Otherwise it closes the connection.
-    const SKIPS_OVERSIZED: bool = false;
-
     fn connection(&mut self) -> &mut Connection<'a>;
 
-    /// An error closes the connection.
-    fn frame(&mut self, frame: &Frame<'_>, now: u64) -> Result<()>;
+    /// Takes the frame at the start of `input`. An error closes the connection.
+    fn take(&mut self, input: &[u8], intake: &mut Intake) -> Result<Taken>;
 
-    fn event(&mut self, event: Event, out: &mut Writer<'_>);
+    fn event(&mut self, event: Event, out: &mut Vec<u8>);
+
+    fn heart_beat(&mut self, _out: &mut Vec<u8>) {}
 
     /// Whether it has frames to write that no event of the engine's calls for.
     fn has_news(&self) -> bool {
         false
     }
 
-    fn write_news(&mut self, _out: &mut Writer<'_>) {}
+    fn write_news(&mut self, _out: &mut Vec<u8>) {}
+
+    /// When it next wants [`on_time`](Self::on_time) to be called.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    fn on_time(&mut self, _now: Instant) {}
 }
 
-/// How often this end must write, and how often the other has promised to.
+/// What became of the start of the input. Each number is of the bytes to drop.
+pub(crate) enum Taken {
+    Frame(usize),
+    /// It holds no whole frame.
+    Nothing(usize),
+    /// It is part of a frame that is being read past.
+    Skipped(usize),
+    /// The frame has to wait for another turn.
+    Later,
+}
+
+/// What a front end asks before it takes a frame.
+pub(crate) struct Intake {
+    /// Milliseconds since the Unix epoch.
+    pub(crate) clock: u64,
+    pub(crate) now: Instant,
+    /// Whether no request is pending. Only then may a frame be taken whose request is applied at once, because it would
+    /// overtake those before it.
+    pub(crate) is_first: bool,
+    /// Set it to take no more frames in this turn, after one that was much work.
+    pub(crate) is_spent: bool,
+    /// Whether the next send has already reserved its slot within the tenant's rate.
+    has_slot: bool,
+    held_until: Option<Instant>,
+}
+
+impl Intake {
+    /// Whether a frame that sends a message is within the tenant's rate.
+    #[inline]
+    pub(crate) fn may_send(&mut self, connection: &Connection<'_>) -> bool {
+        self.held_until = if self.has_slot { None } else { connection.reserve_send(self.now) };
+        self.has_slot = self.held_until.is_some();
+        !self.has_slot
+    }
+}
+
+/// Waits until `parse` finds a whole frame in the input, and leaves what follows that in the transport.
+pub(crate) async fn first_frame<T>(
+    transport: &mut Transport,
+    mut parse: impl FnMut(&[u8]) -> Result<(Option<T>, usize)>,
+) -> Result<T> {
+    loop {
+        let (frame, length) = parse(&transport.input)?;
+        transport.input.drain(..length);
+        if let Some(frame) = frame {
+            return Ok(frame);
+        }
+        if transport.ended || transport.flush().is_err() {
+            return Err(ErrorKind::Unavailable.because("the connection ended before its first frame"));
+        }
+        tokio::task::coop::consume_budget().await;
+        transport.ready(true).await;
+        transport.read();
+    }
+}
+
+/// How often this end must write, and how often the other has promised to. That may be late by its own length.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct HeartBeat {
     pub(crate) send: Option<Duration>,
@@ -50,9 +112,6 @@ pub(crate) struct HeartBeat {
 
 struct Pump<'l> {
     transport: &'l mut Transport,
-    parser: Parser,
-    /// The oversized frame that is being read past, and its error.
-    skipping: Option<Box<(Skipper, Error)>>,
     heart_beat: HeartBeat,
     status: Status,
     /// Whether requests that were parsed earlier are still to be applied.
@@ -85,17 +144,10 @@ impl Drop for LargeFrame {
 }
 
 /// Runs until the connection has ended, or has been closed and has taken its last frames.
-pub(crate) async fn pump<'a>(
-    transport: &mut Transport,
-    parser: Parser,
-    heart_beat: HeartBeat,
-    peer: &mut impl Protocol<'a>,
-) {
-    let (wake, now) = (peer.connection().wake(), Instant::now());
+pub(crate) async fn pump<'a>(transport: &mut Transport, heart_beat: HeartBeat, peer: &mut impl Protocol<'a>) {
+    let (waker, now) = (peer.connection().waker(), Instant::now());
     let mut pump = Pump {
         transport,
-        parser,
-        skipping: None,
         heart_beat,
         status: Status::default(),
         has_pending: false,
@@ -111,17 +163,21 @@ pub(crate) async fn pump<'a>(
         last_write: now,
         closed_at: None,
     };
-    while let Ok(Some(is_busy)) = pump.turn(peer) {
+    loop {
+        while let Some(age) = peer.connection().busy_for() {
+            tokio::time::sleep(MAX_NAP.min(age / 2)).await;
+        }
+        let Ok(Some(is_busy)) = pump.turn(peer) else { return };
         if is_busy {
             tokio::task::yield_now().await;
             continue;
         }
         pump.shrink(peer.connection());
-        let (deadline, reading) = (pump.deadline(peer.connection()), pump.may_read() && !pump.transport.ended);
+        let (deadline, reading) = (pump.deadline(peer), pump.may_read() && !pump.transport.ended);
         tokio::task::coop::consume_budget().await;
         tokio::select! {
             biased;
-            () = wake.notified() => {}
+            () = waker.notify.notified() => {}
             () = pump.transport.ready(reading) => {}
             () = async { tokio::time::sleep_until(deadline.unwrap_or(now).into()).await }, if deadline.is_some() => {}
         }
@@ -129,10 +185,6 @@ pub(crate) async fn pump<'a>(
 }
 
 impl Pump<'_> {
-    fn version(&self) -> Version {
-        self.parser.version.unwrap_or(Version::V1_0)
-    }
-
     fn may_read(&self) -> bool {
         !self.status.closed && !self.status.paused && !self.has_pending && self.held_until.is_none()
     }
@@ -158,11 +210,13 @@ impl Pump<'_> {
             self.frame_began.get_or_insert(now);
         }
         if !self.transport.is_blocked() && self.heart_beat.send.is_some_and(|every| now >= self.last_write + every) {
-            self.transport.send(|out| out.push(b'\n'))?;
+            self.transport.send(|out| peer.heart_beat(out))?;
         }
-        if !self.status.closed && peer.has_news() {
-            let version = self.version();
-            self.transport.send(|out| peer.write_news(&mut Writer { out, version }))?;
+        if self.has_news(peer) {
+            self.transport.send(|out| peer.write_news(out))?;
+        }
+        if peer.deadline().is_some_and(|deadline| deadline <= now) {
+            peer.on_time(now);
         }
         self.flush(now)?;
         self.enforce_deadlines(peer.connection(), now);
@@ -173,9 +227,7 @@ impl Pump<'_> {
             self.last_read = now;
         }
         if !self.events.is_empty() {
-            let version = self.version();
-            self.transport
-                .send(|out| self.events.drain(..).for_each(|it| peer.event(it, &mut Writer { out, version })))?;
+            self.transport.send_each(self.events.drain(..), |event, out| peer.event(event, out))?;
             self.last_write = now;
             self.flush(now)?;
         }
@@ -192,10 +244,14 @@ impl Pump<'_> {
         // A half-sent frame needs a turn to start its clock again after a pause.
         let is_untimed = self.frame_began.is_none() && self.parsed < self.transport.input.len();
         let has_input = self.may_read() && (self.has_frames || self.transport.ended || was_busy || is_untimed)
-            || !self.status.closed && peer.has_news();
+            || self.has_news(peer);
         Ok(Some(
             has_input || self.has_pending && !self.status.paused || self.status.more && !self.transport.is_blocked(),
         ))
+    }
+
+    fn has_news<'a>(&self, peer: &impl Protocol<'a>) -> bool {
+        !self.status.closed && !self.transport.is_blocked() && peer.has_news()
     }
 
     fn flush(&mut self, now: Instant) -> io::Result<()> {
@@ -225,61 +281,39 @@ impl Pump<'_> {
         length >= READ / 8
     }
 
-    fn parse<'a, P: Protocol<'a>>(&mut self, peer: &mut P, now: Instant) -> Result<()> {
+    fn parse<'a>(&mut self, peer: &mut impl Protocol<'a>, now: Instant) -> Result<()> {
         if !self.has_frames {
             return Ok(());
         }
-        if self.skipping.is_some() {
-            return self.skip(peer.connection());
-        }
-        let clock = now_millis();
+        let mut intake = Intake {
+            clock: now_millis(),
+            now,
+            is_first: true,
+            is_spent: false,
+            has_slot: self.has_slot,
+            held_until: None,
+        };
         peer.connection().notice_policy();
-        for count in 0..if peer.connection().is_rate_limited() { MAX_RATE_LIMITED_FRAMES } else { MAX_FRAMES } {
-            let (frame, length) = match self.parser.parse(&self.transport.input[self.parsed..]) {
-                Err(why) if P::SKIPS_OVERSIZED && why.kind() == ErrorKind::TooLarge => {
-                    self.parser.reset();
-                    self.skipping = Some((Skipper::default(), why).into());
-                    return Ok(());
+        for _ in 0..if peer.connection().is_rate_limited() { MAX_RATE_LIMITED_FRAMES } else { MAX_FRAMES } {
+            let taken = peer.take(&self.transport.input[self.parsed..], &mut intake)?;
+            (self.has_slot, self.held_until) = (intake.has_slot, intake.held_until);
+            match taken {
+                Taken::Frame(length) => (self.parsed, self.frame_began) = (self.parsed + length, None),
+                Taken::Nothing(length) => (self.parsed, self.has_frames) = (self.parsed + length, false),
+                Taken::Skipped(length) => {
+                    (self.parsed, self.has_frames) = (self.parsed + length, false);
+                    (self.frame_began, self.large_frame) = (None, None);
                 }
-                parsed => parsed?,
-            };
-            let Some(frame) = frame else {
-                (self.parsed, self.has_frames) = (self.parsed + length, false);
-                break;
-            };
-            // These frames are applied at once and not queued, so they must come first in a turn. They would otherwise
-            // overtake the frames before them.
-            if count > 0 && matches!(frame.command, "SUBSCRIBE" | "SUB" | "UNSUBSCRIBE" | "UNSUB") {
-                return Ok(());
+                Taken::Later => break,
             }
-            if frame.command == "SEND" {
-                self.held_until = if self.has_slot { None } else { peer.connection().reserve_send(now) };
-                self.has_slot = self.held_until.is_some();
-                if self.has_slot {
-                    return Ok(());
-                }
-            }
-            peer.frame(&frame, clock)?;
-            (self.parsed, self.frame_began) = (self.parsed + length, None);
-            if self.large_frame.is_some() {
+            if self.has_frames && self.large_frame.is_some() {
                 self.unapplied = self.large_frame.take();
             }
+            if !self.has_frames || intake.is_spent {
+                break;
+            }
+            intake.is_first = !peer.connection().has_pending();
         }
-        Ok(())
-    }
-
-    /// Reads on through an oversized frame, and answers it at its end.
-    fn skip(&mut self, connection: &mut Connection<'_>) -> Result<()> {
-        let Some(mut skipping) = self.skipping.take() else { return Ok(()) };
-        (self.frame_began, self.large_frame) = (None, None);
-        let Some(length) = skipping.0.skip(&self.transport.input[self.parsed..], self.version()) else {
-            (self.parsed, self.has_frames, self.skipping) = (self.transport.input.len(), false, Some(skipping));
-            return Ok(());
-        };
-        self.parsed += length;
-        let (Skipper { ack, .. }, why) = *skipping;
-        let ack = ack.ok_or_else(|| why.clone())?;
-        connection.answer(Err(why), Some(ack.into()));
         Ok(())
     }
 
@@ -295,19 +329,21 @@ impl Pump<'_> {
     }
 
     fn enforce_deadlines(&self, connection: &mut Connection<'_>, now: Instant) {
-        let timed_out = |why: &str| Some::<Error>(ErrorKind::Unavailable.because(why));
         match self.limits(connection).map(|limit| limit.is_some_and(|limit| now >= limit)) {
-            [true, _, _] => connection.close(timed_out("no heart-beat came in twice the agreed time")),
-            [_, true, _] => connection.close(timed_out("a frame was not finished within frame_timeout")),
+            [true, _, _] => connection.close(Some(BrokerError::NoHeartBeat.into())),
+            [_, true, _] => {
+                connection.close(Some(ErrorKind::Unavailable.because("a frame was not finished within frame_timeout")))
+            }
             [_, _, true] => connection.close_as_slow(),
             _ => {}
         }
     }
 
-    fn deadline(&self, connection: &Connection<'_>) -> Option<Instant> {
+    fn deadline<'a>(&self, peer: &mut impl Protocol<'a>) -> Option<Instant> {
         let beat = self.heart_beat.send.filter(|_| !self.transport.is_blocked()).map(|every| self.last_write + every);
         let closing = self.closed_at.filter(|_| self.transport.is_blocked()).map(|closed_at| closed_at + CLOSING_TIME);
-        self.limits(connection).into_iter().chain([beat, closing, self.held_until]).flatten().min()
+        let own = peer.deadline();
+        self.limits(peer.connection()).into_iter().chain([beat, closing, self.held_until, own]).flatten().min()
     }
 
     /// Gives back buffers, so that an idle connection costs little.
