@@ -178,8 +178,7 @@ impl Engine {
 
     /// Whether a destination, or any that a pattern matches, belongs in this shard.
     fn holds(&self, address: &Address) -> bool {
-        // The engine's own tests put all tenants in one.
-        shards::shard_name(address).is_none_or(|name| *name == *self.name) || cfg!(test)
+        shards::shard_name(address).is_none_or(|name| *name == *self.name)
     }
 
     /// A measure of how long it takes to visit everything.

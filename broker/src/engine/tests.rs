@@ -1,110 +1,18 @@
-//! The engine alone, with a map in place of the store, so that paging and failed commits can come at any moment.
+//! One shard's engine, with a map in place of the store, so that paging and failed commits can come at any moment.
 
 mod cost;
 mod limits;
 mod refusals;
+mod rig;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use tenantry_core::policy::{Role, Settings};
-
+use self::rig::{Rig, acknowledging, disposition, outcomes, sequences};
 use super::*;
-use crate::address::{Address, Kind};
+use crate::address::Kind;
 use crate::guard::Outgoing;
 use crate::message::Message;
 use crate::selector::Selector;
-
-struct Rig {
-    engine: Engine,
-    disk: BTreeMap<(QueueId, u64), Arc<Message>>,
-    writing: Option<Batch>,
-    queue: Address,
-    /// Large, so that a dozen messages fill a queue's window.
-    body: Arc<[u8]>,
-}
-
-impl Rig {
-    fn new() -> Self {
-        let pairs =
-            [("broker_security_enabled", "false"), ("security_regional_ca", "false"), ("broker_regions", "east")];
-        let policy = TenantPolicy::without_bundle(Settings::new(pairs).unwrap().into()).unwrap();
-        let (queue, body) = (Address::queue("T.acme.q"), vec![0; 350_000].into());
-        Self { engine: Engine::new(policy), disk: BTreeMap::new(), writing: None, queue, body }
-    }
-
-    fn connect(&mut self) -> ClientId {
-        self.engine.connect("acme", None, None, Arc::default()).unwrap().0
-    }
-
-    fn subscribe(&mut self, request: Subscribe) -> ClientId {
-        let client = self.connect();
-        let id =
-            self.engine.subscribe(client, Subscribe { addresses: vec![self.queue.clone().into()], ..request }).unwrap();
-        self.engine.start_browsing(client, id);
-        client
-    }
-
-    fn message(&self, sequence: u64, priority: u8, persistent: bool) -> Outgoing {
-        Message { priority, persistent, body: self.body.clone(), ..Message::sample(&self.queue, sequence, &[]) }.into()
-    }
-
-    /// Ends the batch that is being written, and takes the next. Unless it `fits`, all that may be refused is.
-    fn step(&mut self, fits: bool) {
-        if let Some(batch) = self.writing.take() {
-            let (stored, refused): (Vec<_>, _) = batch.ops.iter().partition(|it| fits || it.0 == Owner::Nobody);
-            for (_, op) in stored {
-                match op {
-                    Op::Put { queue, key, message, .. } => _ = self.disk.insert((*queue, *key), message.clone()),
-                    Op::Delete { queue, key, .. } => assert!(self.disk.remove(&(*queue, *key)).is_some()),
-                    Op::Drop(dropped) => self.disk.retain(|(queue, _), _| queue != dropped),
-                    Op::Define(..) => {}
-                }
-            }
-            let page = |load: &Load| {
-                let found = self.disk.range((load.queue, load.keys.start)..(load.queue, load.keys.end));
-                let found = found.take(load.budget / self.body.len() + 1);
-                found.map(|((_, key), it)| (*key, Stored::Whole(it.clone()))).collect()
-            };
-            let refused: Vec<_> = refused.iter().map(|(owner, _)| *owner).collect();
-            self.engine.batch_written(&batch, &refused, batch.loads.iter().map(page).collect());
-        }
-        self.engine.flush();
-        self.writing = self.engine.take_batch();
-    }
-
-    fn events(&mut self, client: ClientId) -> Vec<Event> {
-        let mut events = Vec::new();
-        while self.engine.drain(client, Some(&mut events)).more {}
-        events
-    }
-
-    /// All that a client gets before everything has settled.
-    fn run_out(&mut self, client: ClientId) -> Vec<Event> {
-        let mut events = Vec::new();
-        loop {
-            let before = events.len();
-            self.step(true);
-            events.extend(self.events(client));
-            if self.writing.is_none() && !self.engine.has_batch() && events.len() == before {
-                return events;
-            }
-        }
-    }
-}
-
-fn sequences(events: &[Event]) -> Vec<u64> {
-    let sequence =
-        |event: &Event| if let Event::Message { message, .. } = event { Some(message.sequence) } else { None };
-    events.iter().filter_map(sequence).collect()
-}
-
-/// The receipt of each reply, as a number, and whether it tells of success.
-fn outcomes(events: &[Event]) -> impl Iterator<Item = (u64, bool)> {
-    events.iter().filter_map(|event| match event {
-        Event::Reply(reply) => Some((reply.receipt.as_ref()?.parse().ok()?, reply.error.is_none())),
-        _ => None,
-    })
-}
 
 #[test]
 fn what_is_confirmed_comes_out_once_and_in_order_whatever_fails_in_between() {
@@ -120,15 +28,12 @@ fn what_is_confirmed_comes_out_once_and_in_order_whatever_fails_in_between() {
                 0..50 => {
                     let message = rig.message(priorities.len() as u64, [1, 4, 4, 9][rng.usize(..4)], rng.bool());
                     priorities.push(message.priority);
-                    let outcome = rig.engine.publish(producer, std::slice::from_ref(&message), &[]);
+                    let outcome = rig.publish(producer, std::slice::from_ref(&message), &[]);
                     rig.engine.reply(producer, Some(message.sequence.to_string().into()), outcome);
                 }
                 50..75 if !held.is_empty() => {
                     let sequence: u64 = held.swap_remove(rng.usize(..held.len()));
-                    let message = MessageId { producer: 7, sequence };
-                    rig.engine
-                        .settle(consumer, &Settle { subscription: None, message, disposition: Disposition::Ack }, None)
-                        .unwrap();
+                    rig.settle(consumer, disposition(sequence, Disposition::Ack)).unwrap();
                     rig.engine.reply(consumer, Some(sequence.to_string().into()), Ok(()));
                 }
                 75..77 => {
@@ -169,7 +74,7 @@ fn what_is_confirmed_comes_out_once_and_in_order_whatever_fails_in_between() {
         [producer, consumer, browser, last].into_iter().for_each(|client| rig.engine.disconnect(client));
         rig.engine.sweep();
         let account = &rig.engine.accounts[0];
-        let Usage { connections, subscriptions, destinations, messages, bytes, .. } = account.usage;
+        let Usage { connections, subscriptions, destinations, messages, bytes, .. } = rig.usage("acme");
         assert_eq!([connections, subscriptions, destinations, messages, bytes], [0; 5], "seed {seed}");
         assert_eq!([account.loading, account.unsent, account.bindings], [0; 3], "seed {seed}");
         assert_eq!([account.cached, account.in_flight, account.backlog, account.writing, rig.disk.len()], [0; 5]);
@@ -182,7 +87,7 @@ fn consumers_take_turns_in_order_of_arrival_as_others_come_and_go() {
     let producer = rig.connect();
     let takers = |rig: &mut Rig, consumers: &[ClientId], count| {
         let take = |sequence| {
-            rig.engine.publish(producer, &[Message::sample(&rig.queue, sequence, &[]).into()], &[]).unwrap();
+            rig.publish(producer, &[Message::sample(&rig.queue, sequence, &[]).into()], &[]).unwrap();
             consumers.iter().position(|consumer| sequences(&rig.events(*consumer)) == [sequence]).unwrap()
         };
         (0..count).map(take).collect::<Vec<_>>()
@@ -203,7 +108,7 @@ fn consumers_take_turns_in_order_of_arrival_as_others_come_and_go() {
 fn a_receipt_and_the_message_both_wait_for_the_commit() {
     let mut rig = Rig::new();
     let client = rig.subscribe(Subscribe::default());
-    rig.engine.publish(client, &[rig.message(1, 4, true)], &[]).unwrap();
+    rig.publish(client, &[rig.message(1, 4, true)], &[]).unwrap();
     rig.engine.reply(client, Some("1".into()), Ok(()));
     rig.step(true);
     assert!(rig.events(client).is_empty() && rig.disk.is_empty());
@@ -217,10 +122,9 @@ fn a_transaction_whose_commit_fails_gives_back_what_it_acknowledged() {
     let mut rig = Rig::new();
     let client = rig.subscribe(Subscribe { ack: AckMode::Individual, prefetch: 9, ..Subscribe::default() });
     let first = rig.message(1, 4, true);
-    rig.engine.publish(client, std::slice::from_ref(&first), &[]).unwrap();
+    rig.publish(client, std::slice::from_ref(&first), &[]).unwrap();
     assert_eq!(sequences(&rig.run_out(client)), [1]);
-    let settle = Settle { subscription: None, message: first.id(), disposition: Disposition::Ack };
-    rig.engine.publish(client, &[rig.message(2, 4, true)], &[settle]).unwrap();
+    rig.publish(client, &[rig.message(2, 4, true)], &[disposition(1, Disposition::Ack)]).unwrap();
     rig.engine.reply(client, Some("2".into()), Ok(()));
     rig.step(true);
     rig.step(false);
@@ -236,7 +140,7 @@ fn a_send_that_would_hold_up_everyone_is_refused() {
     let clients = [(); 40].map(|()| rig.subscribe(Subscribe { selector: selector.clone(), ..Subscribe::default() }));
     let mut send = |length| {
         let message = Message::sample(&rig.queue, 1, &[("s", &"a".repeat(length))]);
-        rig.engine.publish(clients[0], &[message.into()], &[])
+        rig.publish(clients[0], &[message.into()], &[])
     };
     send(10).unwrap();
     assert!(send(10_000).unwrap_err().to_string().contains("too much work"));
@@ -245,13 +149,12 @@ fn a_send_that_would_hold_up_everyone_is_refused() {
 #[test]
 fn a_subscriber_of_another_tenant_is_closed_rather_than_waited_for() {
     let mut rig = Rig::new();
-    rig.queue = Address::new(Kind::Topic, "T.globex.t");
-    let (stuck, publisher) =
-        (rig.subscribe(Subscribe::default()), rig.engine.connect("globex", None, None, Arc::default()));
-    let (publisher, message) = (publisher.unwrap().0, rig.message(1, 4, false));
+    rig.queue = Address::new(Kind::Topic, "T.acme.t");
+    let (stuck, publisher, message) = (rig.connect_as("globex", None), rig.connect(), rig.message(1, 4, false));
+    rig.subscribe_on(stuck, Subscribe { addresses: vec![rig.queue.clone().into()], ..Subscribe::default() }).unwrap();
     for _ in 0..=outbox::OVERFLOWING / message.size() {
         assert!(!rig.engine.drain(stuck, None).closed);
-        rig.engine.publish(publisher, std::slice::from_ref(&message), &[]).unwrap();
+        rig.publish(publisher, std::slice::from_ref(&message), &[]).unwrap();
         assert!(!rig.engine.drain(publisher, None).paused);
     }
     assert!(rig.engine.why_closed(stuck).unwrap().to_string().contains("slow consumer"));
@@ -260,9 +163,9 @@ fn a_subscriber_of_another_tenant_is_closed_rather_than_waited_for() {
 #[test]
 fn a_turn_ends_after_a_wide_send_and_a_tenant_under_back_pressure_waits_for_its_commit() {
     let mut rig = Rig::new();
-    let (client, other) = (rig.connect(), rig.engine.connect("globex", None, None, Arc::default()).unwrap().0);
+    let (client, other) = (rig.connect(), rig.connect_as("globex", None));
     while rig.engine.may_publish(client) {
-        rig.engine.publish(client, &[rig.message(1, 4, true)], &[]).unwrap();
+        rig.publish(client, &[rig.message(1, 4, true)], &[]).unwrap();
     }
     assert!(rig.engine.drain(client, None).paused && rig.engine.may_publish(other));
     rig.run_out(client);
@@ -270,11 +173,9 @@ fn a_turn_ends_after_a_wide_send_and_a_tenant_under_back_pressure_waits_for_its_
 
     let topic = Address::new(Kind::Topic, "T.acme.t");
     for _ in 0..10_000 {
-        rig.engine
-            .subscribe(client, Subscribe { addresses: vec![topic.clone().into()], ..Subscribe::default() })
-            .unwrap();
+        rig.subscribe_on(client, Subscribe { addresses: vec![topic.clone().into()], ..Subscribe::default() }).unwrap();
     }
-    rig.engine.publish(client, &[Message::sample(&topic, 1, &[]).into()], &[]).unwrap();
+    rig.publish(client, &[Message::sample(&topic, 1, &[]).into()], &[]).unwrap();
     assert!(!rig.engine.may_publish(client));
     rig.engine.begin_turn(client);
     assert!(rig.engine.may_publish(client));

@@ -1,33 +1,14 @@
 //! The limits that are too large to reach quickly over a connection. Messages share one body, so they cost no memory.
 
+use tenantry_core::policy::Role;
+
 use super::super::account::{MAX_BINDINGS, MAX_CACHED, MAX_RESIDENT};
 use super::*;
 
 const MIB: usize = 1 << 20;
 const LARGE: usize = 10 * MIB;
 
-pub(super) fn acknowledging() -> Subscribe {
-    Subscribe { ack: AckMode::Individual, prefetch: 32_767, ..Subscribe::default() }
-}
-
-pub(super) fn disposition(sequence: u64, disposition: Disposition) -> Settle {
-    Settle { subscription: None, message: MessageId { producer: 7, sequence }, disposition }
-}
-
 impl Rig {
-    pub(super) fn with_bodies(size: usize) -> Self {
-        Self { body: vec![0; size].into(), ..Self::new() }
-    }
-
-    /// Makes `T.acme.q.<name>` the current queue, and stores messages in it.
-    pub(super) fn fill(&mut self, name: impl std::fmt::Display, sequences: std::ops::Range<u64>) {
-        self.queue = Address::queue(&format!("T.acme.q.{name}"));
-        let (client, messages) = (self.connect(), sequences.map(|it| self.message(it, 4, true)).collect::<Vec<_>>());
-        self.engine.publish(client, &messages, &[]).unwrap();
-        self.run_out(client);
-        self.engine.disconnect(client);
-    }
-
     /// Like `run_out`, as time passes. The tenant's memory is checked at each step.
     fn run_within(&mut self, client: ClientId, most: usize) -> Vec<Event> {
         let (mut events, mut quiet) = (Vec::new(), 0);
@@ -52,13 +33,13 @@ fn delivery_waits_at_the_unacknowledged_bytes_of_a_subscription_and_of_a_tenant(
         clients.push(rig.subscribe(acknowledging()));
         assert_eq!(sequences(&rig.run_out(clients[name])).len(), expected);
     }
-    rig.queue = Address::queue("T.globex.q");
-    let other = rig.engine.connect("globex", None, None, Arc::default()).unwrap().0;
-    rig.engine.subscribe(other, Subscribe { addresses: vec![rig.queue.clone().into()], ..acknowledging() }).unwrap();
-    rig.engine.publish(other, &[rig.message(1, 4, true)], &[]).unwrap();
+    rig.queue = Address::queue("T.acme.shared");
+    let other = rig.connect_as("globex", None);
+    rig.subscribe_on(other, Subscribe { addresses: vec![rig.queue.clone().into()], ..acknowledging() }).unwrap();
+    rig.publish(other, &[rig.message(1, 4, true)], &[]).unwrap();
     assert_eq!(sequences(&rig.run_out(other)), [1]);
 
-    rig.engine.settle(clients[0], &disposition(0, Disposition::Ack), None).unwrap();
+    rig.settle(clients[0], disposition(0, Disposition::Ack)).unwrap();
     assert_eq!(sequences(&rig.run_out(clients[0])), [64]);
     rig.engine.disconnect(clients[0]);
     rig.engine.tick();
@@ -68,14 +49,14 @@ fn delivery_waits_at_the_unacknowledged_bytes_of_a_subscription_and_of_a_tenant(
 #[test]
 fn one_send_makes_at_most_a_gibibyte_of_copies() {
     for is_durable in [true, false] {
-        let mut rig = Rig { queue: Address::new(Kind::Topic, "T.acme.t"), ..Rig::with_bodies(LARGE) };
-        let client = rig.engine.connect("acme", None, Some("c"), Arc::default()).unwrap().0;
+        let mut rig = Rig::with_topic(LARGE);
+        let client = rig.connect_as("acme", Some("c"));
         let mut send_to = |names: std::ops::Range<u32>| {
             for name in names {
                 let (addresses, durable) = (vec![rig.queue.clone().into()], is_durable.then(|| name.to_string()));
-                rig.engine.subscribe(client, Subscribe { addresses, durable, ..acknowledging() }).unwrap();
+                rig.subscribe_on(client, Subscribe { addresses, durable, ..acknowledging() }).unwrap();
             }
-            rig.engine.publish(client, &[rig.message(1, 4, true)], &[])
+            rig.publish(client, &[rig.message(1, 4, true)], &[])
         };
         send_to(0..102).unwrap();
         assert!(send_to(102..500).unwrap_err().to_string().contains("send less at once"));
@@ -85,11 +66,11 @@ fn one_send_makes_at_most_a_gibibyte_of_copies() {
 
 #[test]
 fn one_commit_makes_about_a_million_deliveries() {
-    let mut rig = Rig { queue: Address::new(Kind::Topic, "T.acme.t"), ..Rig::with_bodies(1) };
+    let mut rig = Rig::with_topic(1);
     let clients = [(); 100].map(|()| rig.subscribe(Subscribe::default()));
     let messages = vec![rig.message(1, 4, false); 60_000];
-    assert!(rig.engine.publish(clients[0], &messages, &[]).unwrap_err().to_string().contains("too much work"));
-    rig.engine.publish(clients[0], &messages[..10_000], &[]).unwrap();
+    assert!(rig.publish(clients[0], &messages, &[]).unwrap_err().to_string().contains("too much work"));
+    rig.publish(clients[0], &messages[..10_000], &[]).unwrap();
     assert_eq!(sequences(&rig.events(clients[99])).len(), 10_000);
 }
 
@@ -101,11 +82,11 @@ fn wildcards_that_match_nothing_count_as_work() {
     let segments = |bits: u32| (0..10).map(|at| if bits >> at & 1 == 0 { "a." } else { "*." }).collect::<String>();
     let addresses =
         (1..1024).map(|it| Address::new(Kind::Topic, &format!("T.acme.{}x", segments(it))).into()).collect();
-    rig.engine.subscribe(client, Subscribe { addresses, ..Subscribe::default() }).unwrap();
+    rig.subscribe_on(client, Subscribe { addresses, ..Subscribe::default() }).unwrap();
     let topic = |number| Address::new(Kind::Topic, &format!("T.acme.{}t{number}", segments(0)));
     let messages: Vec<_> = (0..1000).map(|it| Outgoing::from(Message::sample(&topic(it), it, &[]))).collect();
-    rig.engine.publish(client, &messages[..5], &[]).unwrap();
-    assert!(rig.engine.publish(client, &messages, &[]).unwrap_err().to_string().contains("too much work"));
+    rig.publish(client, &messages[..5], &[]).unwrap();
+    assert!(rig.publish(client, &messages, &[]).unwrap_err().to_string().contains("too much work"));
 }
 
 #[test]
@@ -113,8 +94,7 @@ fn wildcards_multiply_subscriptions_by_queues_only_up_to_a_limit() {
     let mut rig = Rig::with_bodies(1);
     let (reader, producer) = (rig.connect(), rig.connect());
     let subscribe = |rig: &mut Rig, client, name: &str, browse| {
-        rig.engine
-            .subscribe(client, Subscribe { addresses: vec![Address::queue(name).into()], browse, ..acknowledging() })
+        rig.subscribe_on(client, Subscribe { addresses: vec![Address::queue(name).into()], browse, ..acknowledging() })
     };
     let make_queue = |rig: &mut Rig, number: usize| {
         rig.engine.named_queue(&Address::queue(&format!("T.acme.q.{number}")), Role::Tenant).unwrap();
@@ -128,8 +108,9 @@ fn wildcards_multiply_subscriptions_by_queues_only_up_to_a_limit() {
     for (name, browse) in [("T.acme.q.*", false), ("T.acme.q.*", true), ("T.acme.q.0", false)] {
         assert!(subscribe(&mut rig, producer, name, browse).unwrap_err().to_string().contains("narrower wildcards"));
     }
-    let other = rig.engine.connect("globex", None, None, Arc::default()).unwrap().0;
-    subscribe(&mut rig, other, "T.globex.q", false).unwrap();
+    let other = rig.connect_as("globex", None);
+    let guests = subscribe(&mut rig, other, "T.acme.q.0", false).unwrap();
+    rig.engine.unsubscribe(other, guests);
 
     rig.engine.unsubscribe(producer, browser);
     (2048..4096).for_each(|number| make_queue(&mut rig, number));
@@ -147,10 +128,10 @@ fn wildcards_multiply_subscriptions_by_queues_only_up_to_a_limit() {
 
 #[test]
 fn a_topic_subscriber_that_acknowledges_is_closed_at_a_gibibyte() {
-    let mut rig = Rig { queue: Address::new(Kind::Topic, "T.acme.t"), ..Rig::with_bodies(LARGE) };
+    let mut rig = Rig::with_topic(LARGE);
     let (stuck, publisher) = (rig.subscribe(acknowledging()), rig.connect());
     for sequence in 0..300 {
-        rig.engine.publish(publisher, &[rig.message(sequence, 4, false)], &[]).unwrap();
+        rig.publish(publisher, &[rig.message(sequence, 4, false)], &[]).unwrap();
         rig.run_out(publisher);
         assert_eq!(rig.engine.why_closed(stuck).is_some(), sequence > 102);
         assert!(rig.engine.accounts[0].cached <= MAX_CACHED);
@@ -160,12 +141,12 @@ fn a_topic_subscriber_that_acknowledges_is_closed_at_a_gibibyte() {
 
 #[test]
 fn a_tenant_with_too_much_waiting_for_sockets_is_paused() {
-    let mut rig = Rig { queue: Address::new(Kind::Topic, "T.acme.t"), ..Rig::with_bodies(LARGE) };
+    let mut rig = Rig::with_topic(LARGE);
     let readers = [(); 5].map(|()| rig.subscribe(Subscribe::default()));
-    let (publisher, other) = (rig.connect(), rig.engine.connect("globex", None, None, Arc::default()).unwrap().0);
+    let (publisher, other) = (rig.connect(), rig.connect_as("globex", None));
     for sequence in 0..6 {
         assert!(rig.engine.may_publish(publisher));
-        rig.engine.publish(publisher, &[rig.message(sequence, 4, false)], &[]).unwrap();
+        rig.publish(publisher, &[rig.message(sequence, 4, false)], &[]).unwrap();
     }
     assert!(!rig.engine.may_publish(publisher) && rig.engine.may_publish(other));
     rig.events(readers[0]);
@@ -174,17 +155,17 @@ fn a_tenant_with_too_much_waiting_for_sockets_is_paused() {
 
 #[test]
 fn large_messages_take_turns_at_a_tenants_sockets() {
-    let mut rig = Rig { queue: Address::new(Kind::Topic, "T.acme.t"), ..Rig::with_bodies(LARGE) };
+    let mut rig = Rig::with_topic(LARGE);
     let readers = [(); 100].map(|()| rig.subscribe(Subscribe::default()));
     assert!(readers.iter().all(|reader| rig.events(*reader).is_empty()));
-    rig.engine.publish(readers[0], &[rig.message(1, 4, false)], &[]).unwrap();
+    rig.publish(readers[0], &[rig.message(1, 4, false)], &[]).unwrap();
     let mut events = Vec::new();
     let statuses = readers.map(|reader| rig.engine.drain(reader, Some(&mut events)));
     assert_eq!((events.len(), statuses[99].more), (26, false));
 
     rig.queue = Address::queue("T.acme.small");
     let small = rig.subscribe(Subscribe::default());
-    rig.engine.publish(small, &[Message::sample(&rig.queue, 2, &[]).into()], &[]).unwrap();
+    rig.publish(small, &[Message::sample(&rig.queue, 2, &[]).into()], &[]).unwrap();
     assert_eq!(sequences(&rig.events(small)), [2]);
 
     rig.engine.take_wakes();
@@ -228,7 +209,7 @@ fn what_consumers_give_back_returns_to_the_disk() {
         rig.queue = Address::queue(&format!("T.acme.q.{name}"));
         let client = rig.subscribe(Subscribe::default());
         let events = rig.run_within(client, MAX_RESIDENT + 2 * LARGE);
-        let again = events.iter().filter(|event| matches!(event, Event::Message { redelivered: true, .. }));
+        let again = events.iter().filter(|event| matches!(event, Event::Message(Delivered { redeliveries: 1.., .. })));
         assert_eq!((sequences(&events), again.count()), (Vec::from_iter(0..9), 7));
     }
 }
@@ -240,7 +221,7 @@ fn many_browsers_do_not_read_at_once() {
     let client = rig.connect();
     for _ in 0..100 {
         let request = Subscribe { addresses: vec![rig.queue.clone().into()], browse: true, ..Subscribe::default() };
-        let id = rig.engine.subscribe(client, request).unwrap();
+        let id = rig.subscribe_on(client, request).unwrap();
         rig.engine.start_browsing(client, id);
         rig.events(client);
     }
@@ -255,10 +236,10 @@ fn an_expired_backlog_stays_on_a_full_disk() {
     let client = rig.connect();
     let expiring = |sequence| Outgoing::from(Message { expires: 5, ..Message::clone(&rig.message(sequence, 4, true)) });
     let messages: Vec<_> = (0..100).map(expiring).collect();
-    rig.engine.publish(client, &messages, &[]).unwrap();
+    rig.publish(client, &messages, &[]).unwrap();
     rig.run_out(client);
     rig.engine.set_clock(5);
-    rig.engine.set_store_state(StoreState { is_full: true, ..StoreState::default() });
+    rig.engine.commons.set_store(StoreState { is_full: true, ..StoreState::default() });
     for _ in 0..100 {
         rig.engine.sweep();
         rig.step(false);
@@ -279,7 +260,7 @@ fn subscriptions_that_end_unread_leave_nothing_behind() {
     let client = rig.connect();
     for browse in [false, true].repeat(20) {
         let request = Subscribe { addresses: vec![rig.queue.clone().into()], browse, ..acknowledging() };
-        let id = rig.engine.subscribe(client, request).unwrap();
+        let id = rig.subscribe_on(client, request).unwrap();
         if browse {
             rig.engine.start_browsing(client, id);
         }

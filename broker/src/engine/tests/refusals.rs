@@ -1,16 +1,9 @@
 //! What the store refuses fails its own client alone, and a purge reaches the store.
 
+use tenantry_core::Tenant;
 use tenantry_core::bundle::Purge;
 
-use super::limits::{acknowledging, disposition};
 use super::*;
-
-impl Rig {
-    fn send(&mut self, client: ClientId, sequence: u64) {
-        let outcome = self.engine.publish(client, &[self.message(sequence, 4, true)], &[]);
-        self.engine.reply(client, Some(sequence.to_string().into()), outcome);
-    }
-}
 
 #[test]
 fn a_refused_send_takes_its_clients_later_sends_along_and_nothing_else() {
@@ -19,13 +12,13 @@ fn a_refused_send_takes_its_clients_later_sends_along_and_nothing_else() {
     let (refused, other) = (rig.subscribe(Subscribe { prefetch: 1, ..acknowledging() }), rig.connect());
     assert_eq!(sequences(&rig.events(refused)), [0]);
     rig.send(refused, 1);
-    rig.engine.settle(refused, &disposition(0, Disposition::Ack), None).unwrap();
+    rig.settle(refused, disposition(0, Disposition::Ack)).unwrap();
     rig.engine.reply(refused, Some("0".into()), Ok(()));
     rig.send(other, 2);
     let batch = rig.engine.take_batch().unwrap();
     rig.send(refused, 3);
     rig.send(other, 4);
-    rig.engine.set_store_state(StoreState { is_full: true, ..StoreState::default() });
+    rig.engine.commons.set_store(StoreState { is_full: true, ..StoreState::default() });
     rig.engine.batch_written(&batch, &[Owner::Client(refused)], Vec::new());
     rig.send(refused, 5);
     rig.engine.set_clock(1000);
@@ -40,9 +33,9 @@ fn a_refused_send_takes_its_clients_later_sends_along_and_nothing_else() {
 fn a_durable_subscription_that_does_not_fit_closes_its_client_and_is_stored_at_the_next_try() {
     let mut rig = Rig::new();
     for fits in [false, true] {
-        let client = rig.engine.connect("acme", None, Some("c"), Arc::default()).unwrap().0;
+        let client = rig.connect_as("acme", Some("c"));
         let addresses = vec![Address::new(Kind::Topic, "T.acme.t").into()];
-        rig.engine.subscribe(client, Subscribe { addresses, durable: Some("d".into()), ..acknowledging() }).unwrap();
+        rig.subscribe_on(client, Subscribe { addresses, durable: Some("d".into()), ..acknowledging() }).unwrap();
         rig.step(true);
         assert!(matches!(rig.writing.as_ref().unwrap().ops[..], [(_, Op::Define(..))]));
         rig.step(fits);
@@ -54,18 +47,31 @@ fn a_durable_subscription_that_does_not_fit_closes_its_client_and_is_stored_at_t
 fn a_purge_removes_one_tenants_queues_and_lasts_until_the_store_has_erased_them() {
     let mut rig = Rig::with_bodies(1);
     rig.fill("q", 0..3);
-    rig.queue = Address::queue("T.globex.q");
-    let client = rig.connect();
+    let (acme, globex) = ("acme".parse::<Tenant>().unwrap(), "globex".parse::<Tenant>().unwrap());
+    let (client, guest) = (rig.connect(), rig.connect_as("globex", Some("c")));
+    rig.queue = Address::new(Kind::Topic, "T.acme.t");
+    let (addresses, durable) = (vec![rig.queue.clone().into()], Some("d".into()));
+    rig.subscribe_on(guest, Subscribe { addresses, durable, ..acknowledging() }).unwrap();
+    rig.engine.disconnect(guest);
     rig.send(client, 9);
     rig.run_out(client);
-    rig.engine.purge(vec![("acme".parse().unwrap(), Purge { number: 1, before: None })]);
-    rig.step(true);
-    assert!(rig.engine.is_purging() && rig.writing.as_ref().unwrap().erases);
-    rig.engine.set_store_state(StoreState { is_erasing: true, ..StoreState::default() });
-    rig.step(true);
-    assert!(rig.engine.is_purging() && rig.disk.values().map(|message| message.sequence).eq([9]));
-    rig.engine.set_store_state(StoreState::default());
-    assert!(!rig.engine.is_purging() && rig.engine.accounts[0].usage.bytes == 0);
+    let stored = |rig: &Rig| Vec::from_iter(rig.disk.values().map(|message| message.sequence));
+    assert_eq!(stored(&rig), [0, 1, 2, 9]);
+
+    for (tenant, left) in [(globex, vec![0, 1, 2]), (acme, vec![])] {
+        rig.engine.purge(vec![(tenant.clone(), Purge { number: 1, before: None })]);
+        assert!(!rig.engine.has_purged(&tenant, 1));
+        rig.run_out(client);
+        assert!(rig.engine.has_purged(&tenant, 1));
+        rig.engine.record_purge(tenant.clone(), 1);
+        rig.step(true);
+        assert!(rig.engine.is_purging() && rig.writing.as_ref().unwrap().erases);
+        rig.engine.commons.set_store(StoreState { is_erasing: true, ..StoreState::default() });
+        rig.step(true);
+        assert!(rig.engine.is_purging() && stored(&rig) == left);
+        rig.engine.commons.set_store(StoreState::default());
+        assert!(!rig.engine.is_purging() && rig.usage(tenant.as_str()).bytes == 0);
+    }
 }
 
 #[test]
@@ -77,7 +83,7 @@ fn a_purge_that_comes_after_the_name_was_given_again_takes_only_the_earlier_tena
         let received = if sequence < 80 { 1000 } else { 3000 };
         let message =
             Message { received, ..Message::clone(&rig.message(sequence, [4, 1][sequence as usize % 2], true)) };
-        rig.engine.publish(client, &[message.into()], &[]).unwrap();
+        rig.publish(client, &[message.into()], &[]).unwrap();
         rig.run_out(client);
     }
     rig.engine.set_clock(4000);
@@ -92,7 +98,7 @@ fn a_purge_that_comes_after_the_name_was_given_again_takes_only_the_earlier_tena
     rig.run_out(client);
     assert!(!rig.engine.is_purging() && rig.disk.is_empty() && rig.engine.accounts[0].usage.dead_letters == 0);
 
-    rig.engine.publish(client, &[rig.message(100, 4, true)], &[]).unwrap();
+    rig.publish(client, &[rig.message(100, 4, true)], &[]).unwrap();
     rig.engine.purge(purge);
     assert_eq!(sequences(&rig.run_out(reader)), [100]);
 }
