@@ -32,7 +32,7 @@ def tenant(world, region, hub, name):
 
 @pytest.fixture
 def uplink(world, region, hub):
-    """Connects with a broker's certificate, to show the frames that an uplink gets."""
+    """Connects with a broker's certificate, as an uplink that does not wrap messages, to show the frames it gets."""
     identity = region.enroll("_broker")
     return lambda: world.closing(Wire(hub, identity))
 
@@ -81,15 +81,13 @@ def test_an_uplinks_properties_neither_rewrite_a_body_nor_forge_a_stamp(tenant, 
     assert message.headers == expected
 
 
-def test_a_map_message_waits_at_its_source_and_text_crosses_whole(world, region, hub, tenant):
-    edge = world.standalone(region, name=f"edge-{tenant.identity.tenant}")
-    edge.uplink_to(hub.stomp_port, inbound=[tenant.queue])
-    far = world.stomp(edge.start(), tenant.identity)
+def test_for_an_uplink_that_does_not_wrap_a_map_message_waits_and_text_crosses_whole(world, region, hub, tenant):
+    far = world.stomp(hub, region.enroll("_broker"))
     far.subscribe(tenant.queue)
     tenant.jms.send(tenant.queue, "in a map", map=True, persistent=True)
     tenant.jms.send(tenant.queue, "a\0b \N{ROCKET}", persistent=True)
     assert far.receive().text == "a\0b \N{ROCKET}"
-    hub.wait_for_log("an uplink carries only text and bytes messages")
+    hub.wait_for_log("this uplink carries only text and bytes messages")
     tenant.jms.subscribe(tenant.queue)
     assert tenant.jms.receive().text == "in a map"
 

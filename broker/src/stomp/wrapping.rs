@@ -53,15 +53,16 @@ pub(super) fn unwrap(content: &mut Content, kind: &str, limits: FrameLimits) -> 
     content.sender_id = id.as_str().and_then(SenderId::parse);
     correlation_id.as_str().into_iter().for_each(|id| list.push(CORRELATION_ID, &Value::Header(id)));
     content.properties.iter().for_each(|(name, value)| list.push(name, &value));
-    let mut count = 0;
+    let (mut count, before, allowed) = (0, input.0.len(), limits.for_bridge(false));
     input.map(|name, value| {
         count += 1;
-        // What brokers write of a message travels in the frame's headers alone.
-        if !properties::is_reserved(&name) {
+        // What brokers write or check of a message travels in the frame's headers alone.
+        if !properties::is_reserved(&name) && name != "reply-to" {
             list.push(&name, &value);
         }
-        limits.for_bridge(false).check_properties(count, 0)
+        allowed.check_properties(count, 0)
     })?;
+    allowed.check_properties(count, before - input.0.len())?;
     let (format, body) = Format::of_content(kind, is_deflated != 0, input.0, limits.body)?;
     (content.format, content.properties, content.body) = (format, list.finish(), body.into());
     Ok(())

@@ -80,6 +80,8 @@ public final class Driver {
         return authorize(request);
       case "probe":
         return Probes.run(CLIENTS.get(client).connection, request);
+      case "whole":
+        return WholeMessages.run(CLIENTS.get(client).connection, request);
       case "attribute":
         Object value =
             ManagementFactory.getPlatformMBeanServer()

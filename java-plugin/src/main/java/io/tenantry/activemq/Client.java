@@ -107,6 +107,9 @@ final class Client {
    */
   volatile Exception stalledBy;
 
+  /** Whether it is an uplink that has agreed to {@link Wrapping}. */
+  volatile boolean wraps;
+
   /** The client id as the client gave it, or null if the broker made one up. */
   final String givenClientId;
 

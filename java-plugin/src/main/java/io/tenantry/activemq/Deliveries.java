@@ -77,7 +77,7 @@ final class Deliveries implements MessageAuthorizationPolicy {
       return allowed
           && (next == null || next.isAllowedToConsume(context, message))
           && (!client.isUplink()
-              || Uplinks.canCarry(message)
+              || Uplinks.canCarry(client, message)
               || !guard.uplinks.holdsBack(client, message));
     } catch (RuntimeException fault) {
       Report.LOG.debug("Tenantry withheld a message from {}", client.identity(), fault);

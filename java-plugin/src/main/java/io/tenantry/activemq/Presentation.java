@@ -90,7 +90,8 @@ final class Presentation {
     return subject;
   }
 
-  private static Message copyOf(Message message) throws IOException {
+  /** A copy that has the whole body and every property. */
+  static Message copyOf(Message message) throws IOException {
     Message copy = message.copy();
     // Another consumer's thread may just have encoded a text body, and the copy then has neither
     // form.

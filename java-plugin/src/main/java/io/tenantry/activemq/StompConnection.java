@@ -14,9 +14,11 @@ import org.apache.activemq.command.ExceptionResponse;
 import org.apache.activemq.command.Message;
 import org.apache.activemq.command.MessageAck;
 import org.apache.activemq.command.MessageDispatch;
+import org.apache.activemq.command.MessageId;
 import org.apache.activemq.command.RemoveInfo;
 import org.apache.activemq.transport.Transport;
 import org.apache.activemq.transport.TransportFilter;
+import org.apache.activemq.transport.stomp.Stomp;
 
 /**
  * Sees the commands between the broker and ActiveMQ's STOMP adapter. It keeps a message's
@@ -53,11 +55,38 @@ final class StompConnection extends TransportFilter {
     if (command instanceof ConnectionInfo) {
       connectionId = ((ConnectionInfo) command).getConnectionId().getValue();
     } else if (command instanceof Message) {
-      frames.restoreTransformation((Message) command);
+      receive((Message) command);
+      return;
     } else if (command instanceof RemoveInfo && ((RemoveInfo) command).isConsumerRemove()) {
       unsubscribing((ConsumerId) ((RemoveInfo) command).getObjectId());
     }
     super.onCommand(command);
+  }
+
+  private void receive(Message sent) {
+    Client client = client();
+    Message message;
+    try {
+      message = client != null && client.wraps ? Wrapping.unwrap(sent, guard.properties) : sent;
+    } catch (Wrapping.Malformed malformed) {
+      refuse(sent, malformed);
+      return;
+    }
+    frames.restoreTransformation(message);
+    super.onCommand(message);
+  }
+
+  /** Answers as the broker does when it refuses a message. */
+  private void refuse(Message message, Exception why) {
+    ExceptionResponse response = new ExceptionResponse(why);
+    response.setCorrelationId(message.getCommandId());
+    ConnectionError error = new ConnectionError();
+    error.setException(why);
+    try {
+      oneway(message.isResponseRequired() ? response : error);
+    } catch (IOException broken) {
+      onException(broken);
+    }
   }
 
   /**
@@ -95,21 +124,29 @@ final class StompConnection extends TransportFilter {
       // The message is not acknowledged, so it returns to its queue when the connection has closed.
       return;
     }
+    Message message = dispatch.getMessage();
     if (client != null && client.isUplink()) {
-      if (!Uplinks.canCarry(dispatch.getMessage())) {
-        reject(dispatch);
+      if (!Uplinks.canCarry(client, message)) {
+        reject(dispatch, Uplinks.whyNotCarried(message));
         return;
       }
-      dispatch.setMessage(withTextDecoded(dispatch.getMessage()));
+      try {
+        message =
+            client.wraps ? Wrapping.wrap(message, guard.properties) : withTextDecoded(message);
+      } catch (IOException unwritable) {
+        // The exception would close the uplink, which would then be given the same message again.
+        reject(dispatch, "the message cannot be written to an uplink: " + unwritable.getMessage());
+        return;
+      }
     }
-    dispatch.setMessage(withoutHeaderLookalikes(dispatch.getMessage()));
+    dispatch.setMessage(withBrokersId(withoutHeaderLookalikes(message)));
     super.oneway(dispatch);
   }
 
-  private void reject(MessageDispatch dispatch) {
+  private void reject(MessageDispatch dispatch, String why) {
     MessageAck rejection = new MessageAck(dispatch, MessageAck.POISON_ACK_TYPE, 1);
     rejection.setFirstMessageId(rejection.getLastMessageId());
-    rejection.setPoisonCause(new IllegalArgumentException(Uplinks.CANNOT_CARRY));
+    rejection.setPoisonCause(new IllegalArgumentException(why));
     super.onCommand(rejection);
   }
 
@@ -129,6 +166,24 @@ final class StompConnection extends TransportFilter {
       // That version stores a STOMP sender's text as UTF-8, which is what the frame needs.
       return message;
     }
+  }
+
+  /**
+   * The adapter finds an acknowledged message by the text of its id, so it must not be given an id
+   * that is shown as the sender's. A client that acknowledges by another header still sees that
+   * one.
+   */
+  private Message withBrokersId(Message message) throws IOException {
+    MessageId id = message.getMessageId();
+    if (id == null || id.getTextView() == null) {
+      return message;
+    }
+    Message copy = Presentation.copyOf(message);
+    copy.setMessageId(Wrapping.withTextView(id, null));
+    if (frames.hasAckHeaders()) {
+      copy.setProperty(Stomp.Headers.Message.MESSAGE_ID, id.toString());
+    }
+    return copy;
   }
 
   private Message withoutHeaderLookalikes(Message message) throws IOException {

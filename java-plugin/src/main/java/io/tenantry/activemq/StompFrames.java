@@ -30,6 +30,7 @@ final class StompFrames extends TransportFilter {
     RELAYED_TRANSFORMATION, Stomp.Headers.TRANSFORMATION
   };
   private static final String ERROR_KIND = "tenantry_error";
+  private static final String WRAPPING_VERSION = Byte.toString(Wrapping.VERSION);
 
   private final StompTransport adapter;
   private final Supplier<Client> client;
@@ -49,6 +50,9 @@ final class StompFrames extends TransportFilter {
    * The transformation header that was taken from the frame that the adapter is reading, or null.
    */
   private String transformation;
+
+  /** Whether the CONNECT frame offered {@link Wrapping}. */
+  private volatile boolean offersWrapping;
 
   StompFrames(Transport socket, StompTransport adapter, Supplier<Client> client) {
     super(socket);
@@ -79,6 +83,9 @@ final class StompFrames extends TransportFilter {
   @Override
   public void onCommand(Object command) {
     StompFrame frame = (StompFrame) command;
+    if (isConnect(frame.getAction()) && client.get() == null) {
+      offersWrapping = WRAPPING_VERSION.equals(frame.getHeaders().get(Wrapping.OFFER));
+    }
     // The adapter would parse the body by this header. In an uplink's frame it is only a property.
     transformation = null;
     for (String header : TRANSFORMATION_HEADERS) {
@@ -119,6 +126,15 @@ final class StompFrames extends TransportFilter {
     return peer != null && peer.isUplink();
   }
 
+  /** Whether the client acknowledges a message by its ack header, rather than by its id. */
+  boolean hasAckHeaders() {
+    return Stomp.V1_2.equals(adapter.getWireFormat().getStompVersion());
+  }
+
+  private static boolean isConnect(String action) {
+    return Stomp.Commands.CONNECT.equals(action) || Stomp.Commands.STOMP.equals(action);
+  }
+
   private static boolean isPartOfTransaction(String action) {
     return Stomp.Commands.SEND.equals(action)
         || Stomp.Commands.ACK.equals(action)
@@ -130,6 +146,8 @@ final class StompFrames extends TransportFilter {
     StompFrame frame = (StompFrame) command;
     if (Stomp.Responses.ERROR.equals(frame.getAction())) {
       onError(frame.getHeaders());
+    } else if (Stomp.Responses.CONNECTED.equals(frame.getAction())) {
+      onConnected(frame.getHeaders());
     }
     // The adapter escapes every line break in STOMP 1.2, so only NUL needs looking for there.
     boolean escapesLines = Stomp.V1_2.equals(adapter.getWireFormat().getStompVersion());
@@ -153,6 +171,16 @@ final class StompFrames extends TransportFilter {
     super.oneway(frame);
   }
 
+  private void onConnected(Map<String, String> headers) {
+    Client peer = client.get();
+    // ActiveMQ's WebSocket sends each frame as text, which would alter a wrapper's bytes.
+    boolean carriesBytes = adapter instanceof StompTransportFilter;
+    if (offersWrapping && carriesBytes && peer != null && peer.isUplink()) {
+      peer.wraps = true;
+      headers.put(Wrapping.OFFER, WRAPPING_VERSION);
+    }
+  }
+
   private void onError(Map<String, String> headers) {
     String kind = kindOf(reported.get());
     if (kind != null) {
@@ -171,6 +199,9 @@ final class StompFrames extends TransportFilter {
     for (Throwable cause = error; cause != null; cause = cause.getCause()) {
       if (cause instanceof TenantryException) {
         return ((TenantryException) cause).kind();
+      }
+      if (cause instanceof Wrapping.Malformed) {
+        return "malformed";
       }
       if (Quotas.canNeverPass(cause)) {
         return "too_large";

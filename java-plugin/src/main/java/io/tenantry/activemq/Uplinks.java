@@ -14,14 +14,11 @@ import org.apache.activemq.command.Message;
 import org.apache.activemq.command.MessageId;
 
 /**
- * Keeps from an uplink, which is a bridge that speaks STOMP, the messages whose body STOMP cannot
- * carry. They would arrive empty.
+ * Keeps from an uplink, which is a bridge that speaks STOMP, the messages whose body it cannot
+ * carry. They would arrive empty. For an uplink that has agreed to {@link Wrapping}, those are blob
+ * messages alone.
  */
 final class Uplinks {
-  static final String CANNOT_CARRY =
-      "an uplink carries only text and bytes messages; send one of those, or consume this message"
-          + " at this broker";
-
   /** The messages that are held back in each queue. An entry goes when its queue does. */
   private final Map<Destination, Map<MessageId, WeakReference<Message>>> heldBack =
       new WeakHashMap<>();
@@ -34,11 +31,23 @@ final class Uplinks {
     this.rules = rules;
   }
 
-  static boolean canCarry(Message message) {
+  static boolean canCarry(Client uplink, Message message) {
     byte type = message.getDataStructureType();
+    if (uplink.wraps) {
+      return type != CommandTypes.ACTIVEMQ_BLOB_MESSAGE;
+    }
     return type == CommandTypes.ACTIVEMQ_TEXT_MESSAGE
         || type == CommandTypes.ACTIVEMQ_BYTES_MESSAGE
         || type == CommandTypes.ACTIVEMQ_MESSAGE;
+  }
+
+  /** The reason to give for a message that {@link #canCarry} turns down. */
+  static String whyNotCarried(Message message) {
+    return message.getDataStructureType() == CommandTypes.ACTIVEMQ_BLOB_MESSAGE
+        ? "an uplink carries no blob messages; send the bytes, or consume this message at this"
+              + " broker"
+        : "this uplink carries only text and bytes messages; upgrade Tenantry at its broker, or"
+              + " consume this message at this broker";
   }
 
   /**
@@ -55,7 +64,7 @@ final class Uplinks {
           "Tenantry does not give {} a message on {}: {}",
           uplink.identity(),
           place.getActiveMQDestination(),
-          CANNOT_CARRY);
+          whyNotCarried(message));
     }
     if (!place.getActiveMQDestination().isQueue()) {
       return false;
