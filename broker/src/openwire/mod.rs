@@ -11,6 +11,8 @@ mod dispatch;
 mod encode;
 mod produce;
 mod session;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use connect::open;
 pub(crate) use session::Session;

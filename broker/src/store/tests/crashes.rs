@@ -7,7 +7,8 @@ use std::io;
 use std::sync::Arc;
 
 use super::disk::{Failure, SimulatedDisk, Sync};
-use super::{Contents, SEGMENT, contents, definition, message, open};
+use super::records::{any_definition, any_message};
+use super::{Contents, SEGMENT, contents, message, open};
 use crate::engine::{Definition, Owner, QueueId};
 use crate::message::Message;
 use crate::store::Store;
@@ -20,6 +21,7 @@ enum Step {
     Drop(QueueId),
     Put(QueueId, u64, Arc<Message>, Option<(QueueId, u64)>),
     Remove(QueueId, u64),
+    Withdraw(QueueId, u64),
 }
 
 /// Changes that must be stored together or not at all.
@@ -34,6 +36,7 @@ impl Transaction {
                 (self.0, Change::Put { queue: *queue, key: *key, message, source: *source })
             }
             Step::Remove(queue, key) => (self.0, Change::Remove(*queue, *key)),
+            Step::Withdraw(queue, key) => (self.0, Change::Withdraw(*queue, *key)),
         })
     }
 
@@ -45,7 +48,9 @@ impl Transaction {
                 Step::Put(queue, key, message, _) => {
                     _ = model.get_mut(queue).map(|it| it.insert(*key, message.clone()))
                 }
-                Step::Remove(queue, key) => _ = model.get_mut(queue).map(|it| it.remove(key)),
+                Step::Remove(queue, key) | Step::Withdraw(queue, key) => {
+                    _ = model.get_mut(queue).map(|it| it.remove(key))
+                }
             }
         }
     }
@@ -56,8 +61,9 @@ impl Transaction {
             Step::Define(queue, _) => found.contains_key(queue),
             Step::Drop(queue) => !found.contains_key(queue),
             Step::Put(queue, key, ..) => found.get(queue).is_some_and(|it| it.contains_key(key)),
-            Step::Remove(queue, key) => {
-                before[queue][key].persistent && !found.get(queue).is_some_and(|it| it.contains_key(key))
+            Step::Remove(queue, key) | Step::Withdraw(queue, key) => {
+                before[queue].get(key).is_some_and(|it| it.persistent)
+                    && !found.get(queue).is_some_and(|it| it.contains_key(key))
             }
         })
     }
@@ -68,6 +74,9 @@ struct Simulation {
     rng: fastrand::Rng,
     /// What has been acknowledged.
     model: Contents,
+    /// Each queue's acknowledged definition, as JSON, and those that were tried since. The store keeps a refused one,
+    /// and writes it with the next message.
+    definitions: BTreeMap<QueueId, Vec<Vec<u8>>>,
     /// The batch whose outcome is not known.
     in_doubt: Vec<Transaction>,
     next_queue: QueueId,
@@ -84,7 +93,8 @@ impl Simulation {
         state.capacity = seed.is_multiple_of(2).then(|| rng.usize(3..8) * SEGMENT as usize);
         state.file_limit = seed.is_multiple_of(5).then_some(SEGMENT * 2);
         drop(state);
-        Self { disk, rng, model: Contents::new(), in_doubt: Vec::new(), next_queue: 1, sequence: 0, is_filling: true }
+        let (model, definitions, in_doubt) = Default::default();
+        Self { disk, rng, model, definitions, in_doubt, next_queue: 1, sequence: 0, is_filling: true }
     }
 
     fn any_queue(&mut self) -> Option<QueueId> {
@@ -94,7 +104,8 @@ impl Simulation {
     fn send(&mut self, steps: &mut Vec<Step>) {
         self.sequence += 1;
         let size = if self.rng.u8(..40) == 0 { self.rng.usize(..3 * SEGMENT as usize) } else { self.rng.usize(..64) };
-        let sent = Message { persistent: self.rng.u8(..10) > 0, ..message(self.sequence, size) };
+        let plain = Message { persistent: self.rng.u8(..10) > 0, ..message(self.sequence, size) };
+        let sent = if self.rng.bool() { any_message(plain, &mut self.rng) } else { plain };
         let (mut sent, key) = (Arc::new(sent), self.rng.u64(..2) << 56 | self.sequence);
         let mut queues: Vec<_> = (0..self.rng.usize(1..4)).filter_map(|_| self.any_queue()).collect();
         queues.sort_unstable();
@@ -116,6 +127,42 @@ impl Simulation {
         Some((queue, key))
     }
 
+    /// Changes as a shelf makes them. They withdraw a stored message, some that they have just put, and at times one
+    /// that was never stored.
+    fn reshelve(&mut self, steps: &mut Vec<Step>, taken: &mut Vec<(QueueId, u64)>) {
+        steps.extend(self.take(taken).map(|(queue, key)| Step::Withdraw(queue, key)));
+        for _ in 0..self.rng.usize(..4) {
+            self.send(steps);
+            if let Some(Step::Put(queue, key, ..)) = self.rng.choice(steps.iter()) {
+                steps.push(Step::Withdraw(*queue, *key));
+            }
+        }
+        steps.extend(self.any_queue().filter(|_| self.rng.u8(..4) == 0).map(|queue| Step::Withdraw(queue, 0)));
+    }
+
+    /// Records the definitions in the batch that the store has `acknowledged`, or else is about to be given.
+    fn note_definitions(&mut self, acknowledged: bool) {
+        for step in self.in_doubt.iter().flat_map(|it| &it.1) {
+            if let Step::Define(queue, definition) = step {
+                let possible = self.definitions.entry(*queue).or_default();
+                possible.retain(|_| !acknowledged);
+                possible.push(serde_json::to_vec(definition).unwrap());
+            }
+        }
+    }
+
+    fn verify_definitions(&mut self, store: &Store) -> Result<(), String> {
+        for (id, queue) in &store.index.queues {
+            let (found, possible) =
+                (queue.definition.as_deref().unwrap_or_default(), self.definitions.entry(*id).or_default());
+            possible.retain(|json| json == found);
+            if possible.is_empty() {
+                return Err(format!("queue {id} has the outdated definition {}", String::from_utf8_lossy(found)));
+            }
+        }
+        Ok(())
+    }
+
     fn batch(&mut self) -> Vec<Transaction> {
         self.is_filling ^= self.rng.u8(..60) == 0;
         let (mut batch, mut taken) = (Vec::new(), Vec::new());
@@ -124,7 +171,7 @@ impl Simulation {
             match self.rng.u8(..100) {
                 0..20 if self.model.len() < 4 => {
                     self.next_queue += 1;
-                    steps.push(Step::Define(self.next_queue, definition(self.next_queue)));
+                    steps.push(Step::Define(self.next_queue, any_definition(&mut self.rng)));
                 }
                 20 => (owner, steps) = (Owner::Nobody, self.any_queue().map(Step::Drop).into_iter().collect()),
                 21..30 => {
@@ -135,6 +182,7 @@ impl Simulation {
                         steps.push(Step::Remove(from, key));
                     }
                 }
+                30..40 => self.reshelve(&mut steps, &mut taken),
                 chance if (chance < 85) == self.is_filling => {
                     (0..self.rng.usize(1..4)).for_each(|_| self.send(&mut steps));
                     let acknowledged = self.rng.bool().then(|| self.take(&mut taken)).flatten();
@@ -150,7 +198,7 @@ impl Simulation {
             batch.push(Transaction(owner, steps));
         }
         if let Some(queue) = self.any_queue().filter(|_| self.rng.u8(..10) == 0) {
-            batch.push(Transaction(Owner::Broker, vec![Step::Define(queue, definition(self.sequence))]));
+            batch.push(Transaction(Owner::Broker, vec![Step::Define(queue, any_definition(&mut self.rng))]));
         }
         // A dropped queue would hide whether a transaction that touches it was stored.
         match batch.iter().position(|it| matches!(it.1[..], [Step::Drop(_)])) {
@@ -163,9 +211,11 @@ impl Simulation {
     fn serve(&mut self, store: &mut Store) -> io::Result<Result<(), String>> {
         for round in 0..400 {
             self.in_doubt = self.batch();
+            self.note_definitions(false);
             let refused = store.write(&self.in_doubt.iter().flat_map(Transaction::changes).collect::<Vec<_>>())?;
-            let stored = self.in_doubt.drain(..).filter(|it| !refused.contains(&it.0));
-            stored.for_each(|transaction| transaction.apply(&mut self.model));
+            self.in_doubt.retain(|it| !refused.contains(&it.0));
+            self.note_definitions(true);
+            self.in_doubt.drain(..).for_each(|transaction| transaction.apply(&mut self.model));
             match self.rng.u8(..40) {
                 0..20 => _ = store.keep_up()?,
                 20..24 => store.look_for_room()?,
@@ -205,7 +255,7 @@ impl Simulation {
         let most = [12, 60, 300][self.rng.usize(..3)];
         self.disk.state().planned = failure.map(|failure| (self.rng.u64(..most), failure));
         let outcome = Store::open_on(self.disk.shared(), SEGMENT).and_then(|mut store| {
-            let verdict = self.verify(contents(&mut store)?);
+            let verdict = self.verify(contents(&mut store)?).and_then(|()| self.verify_definitions(&store));
             self.next_queue = store.index.last_queue;
             Ok(if verdict.is_ok() && failure.is_some() { self.serve(&mut store)? } else { verdict })
         });

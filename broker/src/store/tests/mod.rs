@@ -4,6 +4,7 @@ mod crashes;
 mod damage;
 mod disk;
 mod migration;
+mod records;
 mod space;
 
 use std::collections::BTreeMap;
