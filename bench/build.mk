@@ -23,3 +23,12 @@ bench-applications: $(VENV)/ready
 	cargo build --locked --release --workspace --bins --examples
 	$(MAKE) PROFILE=release java-tools
 	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/applications.py $(PARTS)
+
+.PHONY: bench-protocols
+
+bench:: bench-protocols
+
+bench-protocols: $(VENV)/ready
+	cargo build --locked --release --workspace --bins --examples
+	$(MAKE) PROFILE=release java-tools
+	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/protocols.py $(PARTS)

@@ -72,7 +72,16 @@ def fork() -> dict[str, list[Round]]:
 
             def openwire(broker: ActiveMQ) -> float:
                 assert generator.stdout
-                print(broker.ports["ssl"], client.dir, "T.acme.bench", SECONDS, file=generator.stdin, flush=True)
+                print(
+                    broker.ports["ssl"],
+                    client.dir,
+                    "topic://T.acme.bench",
+                    SECONDS,
+                    1,
+                    0,
+                    file=generator.stdin,
+                    flush=True,
+                )
                 return float(generator.stdout.readline())
 
             found = {"OpenWire": rounds(running, openwire)}
@@ -94,7 +103,16 @@ def fork_with_plain_names() -> dict[str, list[Round]]:
 
             def openwire(tenant: tuple[Identity, str]) -> float:
                 assert generator.stdout
-                print(broker.ports["ssl"], tenant[0].dir, tenant[1], SECONDS, file=generator.stdin, flush=True)
+                print(
+                    broker.ports["ssl"],
+                    tenant[0].dir,
+                    f"topic://{tenant[1]}",
+                    SECONDS,
+                    1,
+                    0,
+                    file=generator.stdin,
+                    flush=True,
+                )
                 return float(generator.stdout.readline())
 
             found = {"OpenWire": rounds(tenants, openwire, PLAIN_REPEATS)}

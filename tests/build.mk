@@ -1,10 +1,11 @@
 SEEDS ?= 0-9999
+PROTOCOLS ?= stomp websocket openwire mqtt
 
 .PHONY: differential joram test-applications test-browser
 
 # `make test` plays a few hundred of these cases.
 differential: build java-tools
-	SEEDS=$(SEEDS) $(PYTHON) -m pytest -n 3 tests/differential
+	SEEDS=$(SEEDS) PROTOCOLS='$(PROTOCOLS)' $(PYTHON) -m pytest -n 3 tests/differential
 
 build/joram/ready: tests/joram/pom.xml tests/joram/Joram.java
 	rm -rf $(@D)
@@ -17,7 +18,7 @@ joram: build java-tools build/joram/ready
 ifdef URL
 	java $(JAVA_FLAGS) -cp 'build/joram:build/joram/*:tests/joram:$(JAR)' Joram '$(URL)'
 else
-	$(PYTHON) -m pytest tests/joram/joram_on_activemq.py
+	$(PYTHON) -m pytest tests/joram/on_both_brokers.py
 endif
 
 APPLICATIONS := build/applications

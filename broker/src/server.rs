@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tenantry_core::policy::BrokerError;
 use tenantry_core::{ErrorKind, Result};
 use tenantry_node::audit::Audit;
-use tenantry_node::{files, now};
+use tenantry_node::now;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -81,11 +81,11 @@ impl Broker {
         let sockets = SocketBudget::take(uplink.as_ref().map_or(0, |uplink| uplink.states().len()))?;
         sockets.warn_if_short(config.settings.limits().connections);
         let renewals = trust.renewals()?;
-        files::create_directory(&data)?;
+        let mut store = DataDirectory::open(&data)?;
         let audit = Audit::open(config.audit_log.clone().unwrap_or_else(|| data.join("audit.jsonl")))?;
         let guard = Arc::new(Guard::new(trust, audit, config.settings.clone()));
         let shards = Arc::new(Shards::new(guard.clone(), sockets.clients, renewals));
-        let store = DataDirectory::open(&data, &shards)?;
+        store.restore(&shards)?;
         Uplink::collect(uplink.as_ref(), &guard, &shards)?;
         let shared = Arc::new(Shared { config, guard, shards, uplink });
 

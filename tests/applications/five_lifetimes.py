@@ -1,8 +1,8 @@
 """The applications in shop/ know nothing of Tenantry. Two tenants run them at once, with the same names and client ids,
 for five leaf lifetimes. `make test-applications` builds them and runs this.
 
-On ActiveMQ, an order goes from stomp.py to Spring, to Camel, and from there both back to stomp.py and, by way of paho,
-to stomp.py again. On the standalone broker, stomp.py takes its own orders.
+An order goes from stomp.py to Spring, to Camel, and from there both back to stomp.py and, by way of paho, to stomp.py
+again.
 """
 
 import json
@@ -95,8 +95,10 @@ def region(world):
 
 
 @pytest.mark.timeout(600 + 5 * LIFETIME)
-def test_spring_camel_stomp_py_and_paho_on_activemq(world, region):
-    broker = world.activemq(region, listeners=("ssl", "stomp+ssl", "mqtt+ssl")).start()
+@pytest.mark.parametrize("kind", ["activemq", "standalone"])
+def test_spring_camel_stomp_py_and_paho(world, region, kind):
+    listeners = ("ssl", "stomp+ssl", "mqtt+ssl")
+    broker = (world.standalone(region) if kind == "standalone" else world.activemq(region, listeners=listeners)).start()
     shops = [Shop(world, region, broker, tenant) for tenant in TENANTS]
     for shop in shops:
         spring = [
@@ -117,12 +119,3 @@ def test_spring_camel_stomp_py_and_paho_on_activemq(world, region):
     count = run_for_five_lifetimes(shops, broker, stops)
     for shop in shops:
         assert shop.lines("billing", "again orders") == sorted(f"{shop.tenant}#{it}" for it in range(49, count, 50))
-
-
-@pytest.mark.timeout(300 + 5 * LIFETIME)
-def test_stomp_py_on_the_standalone_broker(world, region):
-    broker = world.standalone(region).start()
-    shops = [Shop(world, region, broker, tenant) for tenant in TENANTS]
-    for shop in shops:
-        shop.python("till", "stomp+ssl", "/queue/orders")
-    run_for_five_lifetimes(shops, broker, [("till", "got /queue/orders")])

@@ -495,10 +495,9 @@ def test_the_frames_of_a_stomp_php_durable_subscription(wire, broker, topic, nam
 @pytest.mark.parametrize(
     ("command", "headers"),
     [
-        ("SEND", {"AMQ_SCHEDULED_DELAY": 60_000}),
-        ("SEND", {"AMQ_SCHEDULED_PERIOD": 60_000}),
+        ("SEND", {"AMQ_SCHEDULED_DELAY": "soon"}),
+        ("SEND", {"AMQ_SCHEDULED_PERIOD": 60_000, "AMQ_SCHEDULED_REPEAT": 2}),
         ("SEND", {"AMQ_SCHEDULED_CRON": "* * * * *"}),
-        ("SEND", {"ActiveMQ.Retain": "true"}),
         ("SEND", {"transformation": "jms-map-xml"}),
         ("SUBSCRIBE", {"transformation": "jms-object-xml"}),
         ("SUBSCRIBE", {"activemq.priority": 5}),

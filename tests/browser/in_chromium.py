@@ -1,9 +1,10 @@
-"""A page in headless Chromium holds a ticket, with stomp.js and MQTT.js. `make test-browser` runs this.
+"""A page in headless Chromium holds a ticket, and talks to a JMS client with stomp.js and MQTT.js.
 
-Chromium checks the listener's certificate as it always does, against a store that holds one CA.
+`make test-browser` runs this. Chromium checks the listener's certificate as it always does, against a store that holds one CA.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import queue
@@ -17,7 +18,7 @@ from pathlib import Path
 import pytest
 import tenantry
 
-from harness.processes import PATIENCE
+from harness.processes import PATIENCE, free_port
 from harness.signing import run
 
 CHROMIUM = shutil.which(os.environ.get("CHROMIUM", "chromium"))
@@ -30,7 +31,7 @@ OWN_CERTIFICATE = """<property name="ticketSslContext">
 
 
 @contextlib.contextmanager
-def back_end(node, url):
+def back_end(node, url, port):
     """Serves the page and its ticket. Yields its address, and a queue of what the page reports."""
     reports = queue.Queue()
 
@@ -52,7 +53,7 @@ def back_end(node, url):
             reports.put(self.rfile.read(int(self.headers["Content-Length"])).decode())
             self.answer("")
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}/page.html", reports
@@ -99,22 +100,27 @@ def two(reports):
     return sorted(reports.get(timeout=3 * PATIENCE) for _ in range(2))
 
 
-@pytest.mark.parametrize("version", ["6.2.7", "6.3.3"])
-@pytest.mark.parametrize("trusted", ["a public CA", "the region's CA"])
+@pytest.mark.parametrize(
+    ("version", "trusted"),
+    [*itertools.product(["6.2.7", "6.3.3"], ["a public CA", "the region's CA"]), ("standalone", "the region's CA")],
+)
 def test_a_page_exchanges_messages_until_its_signer_is_revoked(world, tmp_path, trusted, version):
-    region = world.region()
-    broker = world.activemq(region, version=version)
-    broker.add_websocket()
+    region, port = world.region(), free_port()
+    if version == "standalone":
+        broker = world.standalone(region, {"tickets": True, "websocket_origins": [f"http://127.0.0.1:{port}"]})
+    else:
+        broker = world.activemq(region, version=version)
+        broker.add_websocket()
     ca = broker.identity.dir / "ca.pem"
     if trusted == "a public CA":
         key_store, ca = web_certificate(tmp_path)
         broker.plugin_properties = OWN_CERTIFICATE.format(key_store)
     broker.start()
     region.apply({"acme": POLICY})
-    web, service = region.enroll("acme", "web"), world.stomp(broker, region.enroll("acme", "service"))
+    web, service = region.enroll("acme", "web"), world.jms(broker, region.enroll("acme", "service"))
     service.subscribe("/topic/T.acme.chat")
 
-    with tenantry.Node(web.dir) as node, back_end(node, broker.url("wss-tickets")) as (page, reports):
+    with tenantry.Node(web.dir) as node, back_end(node, broker.url("wss-tickets"), port) as (page, reports):
         with chromium(tmp_path / "distrusting", page, None):
             assert two(reports) == ["mqtt closed", "stomp closed"]
         with chromium(tmp_path / "trusting", page, ca):

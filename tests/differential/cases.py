@@ -54,11 +54,12 @@ ORDINARY_HEADERS = [
 
 
 class Case:
-    """`script` holds each step with the result that the model gives it."""
+    """`script` holds each step with the result that the model gives it. `dialect` is what the tenants' agents speak."""
 
-    def __init__(self, deployment, seed):
+    def __init__(self, deployment, seed, dialect):
         self.seed, self.segment, self.script = seed, f"c{seed}", []
-        self._deployment, self._model = deployment, Model(deployment, self.segment)
+        self._deployment, self._model = deployment, Model(deployment, self.segment, dialect.subscribes_to_marker)
+        self._dialect = dialect
         self._rng, self._numbers = random.Random(seed), itertools.count()
         # A case keeps to a few names, so that its senders and subscribers meet.
         self._names = [it for family in self._rng.choices(self._families(), k=2) for it in family]
@@ -72,6 +73,8 @@ class Case:
         length = self._rng.randint(8, 24)
         while len(self.script) < length:
             step = self._rng.choices(list(makers), list(makers.values()))[0]()
+            if step and step.actor in deployment.agents:
+                step = dialect.adapt(step, self._model)
             if step and self._is_certain(step) and not differs(step, self._model):
                 self._add(step)
         self._clear_away()
@@ -176,7 +179,8 @@ class Case:
         is_limited = all(self._model.rights.limit(self._model.rights.owner(it), "bytes") for it in to)
         oversized = is_limited and actor in self._deployment.agents and self._chance(0.03)
         body, persistent = self._body(), self._chance(0.5)
-        send = Send(actor, body, to, persistent, reply_to, tuple(headers.items()), oversized, self._spelling())
+        spelling = self._spelling() if self._dialect.shows_bare_reply_to or not reply_to else "plain"
+        send = Send(actor, body, to, persistent, reply_to, tuple(headers.items()), oversized, spelling)
         return send if all(self._can_spell(actor, it) for it in (*to, reply_to)) else None
 
     def _body(self):

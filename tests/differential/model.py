@@ -97,8 +97,10 @@ class Subscription:
 
 
 class Model:
-    def __init__(self, deployment, case):
+    def __init__(self, deployment, case, has_markers):
         self.deployment, self._case = deployment, case
+        # Each connection may also hold a subscription on which it gets its markers.
+        self._marker_holders = deployment.agents if has_markers else []
         self.rights = Rights(deployment)
         self.queues = {}
         self.subscriptions = []
@@ -168,8 +170,7 @@ class Model:
         resumes = request.durable and self.durable(actor, request.durable)
         if not limit or resumes or actor.is_bridge or self.rights.is_exempt(actor):
             return True
-        # Each connection also holds the subscription on which it gets its markers.
-        holders = [it.request.actor for it in self.subscriptions] + self.deployment.agents
+        holders = [it.request.actor for it in self.subscriptions] + self._marker_holders
         return sum(it.tenant == actor.tenant for it in holders) < limit
 
     @singledispatchmethod

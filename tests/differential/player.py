@@ -5,12 +5,11 @@ the model gives it have come. Before a subscription ends, its connection sends i
 delivery that should not have been made.
 """
 
-import re
 from collections import Counter, defaultdict
 from functools import singledispatchmethod
 
-from broker.wire import Wire, frame
 from differential.cases import FORGED
+from differential.dialects import MARKER, Stomp
 from differential.differences import comparable
 from differential.model import Delivery
 from differential.policy import MAX_BYTES
@@ -28,27 +27,17 @@ from differential.steps import (
 )
 
 from harness.clients import Refused
-from harness.processes import PATIENCE
-
-MARKER = "marker"
-ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", ":": "\\c"}
-UNESCAPES = {escape: character for character, escape in ESCAPES.items()}
 
 
 class Fault(Exception):
     """A broker did what the model forbids, or left out what it requires."""
 
 
-def escape(text):
-    return text.translate(str.maketrans(ESCAPES))
-
-
-def unescape(text):
-    return re.sub(r"\\.", lambda found: UNESCAPES.get(found[0], found[0]), text) if "\\" in text else text
-
-
 class Player:
-    def __init__(self, broker, deployment, site):
+    """The tenants' agents speak `dialect`. The superuser and the bridge speak STOMP, so messages also change protocol."""
+
+    def __init__(self, broker, deployment, site, dialect=Stomp, jvm=None):
+        self._dialect, self._jvm = dialect, jvm
         self._broker, self._deployment, self._identity, self._region = broker, deployment, site.identity, site.region
         self._wires = {}
         self._actors = {str(actor): actor for actor in deployment.actors}
@@ -71,6 +60,8 @@ class Player:
         for step, result in case.script:
             self.transcript.append([])
             self._due, self._refusals = Counter(result.deliveries), []
+            for actor in [it for it, wire in self._wires.items() if not wire.reports_endings]:
+                del self._due[Delivery.of_ending(actor)]
             try:
                 accepted = self._play(step)
                 if accepted != result.accepted:
@@ -83,14 +74,18 @@ class Player:
     def _connect(self, actor):
         # Agents of different tenants give the same client id, where the broker is to keep them apart.
         client_id = actor.agent if self._deployment.enforces else f"{actor.tenant}-{actor.agent}"
-        self._wires[actor] = Wire(self._broker, self._identity(actor), {"client-id": client_id})
-        self._wires[actor].subscribe(self._marker_topic(actor), id=MARKER)
+        self._wires[actor] = self._dial(actor, client_id)
+        self._wires[actor].listen_for_marker(self._marker_topic(actor))
+
+    def _dial(self, actor, client_id=None):
+        dialect = self._dialect if actor in self._deployment.agents else Stomp
+        return dialect(self._broker, self._identity(actor), client_id, self._jvm)
 
     def _marker_topic(self, actor):
         return f"/topic/T.{self._deployment.carried[0]}.{MARKER}" if actor.is_bridge else f"/temp-topic/{MARKER}"
 
     def _pass_marker(self, actor):
-        self._wires[actor].write(frame("SEND", {"destination": self._marker_topic(actor)}, MARKER))
+        self._wires[actor].pass_marker()
         self._await_marker(actor)
 
     def _await_marker(self, actor):
@@ -100,7 +95,7 @@ class Player:
     def _receive(self, actor):
         """Checks the actor's next message, and returns the id of its subscription."""
         try:
-            message = self._wires[actor].poll(PATIENCE)
+            message = self._wires[actor].poll()
         except Refused as error:
             if self._due[Delivery.of_ending(actor)] < 1 or "DENY READ" not in str(error):
                 raise
@@ -108,8 +103,7 @@ class Player:
             return None
         if message is None:
             raise Fault(f"these never came: {list(self._due.elements())}")
-        headers = {unescape(name): unescape(value) for name, value in message.headers.items()}
-        body = message.text.rstrip()
+        headers, body = message.headers, message.text.rstrip()
         if body != MARKER:
             self._check(actor, body, headers, message.lines)
         return headers["subscription"]
@@ -154,7 +148,7 @@ class Player:
     def _request(self, actor, command, headers, body=""):
         """Whether the broker accepts the frame."""
         try:
-            self._wires[actor].request(command, {escape(name): escape(it) for name, it in headers.items()}, body)
+            self._wires[actor].request(command, headers, body)
         except Refused as refusal:
             self._refusals.append(str(refusal).partition("\n")[0])
             return False
@@ -184,10 +178,11 @@ class Player:
             "activemq.subscriptionName": step.durable,
         }
         headers = {name: value for name, value in headers.items() if value}
-        if all(it.kind == "topic" for it in step.to) or len(step.to) == 1 and not step.to[0].is_pattern:
+        is_simple = all(it.kind == "topic" for it in step.to) or len(step.to) == 1 and not step.to[0].is_pattern
+        if is_simple or not isinstance(self._wires[step.actor], Stomp):
             return [self._request(step.actor, "SUBSCRIBE", headers)]
         # After a receipt for a subscription to several queues, ActiveMQ leaves their backlog until the next message.
-        self._wires[step.actor].write(frame("SUBSCRIBE", {name: escape(it) for name, it in headers.items()}))
+        self._wires[step.actor].post("SUBSCRIBE", headers)
         try:
             self._pass_marker(step.actor)
         except Refused as refusal:
@@ -239,7 +234,7 @@ class Player:
     @_play.register
     def _connect_again(self, step: ConnectAgain):
         try:
-            wire = Wire(self._broker, self._identity(step.actor))
+            wire = self._dial(step.actor)
         except Refused as refusal:
             self._refusals.append(str(refusal))
             return [False]
@@ -260,7 +255,7 @@ class Player:
             self._pass_marker(agent)
         self._region.tenant("suspend", step.tenant)
         for agent in agents:
-            self._wires[agent].last_words()
+            self._wires[agent].wait_closed()
             self._wires[agent].close()
             admitted += self._connect_again(ConnectAgain(agent))
         self._region.tenant("resume", step.tenant)

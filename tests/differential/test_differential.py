@@ -1,6 +1,7 @@
 """Random cases, each played on both brokers and held to a model of the invariant.
 
-A seed fixes its case, and its batch fixes the settings. `make differential SEEDS=1234` plays one again.
+A seed fixes its case, and its batch fixes the settings. `make differential SEEDS=1234 PROTOCOLS=mqtt` plays one again.
+ActiveMQ has no MQTT 5, and so shows an MQTT client no stamps. Those cases hold the standalone broker to the model alone.
 """
 
 import functools
@@ -15,11 +16,13 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import pkcs12
 from differential.cases import Case
 from differential.deployment import BROKER, REGION, Actor, Deployment
+from differential.dialects import DIALECTS, Mqtt, OpenWire, Stomp, WebSocket
 from differential.differences import LISTED
 from differential.model import Delivery
 from differential.player import Fault, Player
 
 from harness.activemq import ActiveMQ, start_all
+from harness.jms import Jvm
 from harness.processes import ROOT
 from harness.standalone import Standalone
 from harness.world import World
@@ -28,17 +31,23 @@ pytestmark = pytest.mark.xdist_group("differential")
 
 BATCH = 250
 # With no tenant policy; with policies and flat names; in audit mode; and with policies.
-QUICK_SEEDS = "0-79,250-309,500-529,1500-1599"
+QUICK_SEEDS = {
+    "stomp": "0-79,250-309,500-529,1500-1599",
+    "websocket": "1600-1629",
+    "openwire": "80-109,1630-1679",
+    "mqtt": "110-159,310-359,1680-1749",
+}
 
 
 def batches():
-    """The seeds in the variable `SEEDS`, such as `7,100-199`, by batch."""
+    """The seeds in the variable `SEEDS`, such as `7,100-199`, by batch, for each of the `PROTOCOLS`."""
     found = {}
-    for span in (os.environ.get("SEEDS") or QUICK_SEEDS).split(","):
-        first, _, last = span.partition("-")
-        for seed in range(int(first), int(last or first) + 1):
-            found.setdefault(seed // BATCH, []).append(seed)
-    return [pytest.param(batch, seeds, id=f"{seeds[0]}-{seeds[-1]}") for batch, seeds in found.items()]
+    for protocol in (os.environ.get("PROTOCOLS") or " ".join(DIALECTS)).split():
+        for span in (os.environ.get("SEEDS") or QUICK_SEEDS[protocol]).split(","):
+            first, _, last = span.partition("-")
+            for seed in range(int(first), int(last or first) + 1):
+                found.setdefault((protocol, seed // BATCH), []).append(seed)
+    return [pytest.param(*key, seeds, id=f"{key[0]}-{seeds[0]}-{seeds[-1]}") for key, seeds in found.items()]
 
 
 class Site:
@@ -80,14 +89,14 @@ def first_fault(case, players, threads):
         return min(faults)
     for number, seen in enumerate(zip(*(player.transcript for player in players.values()))):
         for deliveries in zip(*map(sorted, seen)):
-            if deliveries[0] != deliveries[1]:
+            if deliveries[0] != deliveries[-1]:
                 return number, "the brokers differ:" + "".join(f"\n  {a}: {b}" for a, b in zip(players, deliveries))
     return None
 
 
-def report(case, deployment, number, fault):
+def report(protocol, case, deployment, number, fault):
     steps = [f"{at:3} {step} -> {result.accepted}" for at, (step, result) in enumerate(case.script[: number + 1])]
-    replay = f"Play it again with: make differential SEEDS={case.seed}"
+    replay = f"Play it again with: make differential SEEDS={case.seed} PROTOCOLS={protocol}"
     return "\n".join(
         [
             f"Seed {case.seed}, step {number}: {fault}",
@@ -107,33 +116,44 @@ def own_key_store(activemq):
     return {"javax.net.ssl.keyStore": store, "javax.net.ssl.keyStorePassword": "secret"}
 
 
-def start_players(world, sites, deployment):
-    places = {kind: sites(kind, bool(deployment.policies)) for kind in ("activemq", "standalone")}
-    brokers = {
-        kind: world.own(make(world.dir / kind, places[kind].identity(Actor(BROKER, "mq")), deployment.settings()))
-        for kind, make in zip(places, (ActiveMQ, Standalone))
-    }
+def prepare(activemq, deployment, dialect):
     # For speed. ActiveMQ would sync once for each of its topics whenever a durable subscription is removed.
-    activemq = brokers["activemq"]
     activemq.store = f'<kahaDB directory={quoteattr(str(activemq.dir / "store"))} journalDiskSyncStrategy="never"/>'
     activemq.expiry_period, activemq.attributes["useJmx"] = 0, "false"
+    if dialect is WebSocket:
+        activemq.add_websocket()
     if deployment.mode == "false":
         activemq.properties = own_key_store(activemq)
-    start_all(*brokers.values())
+
+
+def start_players(world, sites, deployment, dialect):
+    makers = {"standalone": Standalone} if dialect is Mqtt else {"activemq": ActiveMQ, "standalone": Standalone}
+    places = {kind: sites(kind, bool(deployment.policies)) for kind in makers}
+    brokers = {
+        kind: world.own(make(world.dir / kind, places[kind].identity(Actor(BROKER, "mq")), deployment.settings()))
+        for kind, make in makers.items()
+    }
+    if "activemq" in brokers:
+        prepare(brokers["activemq"], deployment, dialect)
+    jvms = {kind: world.own(Jvm(world.dir / f"{kind}-clients")) for kind in brokers if dialect is OpenWire}
+    start_all(*brokers.values(), *jvms.values())
     for site in places.values() if deployment.policies else ():
         site.region.apply({tenant: policy.toml() for tenant, policy in deployment.policies.items()})
-    return {kind: world.closing(Player(broker, deployment, places[kind])) for kind, broker in brokers.items()}
+    return {
+        kind: world.closing(Player(broker, deployment, places[kind], dialect, jvms.get(kind)))
+        for kind, broker in brokers.items()
+    }
 
 
-@pytest.mark.parametrize(("batch", "seeds"), batches())
-def test_both_brokers_do_what_the_model_does(world, sites, batch, seeds):
-    deployment = Deployment.draw(batch)
-    players = start_players(world, sites, deployment)
+@pytest.mark.parametrize(("protocol", "batch", "seeds"), batches())
+def test_both_brokers_do_what_the_model_does(world, sites, protocol, batch, seeds):
+    deployment, dialect = Deployment.draw(batch), DIALECTS[protocol]
+    players = start_players(world, sites, deployment, dialect)
     with ThreadPoolExecutor(len(players)) as threads:
         for seed in seeds:
-            case = Case(deployment, seed)
+            case = Case(deployment, seed, dialect)
             if fault := first_fault(case, players, threads):
-                pytest.fail(report(case, deployment, *fault), pytrace=False)
+                pytest.fail(report(protocol, case, deployment, *fault), pytrace=False)
 
 
 @pytest.mark.parametrize(
@@ -148,13 +168,13 @@ def test_a_broker_that_keeps_other_rules_is_caught(world, sites, wrong):
     player = world.closing(Player(world.own(broker).start(), deployment, site))
     with pytest.raises(Fault, match="the model"):
         for seed in range(100):
-            player.play(Case(deployment, seed))
+            player.play(Case(deployment, seed, Stomp))
 
 
 def test_a_seed_gives_the_same_case_and_cases_reach_every_kind_of_place():
     deployment = Deployment.draw(0)
-    scripts = [Case(deployment, seed).script for seed in range(120)]
-    assert scripts == [Case(deployment, seed).script for seed in range(120)]
+    scripts = [Case(deployment, seed, Stomp).script for seed in range(120)]
+    assert scripts == [Case(deployment, seed, Stomp).script for seed in range(120)]
     deliveries = [it for script in scripts for _, result in script for it in result.deliveries]
     places = " ".join(it.place for it in deliveries if not it.body.endswith("end"))
     for kind in ("/topic/T.", "/temp-queue/", ".DLQ", ".Consumer.", "/queue/Consumer.", "east_a1", "Quarantine"):
@@ -164,7 +184,7 @@ def test_a_seed_gives_the_same_case_and_cases_reach_every_kind_of_place():
 def test_cases_with_policies_reach_shares_answers_and_changes():
     deployment, seen = Deployment.draw(6), Counter()
     for seed in range(1500, 1600):
-        for step, result in Case(deployment, seed).script:
+        for step, result in Case(deployment, seed, Stomp).script:
             seen[type(step).__name__] += 1
             for it in result.deliveries:
                 reader, sender = it.reader.partition("|")[0], (it.sender or "").partition("|")[0]

@@ -6,7 +6,7 @@ import subprocess
 import threading
 
 from harness.clients import Client, Message, Refused
-from harness.processes import ROOT, Server
+from harness.processes import ROOT, Server, tenantry
 
 JAR = ROOT / "java-plugin" / "target" / "tenantry-activemq.jar"
 # Starting quickly matters more here than running quickly.
@@ -26,6 +26,14 @@ JAVAX_CLIENT = [
 
 def java(version="6.2.7", flags=QUICK):
     return ["java", *flags, "-cp", f"{ROOT}/build/java:{JAR}:{ROOT}/build/activemq-{version}/*"]
+
+
+def key_store_flags(identity, folder):
+    """The JVM's own flags that give a program which knows nothing of Tenantry an identity."""
+    store = folder / f"{identity.tenant}.p12"
+    tenantry("export", "--dir", identity.dir, "--out", store, "--password", "secret")
+    settings = {"keyStore": store, "trustStore": store, "keyStorePassword": "secret", "trustStorePassword": "secret"}
+    return [f"-Djavax.net.ssl.{name}={value}" for name, value in settings.items()]
 
 
 class Jvm(Server):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import time
@@ -101,6 +102,15 @@ class Server:
 
     def wait_for_log(self, text):
         wait_until(lambda: text in self.log(), what=f"{text!r} in {self._log}")
+
+    def memory(self, field="VmRSS"):
+        """Bytes of memory, now or (`VmHWM`) at the peak."""
+        with open(f"/proc/{self.process.pid}/status") as status:
+            return int(re.search(rf"{field}:\s+(\d+)", status.read())[1]) * 1024
+
+    def processor_seconds(self):
+        with open(f"/proc/{self.process.pid}/stat") as stat:
+            return sum(map(int, stat.read().rpartition(")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
 
     def stop(self):
         self.process.terminate()

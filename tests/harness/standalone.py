@@ -81,8 +81,3 @@ class Standalone(Server):
             rows = [line.split() for line in table]
         established = [row for row in rows if row[1].endswith(f":{self.stomp_port:04X}") and row[3] == "01"]
         return {row[2]: int(row[4].partition(":")[2], 16) for row in established}
-
-    def memory(self, field="VmRSS"):
-        """Bytes of memory, now or (`VmHWM`) at the peak."""
-        with open(f"/proc/{self.process.pid}/status") as status:
-            return int(re.search(rf"{field}:\s+(\d+)", status.read())[1]) * 1024

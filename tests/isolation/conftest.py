@@ -89,6 +89,7 @@ def pytest_generate_tests(metafunc):
         cases += [
             pytest.param(kind, "websocket", id=f"{kind}-websocket", marks=pytest.mark.xdist_group(kind))
             for kind in WEBSOCKET_BROKERS
+            if any(case.values[0] == kind for case in cases)
         ]
     metafunc.parametrize(("kind", "protocol"), cases)
 

@@ -3,7 +3,6 @@
 import pytest
 
 from harness.clients import Refused
-from harness.mqtt import Mqtt
 
 pytestmark = pytest.mark.only("activemq")
 
@@ -41,17 +40,6 @@ def test_statistics_and_scheduler_names_are_for_superusers(connect, name):
     assert acme.receive().headers["destination"] == replies
 
 
-def test_a_schedule_may_delay_but_not_repeat(connect, name):
-    acme = connect("acme")
-    acme.subscribe(f"/queue/T.acme.{name}")
-    for repeating in [{"AMQ_SCHEDULED_PERIOD": "10", "AMQ_SCHEDULED_REPEAT": "5"}, {"AMQ_SCHEDULED_CRON": "* * * * *"}]:
-        with pytest.raises(Refused, match="would outlive a revocation"):
-            acme.send(f"/queue/T.acme.{name}", "again", headers=repeating)
-    acme.send(f"/queue/T.acme.{name}", "later", headers={"AMQ_SCHEDULED_DELAY": "200"})
-    later = acme.receive()
-    assert (later.text, later.stamps) == ("later", ("acme|east|a1", "acme"))
-
-
 def test_every_listener_takes_the_identity_from_the_certificate(site, dial, connect, protocol, name):
     for scheme in ["nio+ssl" if protocol == "jms" else "stomp+nio+ssl", "auto+ssl", "auto+nio+ssl"]:
         client = connect("acme", scheme=scheme)
@@ -81,30 +69,6 @@ def test_amqp(site, jvm, name):
     with pytest.raises(Refused, match="DENY READ"):
         amqp("globex")
     assert amqp("acme") == {"text": "own", "tenant": "acme"}
-
-
-@pytest.mark.only("activemq-6", "stomp")
-def test_mqtt(world, site, connect, name):
-    acme, globex = (
-        world.closing(Mqtt(site.broker, site.identity(tenant, "a1"), name)) for tenant in ("acme", "globex")
-    )
-    assert acme.subscribe(f"T/acme/{name}/#")
-    assert not globex.subscribe(f"T/acme/{name}/x")
-    assert not globex.subscribe("#")
-    assert globex.subscribe(f"T/globex/{name}")
-    globex.publish(f"T/acme/{name}/x", "intruder", qos=0)
-    site.broker.wait_for_log(f"DENY WRITE 'T.acme.{name}.x' for globex")
-    acme.publish(f"T/acme/{name}/x", "own")
-    assert acme.receive() == b"own"
-
-    acme.close()
-    connect("acme").send(f"/topic/T.acme.{name}.y", "while away", persistent=True)
-    restored = world.closing(Mqtt(site.broker, site.identity("acme", "a1"), name))
-    while (payload := restored.receive()) == b"own":
-        pass
-    assert payload == b"while away"
-    globex.publish(f"T/globex/{name}", "marker")
-    assert globex.receive() == b"marker"
 
 
 @pytest.mark.only("stomp")

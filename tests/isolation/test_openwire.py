@@ -27,7 +27,7 @@ def test_ids_must_be_the_connections_own(site, connect, name):
             globex.probe(command, **own, **foreign)
     # Had the foreign session been added, ActiveMQ would accept these two.
     for command in ["consumer", "producer"]:
-        with pytest.raises(Refused, match="had not been registered"):
+        with pytest.raises(Refused, match="had not been registered|the id belongs to another connection"):
             globex.probe(command, **own, **foreign)
     assert_undisturbed(victim, f"/queue/T.acme.{name}")
 
@@ -37,8 +37,8 @@ def test_another_clients_consumer_cannot_be_steered(site, connect, name):
     destination = f"/queue/T.acme.{name}"
     victim.subscribe(destination)
     aim = {"destination": destination, "as": victim.connection_id}
-    # ActiveMQ 6.3 refuses a stall by itself. Earlier versions pass it to the plugin, which ignores it.
-    is_refused = site.broker.version == "6.3.3"
+    # ActiveMQ before 6.3 passes a stall to the plugin, which ignores it.
+    is_refused = site.broker.version in ("6.3.3", "standalone")
     if not is_refused:
         globex.probe("stall", **aim)
     for command in ("pull", "notification", *["stall"] * is_refused):
@@ -60,11 +60,20 @@ def test_steering_ones_own_consumer_creates_no_other_destination(site, connect, 
         site.broker.queue(other, "ConsumerCount", kind="Topic")
 
 
-def test_a_connection_id_passes_only_within_one_identity(connect, name):
+def test_a_connection_id_passes_only_within_one_identity(kind, connect, name):
     victim = connect("acme")
     victim.subscribe(f"/queue/T.acme.{name}")
     with pytest.raises(Refused, match="connection id is in use"):
-        connect("globex", connection_id=victim.connection_id)
+        connect("acme", "a2", connection_id=victim.connection_id)
+    if kind == "standalone":
+        # Each tenant has its own connection ids there, and so its own names for temporary destinations.
+        temporary, globex = victim.temporary_queue(), connect("globex", connection_id=victim.connection_id)
+        assert globex.temporary_queue() == temporary
+        assert_undisturbed(globex, temporary)
+        assert_undisturbed(victim, temporary)
+    else:
+        with pytest.raises(Refused, match="connection id is in use"):
+            connect("globex", connection_id=victim.connection_id)
     assert_undisturbed(victim, f"/queue/T.acme.{name}")
     successor = connect("acme", connection_id=victim.connection_id)
     assert victim.wait_closed(30)
@@ -113,7 +122,7 @@ def test_another_tenants_durable_subscription_cannot_be_removed(connect, name):
     acme.subscribe(topic, durable="d")
     acme.call("cancel", destination=topic)
     acme.send(topic, "kept", persistent=True)
-    with pytest.raises(Refused, match="No durable subscription"):
+    with pytest.raises(Refused, match="[Nn]o durable subscription"):
         connect("globex").probe("unsubscribe", client_id=f"acme|{name}", name="d")
     acme.subscribe(topic, durable="d")
     assert acme.receive().text == "kept"
@@ -121,12 +130,16 @@ def test_another_tenants_durable_subscription_cannot_be_removed(connect, name):
     acme.call("unsubscribe", name="d")
 
 
-def test_xa_is_for_superusers_and_local_transactions_for_all(connect, name):
+def test_xa_is_for_superusers_and_local_transactions_for_all(kind, connect, name):
     acme, root = connect("acme", transacted=True), connect("cresco-system")
     for command in ("xa", "recover"):
         with pytest.raises(Refused, match="use a local transaction"):
             acme.probe(command)
-        root.probe(command)
+        if kind == "standalone":
+            with pytest.raises(Refused, match="this broker has no XA transactions"):
+                root.probe(command)
+        else:
+            root.probe(command)
     acme.subscribe(f"/queue/T.acme.{name}")
     acme.send(f"/queue/T.acme.{name}", "committed", persistent=True)
     acme.call("commit")
@@ -210,5 +223,9 @@ def test_an_offline_durable_is_not_mistaken_for_a_later_consumer_with_its_id(con
     acme = connect("acme", client_id=name)
     acme.subscribe(topic, durable="d")
     assert acme.receive().text == "kept"
+
+
+@pytest.mark.only("activemq")
+def test_the_connection_id_of_offline_durables_is_not_given_out(connect):
     with pytest.raises(Refused, match="connection id is in use"):
         connect("globex", connection_id="OFFLINE")

@@ -1,15 +1,20 @@
-//! The load generator of `bench/broker.py`, the same for every broker. It prints one number.
+//! The load generator of the benchmarks, the same for every broker. It prints one number.
 //!
 //! ```text
-//! load (stomp|nats) PORT IDENTITY DESTINATION fan SECONDS SUBSCRIBERS       deliveries a second
+//! load (stomp|nats|mqtt) PORT IDENTITY DESTINATION fan SECONDS SUBSCRIBERS  deliveries a second
 //! load (stomp|nats) PORT IDENTITY DESTINATION persistent SECONDS PRODUCERS WINDOW
 //!                                                                           messages a second, receipted and consumed
 //! load stomp PORT IDENTITY DESTINATION latency SECONDS                      the 99th percentile, in microseconds
 //! load stomp PORT IDENTITY DESTINATION idle CONNECTIONS                     their number, held until input ends
+//! load stomp PORT IDENTITY DESTINATION subscribed SUBSCRIPTIONS             the same, for one connection's subscriptions
+//! load stomp PORT IDENTITY DESTINATION fill MESSAGES                        their number, once they are stored
+//! load stomp PORT IDENTITY DESTINATION longest                              the longest latency until input ends
+//! load mqtt PORT IDENTITY DESTINATION (clean|stored) SECONDS WINDOW         messages a second, at QoS 1
 //! ```
 //!
 //! With `proxied` in place of `stomp`, it speaks STOMP with no TLS, to `tenantry proxy`.
 
+mod mqtt;
 mod wire;
 
 use std::path::Path;
@@ -39,7 +44,20 @@ fn main() -> Result<()> {
         ("persistent", &[seconds, producers, window]) => {
             persistent(&target, destination, time(seconds), producers, window)?
         }
-        ("latency", &[seconds]) => latency(&target, destination, time(seconds))?,
+        ("latency", &[seconds]) => {
+            let start = Instant::now();
+            let samples = latencies(&target, destination, || start.elapsed() >= time(seconds))?;
+            samples[samples.len() * 99 / 100]
+        }
+        ("longest", []) => {
+            let input = thread::spawn(|| std::io::stdin().read_line(&mut String::new()));
+            latencies(&target, destination, || input.is_finished())?.pop().ok_or("no message was sent")?
+        }
+        ("clean" | "stored", &[seconds, window]) => {
+            mqtt::at_least_once(&target, destination, time(seconds), window.try_into()?, mode == "clean")?
+        }
+        ("fill", &[messages]) => fill(&target, destination, messages)?,
+        ("subscribed", &[subscriptions]) => return subscribed(&target, destination, subscriptions),
         ("idle", &[connections]) => return idle(&target, destination, connections),
         _ => return Err("unknown mode; see the top of this program's source".into()),
     };
@@ -126,19 +144,41 @@ fn persistent(target: &Target, queue: &str, time: Duration, producers: u64, wind
     Ok(f64::from(consumed) / start.elapsed().as_secs_f64())
 }
 
-/// From one connection's send to another's receipt of it, about once a millisecond.
-fn latency(target: &Target, topic: &str, time: Duration) -> Result<f64> {
-    let (mut reader, mut publisher) = (subscriber(target, topic, "auto", BUFFER)?, target.connect(BUFFER)?);
-    let (message, start, mut samples) = (target.message(topic, ""), Instant::now(), Vec::new());
-    while start.elapsed() < time {
+/// The microseconds from one connection's send to another's receipt of it, about once a millisecond, in order of size.
+/// A queue's messages are persistent.
+fn latencies(target: &Target, destination: &str, is_over: impl Fn() -> bool) -> Result<Vec<f64>> {
+    let (mut reader, mut publisher) = (subscriber(target, destination, "auto", BUFFER)?, target.connect(BUFFER)?);
+    let message =
+        target.message(destination, if destination.starts_with("/queue/") { "persistent:true\n" } else { "" });
+    let mut samples = Vec::new();
+    while !is_over() {
         let sent = Instant::now();
         publisher.write(&message)?;
         while reader.count()? == 0 {}
-        samples.push(sent.elapsed());
+        samples.push(sent.elapsed().as_secs_f64() * 1e6);
         thread::sleep(Duration::from_millis(1));
     }
-    samples.sort_unstable();
-    Ok(samples[samples.len() * 99 / 100].as_secs_f64() * 1e6)
+    samples.sort_unstable_by(f64::total_cmp);
+    Ok(samples)
+}
+
+fn fill(target: &Target, queue: &str, messages: u64) -> Result<f64> {
+    let (mut client, [_, last]) = target.producer(queue, BUFFER)?;
+    let batch = target.message(queue, "persistent:true\n").repeat(BATCH as usize);
+    (0..messages / BATCH).try_for_each(|_| client.write(&batch))?;
+    client.write(&last)?;
+    client.frame().map(|_| messages as f64)
+}
+
+fn subscribed(target: &Target, destination: &str, subscriptions: u64) -> Result<()> {
+    let mut client = target.connect(BUFFER)?;
+    let frames = (2..=subscriptions).map(|id| format!("SUBSCRIBE\nid:{id}\ndestination:{destination}\n\n\0"));
+    client.write(frames.collect::<String>().as_bytes())?;
+    client.subscribe(destination, "auto")?;
+    println!("{subscriptions}");
+    thread::spawn(move || while client.count().is_ok() {});
+    std::io::stdin().read_line(&mut String::new())?;
+    Ok(())
 }
 
 /// Each connection subscribes to a topic of its own.

@@ -1,4 +1,4 @@
-//! A blocking client over mutual TLS that speaks just enough STOMP and NATS.
+//! A blocking client over mutual TLS that speaks just enough STOMP and NATS. `mqtt` adds that protocol.
 
 use std::error::Error;
 use std::io::{self, BufRead, BufReader, IoSlice, Read, Write};
@@ -15,12 +15,13 @@ use rustls::{CipherSuite, ClientConfig, ClientConnection, RootCertStore, StreamO
 pub(crate) type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 const BODY: usize = 256;
-/// The last byte of each body, which no header holds. Counting these costs the same in both protocols.
+/// The last byte of each body, which no header holds. Counting these costs the same in each protocol.
 const MARK: u8 = 1;
 
 pub(crate) struct Target {
     port: u16,
     is_nats: bool,
+    is_mqtt: bool,
     /// It is `None` for the plain side of a proxy.
     tls: Option<Arc<ClientConfig>>,
 }
@@ -37,10 +38,15 @@ impl Target {
         let builder = ClientConfig::builder_with_provider(provider.into());
         let builder = builder.with_protocol_versions(&[&rustls::version::TLS13])?.with_root_certificates(roots);
         let tls = builder.with_client_auth_cert(chain?, PrivateKeyDer::from_pem_file(identity.join("key.pem"))?)?;
-        Ok(Self { port, is_nats: protocol == "nats", tls: (protocol != "proxied").then(|| tls.into()) })
+        Ok(Self {
+            port,
+            is_nats: protocol == "nats",
+            is_mqtt: protocol == "mqtt",
+            tls: (protocol != "proxied").then(|| tls.into()),
+        })
     }
 
-    pub(crate) fn connect(&self, buffer: usize) -> Result<Client> {
+    pub(crate) fn dial(&self, buffer: usize) -> Result<Client> {
         let socket = TcpStream::connect(("127.0.0.1", self.port))?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(Duration::from_secs(30)))?;
@@ -54,8 +60,14 @@ impl Target {
             }
             None => Box::new(Socket(socket)),
         };
-        let mut client = Client { stream, is_nats: self.is_nats };
-        if self.is_nats {
+        Ok(Client { stream, is_nats: self.is_nats, is_mqtt: self.is_mqtt })
+    }
+
+    pub(crate) fn connect(&self, buffer: usize) -> Result<Client> {
+        let mut client = self.dial(buffer)?;
+        if self.is_mqtt {
+            client.connect_mqtt(true)?;
+        } else if self.is_nats {
             client.request("CONNECT {\"verbose\":false}\r\nPING\r\n", "PONG")?;
         } else {
             client.request("CONNECT\naccept-version:1.2\nhost:localhost\n\n\0", "CONNECTED")?;
@@ -67,6 +79,7 @@ impl Target {
     pub(crate) fn message(&self, destination: &str, headers: &str) -> Vec<u8> {
         let body = format!("{}{}", "x".repeat(BODY - 1), char::from(MARK));
         match self.is_nats {
+            _ if self.is_mqtt => crate::mqtt::publish(destination, None, body.as_bytes()),
             true => format!("PUB {} {BODY}\r\n{body}\r\n", subject(destination)).into(),
             false => format!("SEND\ndestination:{destination}\n{headers}content-length:{BODY}\n\n{body}\0").into(),
         }
@@ -112,9 +125,14 @@ fn subject(destination: &str) -> &str {
 pub(crate) struct Client {
     stream: Box<dyn Stream>,
     is_nats: bool,
+    is_mqtt: bool,
 }
 
 impl Client {
+    pub(crate) fn read_exact(&mut self, buffer: &mut [u8]) -> Result<()> {
+        Ok(self.stream.read_exact(buffer)?)
+    }
+
     pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.stream.write_all(bytes)?;
         Ok(self.stream.flush()?)
@@ -154,6 +172,7 @@ impl Client {
 
     pub(crate) fn subscribe(&mut self, destination: &str, ack: &str) -> Result<()> {
         match self.is_nats {
+            _ if self.is_mqtt => self.subscribe_mqtt(destination, 0),
             true => self.request(&format!("SUB {} 1\r\nPING\r\n", subject(destination)), "PONG"),
             false => self
                 .request(&format!("SUBSCRIBE\nid:1\ndestination:{destination}\nack:{ack}\nreceipt:r\n\n\0"), "RECEIPT"),

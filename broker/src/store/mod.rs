@@ -65,8 +65,8 @@ pub(crate) struct DataDirectory {
 }
 
 impl DataDirectory {
-    /// Opens, migrates or makes a store, checks all of it, and gives its queues to `shards`.
-    pub(crate) fn open(path: &Path, shards: &Shards) -> Result<Self> {
+    /// Opens, migrates or makes a store, and checks all of it.
+    pub(crate) fn open(path: &Path) -> Result<Self> {
         files::create_directory(path)?;
         let open = || {
             let (directory, mut held) = lock(path)?;
@@ -76,8 +76,12 @@ impl DataDirectory {
             }
             Ok(Self { path: path.into(), store, _lock: held })
         };
-        let mut opened = open().map_err(|fault: Fault| fault.explain(path))?;
-        let (store, failed) = (&mut opened.store, |error: io::Error| Fault::Io(error).explain(path));
+        open().map_err(|fault: Fault| fault.explain(path))
+    }
+
+    /// Gives the store's queues and shelves to `shards`.
+    pub(crate) fn restore(&mut self, shards: &Shards) -> Result<()> {
+        let (store, failed) = (&mut self.store, |error: io::Error| Fault::Io(error).explain(&self.path));
         for id in store.index.queues.keys().copied().collect::<Vec<_>>() {
             let queue = &store.index.queues[&id];
             let definition = serde_json::from_slice::<Definition>(queue.definition.as_deref().unwrap_or_default());
@@ -92,7 +96,7 @@ impl DataDirectory {
             shards.restore(id, definition, backlog, page.into_iter().filter_map(whole).collect())?;
         }
         shards.restored(store.index.last_queue, std::mem::take(&mut store.accepted));
-        Ok(opened)
+        Ok(())
     }
 }
 

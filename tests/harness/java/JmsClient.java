@@ -56,6 +56,7 @@ final class JmsClient {
   private final Map<String, MessageConsumer> consumers = new HashMap<>();
   private final BlockingQueue<String> denials = new LinkedBlockingQueue<>();
   private final CountDownLatch closed = new CountDownLatch(1);
+  private Commands commands;
 
   JmsClient(JsonNode request) throws Exception {
     String url = request.path("url").asText();
@@ -117,7 +118,7 @@ final class JmsClient {
         TYPES.get(prefix));
   }
 
-  private static String name(Destination destination) {
+  static String name(Destination destination) {
     ActiveMQDestination own = (ActiveMQDestination) destination;
     return (own.isTemporary() ? "/remote-temp-" : "/")
         + (own.isQueue() ? "queue/" : "topic/")
@@ -144,6 +145,14 @@ final class JmsClient {
       case "delete" -> connection.destroyDestination(destination);
       case "commit" -> session.commit();
       case "close" -> close();
+      case "command" -> {
+        commands = commands == null ? new Commands(connection) : commands;
+        commands.request(
+            request.get("command").asText(), request.get("headers"), request.get("body").asText());
+      }
+      case "delivery" -> {
+        return commands.poll(timeout);
+      }
       case "browse" -> {
         return Collections.list(
                 (Enumeration<?>) session.createBrowser((Queue) destination).getEnumeration())

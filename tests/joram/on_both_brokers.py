@@ -1,9 +1,14 @@
-"""The JORAM JMS tests on ActiveMQ with no plugin, and for two tenants with plain names. `make joram` runs this."""
+"""The JORAM JMS tests on ActiveMQ with no plugin, and on both brokers for two tenants with plain names.
+
+`make joram` runs this.
+"""
 
 import subprocess
 
-from harness.jms import JAR, QUICK
-from harness.processes import ROOT, tenantry
+import pytest
+
+from harness.jms import JAR, QUICK, key_store_flags
+from harness.processes import ROOT
 
 CLASS_PATH = f"{ROOT}/build/joram:{ROOT}/build/joram/*:{ROOT}/tests/joram:{JAR}"
 ALL_PASSED = "OK (196 tests)"
@@ -25,18 +30,14 @@ def test_with_no_plugin(world):
     check(world.enter_context(launch(broker.start().url("tcp"))))
 
 
-def test_two_tenants_with_plain_names_at_once(world):
+@pytest.mark.parametrize("kind", ["activemq", "standalone"])
+def test_two_tenants_with_plain_names_at_once(world, kind):
     """Both use the same client ids and durable subscription names."""
     region, tenants = world.region(), ("acme", "globex")
-    broker = world.activemq(region, listeners=("ssl",)).start()
+    broker = getattr(world, kind)(region).start()
     region.apply({"*": 'names = "plain"'})
-    runs = []
-    for tenant in tenants:
-        store = world.dir / f"{tenant}.p12"
-        tenantry("export", "--dir", region.enroll(tenant).dir, "--out", store, "--password", "joram")
-        settings = {"keyStore": store, "trustStore": store, "keyStorePassword": "joram", "trustStorePassword": "joram"}
-        flags = [f"-Djavax.net.ssl.{name}={value}" for name, value in settings.items()]
-        runs.append(world.enter_context(launch(broker.url(), flags)))
+    flags = [key_store_flags(region.enroll(tenant), world.dir) for tenant in tenants]
+    runs = [world.enter_context(launch(broker.url(), it)) for it in flags]
     for run in runs:
         check(run)
     assert {event["identity"].split("|")[0] for event in broker.events("connected")} == set(tenants)
