@@ -7,14 +7,14 @@ use tenantry_authority::Signals;
 use tenantry_broker::{Broker, Config, Options};
 use tenantry_core::{Agent, Result};
 
-/// Run the standalone STOMP broker
+/// Run the standalone broker
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tenantry broker --dir ids/mq --listen 127.0.0.1:61614 --data data")]
 pub(crate) struct Args {
     /// The broker's identity directory, enrolled with a --broker token
     #[arg(long)]
     dir: PathBuf,
-    /// Where clients connect, with STOMP over TLS
+    /// Where clients connect, with OpenWire, STOMP, MQTT or WebSocket over TLS
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:61614")]
     listen: SocketAddr,
     /// Where messages and the audit log are kept

@@ -20,7 +20,7 @@ pub(crate) struct Args {
     /// Keep identities and messages here, for the next run [default: a temporary directory]
     #[arg(long)]
     dir: Option<PathBuf>,
-    /// Where clients connect, with STOMP over TLS
+    /// Where clients connect, with OpenWire, STOMP, MQTT or WebSocket over TLS
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:61614", value_parser = listen_address)]
     listen: SocketAddr,
     /// A TOML file of settings for the broker
@@ -69,9 +69,9 @@ fn instructions(dir: &Path, address: SocketAddr) -> String {
     let quoted = |name: &str| format!("'{}'", dir.join(name).display().to_string().replace('\'', r"'\''"));
     let (acme, globex, region) = (quoted("acme"), quoted("globex"), quoted("region"));
     format!(
-        r"The broker speaks STOMP over TLS at {address}. Ctrl-C stops it.
+        r"The broker speaks OpenWire, STOMP, MQTT and WebSocket over TLS at {address}. Ctrl-C stops it.
 
-Each tenant has key.pem, cert.pem and ca.pem, for any STOMP client:
+Each tenant has key.pem, cert.pem and ca.pem, for any client:
   acme    {acme}    may use /queue/T.acme.* and /topic/T.acme.*
   globex  {globex}    may use /queue/T.globex.* and /topic/T.globex.*
 

@@ -1,6 +1,7 @@
 """A page in headless Chromium holds a ticket, and talks to a JMS client with stomp.js and MQTT.js.
 
-`make test-browser` runs this. Chromium checks the listener's certificate as it always does, against a store that holds one CA.
+`make test-browser` runs this. Chromium checks the listener's certificate as it always does, against a store that holds
+one CA.
 """
 
 import contextlib

@@ -34,7 +34,7 @@ class Fault(Exception):
 
 
 class Player:
-    """The tenants' agents speak `dialect`. The superuser and the bridge speak STOMP, so messages also change protocol."""
+    """Agents speak `dialect`. The superuser and the bridge speak STOMP, so messages also change protocol."""
 
     def __init__(self, broker, deployment, site, dialect=Stomp, jvm=None):
         self._dialect, self._jvm = dialect, jvm

@@ -1,7 +1,7 @@
 """Random cases, each played on both brokers and held to a model of the invariant.
 
 A seed fixes its case, and its batch fixes the settings. `make differential SEEDS=1234 PROTOCOLS=mqtt` plays one again.
-ActiveMQ has no MQTT 5, and so shows an MQTT client no stamps. Those cases hold the standalone broker to the model alone.
+ActiveMQ has no MQTT 5, and so shows an MQTT client no stamps. Those cases are played on the standalone broker alone.
 """
 
 import functools
