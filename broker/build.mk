@@ -1,5 +1,6 @@
 STOMPJS := tests/broker/stompjs
 FUZZ_SECONDS ?= 300
+FUZZ_BROKER ?= frames selectors openwire mqtt websocket
 CRASHES ?= 100000
 
 .PHONY: bench-broker fuzz-broker test-crashes
@@ -26,7 +27,7 @@ test-crashes:
 # Needs `cargo install cargo-fuzz`.
 fuzz-broker:
 	cp Cargo.lock broker/fuzz/
-	for target in frames selectors; do \
+	for target in $(FUZZ_BROKER); do \
 		cargo fuzz run --fuzz-dir broker/fuzz --sanitizer none --codegen-units 16 $$target -- \
 			-dict=broker/fuzz/words.dict -max_total_time=$(FUZZ_SECONDS) -timeout=10 -rss_limit_mb=1024 || exit; \
 	done
