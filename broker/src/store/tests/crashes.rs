@@ -17,7 +17,7 @@ use crate::store::write::Change;
 const CRASHES_PER_SEED: u64 = 50;
 
 enum Step {
-    Define(QueueId, Definition),
+    Define(QueueId, Box<Definition>),
     Drop(QueueId),
     Put(QueueId, u64, Arc<Message>, Option<(QueueId, u64)>),
     Remove(QueueId, u64),
@@ -171,7 +171,7 @@ impl Simulation {
             match self.rng.u8(..100) {
                 0..20 if self.model.len() < 4 => {
                     self.next_queue += 1;
-                    steps.push(Step::Define(self.next_queue, any_definition(&mut self.rng)));
+                    steps.push(Step::Define(self.next_queue, any_definition(&mut self.rng).into()));
                 }
                 20 => (owner, steps) = (Owner::Nobody, self.any_queue().map(Step::Drop).into_iter().collect()),
                 21..30 => {
@@ -198,7 +198,7 @@ impl Simulation {
             batch.push(Transaction(owner, steps));
         }
         if let Some(queue) = self.any_queue().filter(|_| self.rng.u8(..10) == 0) {
-            batch.push(Transaction(Owner::Broker, vec![Step::Define(queue, any_definition(&mut self.rng))]));
+            batch.push(Transaction(Owner::Broker, vec![Step::Define(queue, any_definition(&mut self.rng).into())]));
         }
         // A dropped queue would hide whether a transaction that touches it was stored.
         match batch.iter().position(|it| matches!(it.1[..], [Step::Drop(_)])) {
