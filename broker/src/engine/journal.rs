@@ -243,6 +243,7 @@ impl Engine {
         for (_, op) in batch.ops.iter().filter(|(owner, _)| !refused.contains(owner)) {
             self.committed(op);
         }
+        self.repeat_removals(batch, &refused);
         if !refused.is_empty() {
             self.refuse(batch, &refused);
         }
@@ -276,9 +277,9 @@ impl Engine {
                 queue.mark(*id, &mut self.agenda.dirty);
             }
             Op::Delete { queue, entry, .. } => self.release(*queue, entry.message.size()),
-            Op::Shelve { shelf, slot, key, message, payer } => {
+            Op::Shelve { shelf, key, message, payer, .. } => {
                 self.written(*shelf, message, *payer);
-                self.shelved(*shelf, slot, *key);
+                self.shelved(*shelf, *key);
             }
             Op::Define(..) | Op::Drop(_) | Op::Unshelve { .. } => {}
         }
@@ -320,15 +321,19 @@ impl Engine {
     /// Undoes the changes of the refused owners. A client's changes in the open batch go with them, so that no later
     /// send overtakes a refused one.
     fn refuse(&mut self, batch: &Batch, refused: &FxHashSet<Owner>) {
+        self.undo_on_shelves(batch, refused);
         let is_refused = |(owner, _): &(Owner, Op)| refused.contains(owner);
         let later: Vec<_> = self.journal.open.ops.extract_if(.., |it| is_refused(it)).collect();
         let mut to_close = FxHashSet::default();
         for (owner, op) in batch.ops.iter().filter(|it| is_refused(it)).chain(&later) {
             match op {
-                Op::Put { queue, message, payer, .. } => {
+                Op::Put { queue, message, payer, source, .. } => {
                     self.written(*queue, message, *payer);
                     self.release(*queue, message.size());
-                    self.accounts[*payer].ledger.resends.lock().remove(message);
+                    // The original of a dead letter, or of a scheduled message that is due, is still stored.
+                    if *owner != Owner::Broker && source.is_none() {
+                        self.accounts[*payer].ledger.resends.lock().remove(message);
+                    }
                 }
                 Op::Shelve { shelf, message, payer, .. } => {
                     self.written(*shelf, message, *payer);
@@ -350,7 +355,6 @@ impl Engine {
                 Op::Drop(_) | Op::Unshelve { .. } => {}
             }
         }
-        batch.ops.iter().filter(|it| is_refused(it)).chain(&later).rev().for_each(|(_, op)| self.undo_on_shelf(op));
         // The first copy of a repeated message may be among those that were refused.
         let repeating: Vec<_> = self.journal.repeating.drain(..).map(Owner::Client).collect();
         to_close.extend(&repeating);

@@ -35,7 +35,15 @@ impl Engine {
     pub(super) fn retain(&mut self, owner: AccountId, message: &Message, payer: AccountId) -> bool {
         if message.body.is_empty() {
             let shelf = self.shelves.by_account.get(&(ShelfKind::Retained, owner)).copied();
-            return shelf.and_then(|shelf| self.unshelve(shelf, &ShelfKind::Retained.slot(message))).is_some();
+            let Some(shelf) = shelf else { return false };
+            let slot = ShelfKind::Retained.slot(message);
+            // The slot may be empty through a removal that the store will refuse. This one must then take its place, so
+            // it is given something to remove.
+            let is_in_doubt = |it: &Shelf| it.removed_in > self.journal.finished && !it.slots.contains_key(&slot);
+            if self.shelves.all.get(&shelf).is_some_and(is_in_doubt) {
+                self.shelve(shelf, Message { persistent: true, ..message.clone() }.into(), payer);
+            }
+            return self.unshelve(shelf, &slot).is_some();
         }
         // The store keeps only persistent messages, so the mark says whether the original was one.
         let mark = [(RETAINED, Value::Bool(message.persistent))];

@@ -57,6 +57,11 @@ impl Engine {
                     next = next.min(time);
                     break;
                 }
+                // The store may yet refuse a message that it has not written, and its sender would then send it again.
+                if shelved.key.zip(shelf).is_some_and(|(key, shelf)| key >= shelf.written_below) {
+                    next = next.min(time);
+                    continue;
+                }
                 due.push(Due { shelf: *id, slot: slot.clone(), message: shelved.message.clone() });
             }
         }

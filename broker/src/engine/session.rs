@@ -249,7 +249,12 @@ impl Engine {
                 engine.await_commit(client);
             }
         });
-        match (existed, value.is_some()) {
+        self.follow_note(id, name, existed, value.is_some());
+    }
+
+    /// Keeps or gives up the durable subscription that a note names, if the note has come or gone.
+    pub(super) fn follow_note(&mut self, id: QueueId, name: &str, existed: bool, exists: bool) {
+        match (existed, exists) {
             (false, true) => self.add_member(id, name),
             (true, false) => self.give_up_durable(id, name),
             _ => {}

@@ -7,11 +7,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenantry_core::Result;
 use tenantry_core::policy::{BrokerError, Quota, Role};
 
-use super::journal::Op;
+use super::journal::{Batch, Op, Owner};
 use super::{AccountId, Definition, Engine, QueueId};
 use crate::message::{Message, MessageId};
 
@@ -47,6 +47,10 @@ pub(super) struct Shelf {
     /// Whether the store has been told of it.
     pub(super) is_stored: bool,
     next_key: u64,
+    /// The messages with lower keys are on disk.
+    pub(super) written_below: u64,
+    /// The latest batch that removes one of its messages.
+    pub(super) removed_in: u64,
     /// No message on it expires before this.
     pub(super) next_expiry: u64,
 }
@@ -70,8 +74,9 @@ impl ShelfKind {
 impl Engine {
     pub(super) fn add_shelf(&mut self, kind: ShelfKind, account: AccountId) -> QueueId {
         let id = self.commons.next_queue_id();
+        let (slots, is_stored, next_key, written_below, removed_in) = Default::default();
         let shelf =
-            Shelf { kind, account, slots: BTreeMap::new(), is_stored: false, next_key: 0, next_expiry: u64::MAX };
+            Shelf { kind, account, slots, is_stored, next_key, written_below, removed_in, next_expiry: u64::MAX };
         self.shelves.all.insert(id, shelf);
         if kind != ShelfKind::Session {
             self.shelves.by_account.insert((kind, account), id);
@@ -103,7 +108,7 @@ impl Engine {
     pub(super) fn restore_shelf(&mut self, id: QueueId, messages: Vec<(u64, Arc<Message>)>) {
         for (key, message) in messages {
             let Some(shelf) = self.shelves.all.get_mut(&id) else { return };
-            shelf.next_key = key + 1;
+            (shelf.next_key, shelf.written_below) = (key + 1, key + 1);
             let slot = shelf.kind.slot(&message);
             self.unshelve(id, &slot);
             self.fill_slot(id, slot, Shelved { key: Some(key), message });
@@ -142,6 +147,7 @@ impl Engine {
     pub(super) fn unshelve(&mut self, id: QueueId, slot: &Slot) -> Option<Shelved> {
         let shelved = self.empty_slot(id, slot)?;
         if let Some(key) = shelved.key {
+            self.shelves.all.get_mut(&id)?.removed_in = self.journal.taken + 1;
             self.journal.record(Op::Unshelve { shelf: id, key, undo: Some((slot.clone(), shelved.message.clone())) });
         }
         Some(shelved)
@@ -194,28 +200,82 @@ impl Engine {
         self.shelves.all.get(&id).and_then(|shelf| shelf.slots.get(slot)).is_some_and(|it| it.key == Some(key))
     }
 
-    /// Follows the commit of a shelved message. On a full disk the store may have written its removal first, so a
-    /// message that is already gone is removed once more.
-    pub(super) fn shelved(&mut self, id: QueueId, slot: &Slot, key: u64) {
-        if self.commons.store().is_full && !self.holds_key(id, slot, key) {
-            self.journal.record(Op::Unshelve { shelf: id, key, undo: None });
+    fn is_filled(&self, id: QueueId, slot: &Slot) -> bool {
+        self.shelves.all.get(&id).is_some_and(|shelf| shelf.slots.contains_key(slot))
+    }
+
+    /// Follows the commit of a shelved message.
+    pub(super) fn shelved(&mut self, id: QueueId, key: u64) {
+        self.shelves.all.get_mut(&id).into_iter().for_each(|shelf| shelf.written_below = key + 1);
+    }
+
+    /// Removes once more each message that one owner stored in this batch and another removed. A store that is short of
+    /// room writes one owner's changes after another's, so it may have written the removal first.
+    pub(super) fn repeat_removals(&mut self, batch: &Batch, refused: &FxHashSet<Owner>) {
+        let mut gone = FxHashMap::default();
+        for (owner, op) in batch.ops.iter().filter(|(owner, _)| !refused.contains(owner)) {
+            match op {
+                Op::Shelve { shelf, slot, key, .. } if !self.holds_key(*shelf, slot, *key) => {
+                    gone.insert((*shelf, *key), *owner);
+                }
+                Op::Unshelve { shelf, key, .. } if gone.get(&(*shelf, *key)).is_some_and(|it| it != owner) => {
+                    self.journal.record(Op::Unshelve { shelf: *shelf, key: *key, undo: None });
+                }
+                _ => {}
+            }
         }
     }
 
-    /// Undoes a change to a shelf that the store has refused. The latest change must be undone first.
-    pub(super) fn undo_on_shelf(&mut self, op: &Op) {
-        match op {
-            Op::Shelve { shelf, slot, key, .. } if self.holds_key(*shelf, slot, *key) => {
-                _ = self.empty_slot(*shelf, slot)
+    /// Undoes the changes to shelves that the refused owners have in `batch` and in the open batch, the latest first.
+    ///
+    /// If another owner has changed the same slot since, the message that was there before is not put back. If that
+    /// owner may still be refused, it takes over the changes that it overwrote, so that it can undo them in its turn.
+    /// The store writes no message that the same owner removes again.
+    pub(super) fn undo_on_shelves(&mut self, batch: &Batch, refused: &FxHashSet<Owner>) {
+        let open = std::mem::take(&mut self.journal.open.ops);
+        let pending = open.iter().enumerate().map(|(at, change)| (Some(at), change));
+        // For each slot, the place in the open batch of the next change that stands, or `None` if that is final.
+        let mut next_changes = BTreeMap::new();
+        let (mut passed_on, mut was_filled) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+        for (at, (owner, op)) in batch.ops.iter().map(|change| (None, change)).chain(pending).rev() {
+            let (Op::Shelve { shelf, slot, key, message, .. }
+            | Op::Unshelve { shelf, key, undo: Some((slot, message)) }) = op
+            else {
+                continue;
+            };
+            let (shelf, key) = (*shelf, *key);
+            if !refused.contains(owner) {
+                next_changes.insert((shelf, slot), at.filter(|_| *owner != Owner::Nobody));
+                continue;
             }
-            Op::Unshelve { shelf, key, undo: Some((slot, message)) } => {
-                if self.shelves.all.get(shelf).is_some_and(|it| it.slots.contains_key(slot)) {
-                    self.journal.record(Op::Unshelve { shelf: *shelf, key: *key, undo: None });
-                } else {
-                    self.fill_slot(*shelf, slot.clone(), Shelved { key: Some(*key), message: message.clone() });
+            let is_filled = self.is_filled(shelf, slot);
+            was_filled.entry((shelf, slot)).or_insert(is_filled);
+            match (op, next_changes.get(&(shelf, slot))) {
+                (Op::Shelve { .. }, _) if self.holds_key(shelf, slot, key) => _ = self.empty_slot(shelf, slot),
+                (&Op::Shelve { payer, .. }, Some(Some(next))) => {
+                    self.accounts[payer].writing += message.size();
+                    let (slot, message) = (slot.clone(), message.clone());
+                    passed_on.entry(*next).or_default().push(Op::Shelve { shelf, slot, key, message, payer });
                 }
+                (Op::Shelve { .. }, _) => {}
+                (_, Some(Some(next))) => {
+                    let undo = Some((slot.clone(), message.clone()));
+                    passed_on.entry(*next).or_default().push(Op::Unshelve { shelf, key, undo });
+                }
+                (_, None) if !is_filled => {
+                    self.fill_slot(shelf, slot.clone(), Shelved { key: Some(key), message: message.clone() });
+                }
+                _ => self.journal.record(Op::Unshelve { shelf, key, undo: None }),
             }
-            _ => {}
+        }
+        for ((shelf, slot), was_filled) in was_filled {
+            if let Slot::Named(name) = slot {
+                self.follow_note(shelf, name, was_filled, self.is_filled(shelf, slot));
+            }
+        }
+        for (at, (owner, op)) in open.into_iter().enumerate() {
+            let ops = passed_on.remove(&at).into_iter().flatten().rev().chain([op]);
+            self.journal.open.ops.extend(ops.map(|op| (owner, op)));
         }
     }
 }

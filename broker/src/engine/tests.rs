@@ -3,7 +3,9 @@
 mod cost;
 mod limits;
 mod refusals;
+mod resends;
 mod rig;
+mod shelves;
 
 use std::collections::BTreeSet;
 
