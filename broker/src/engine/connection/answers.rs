@@ -61,6 +61,11 @@ impl Answers {
         self.order.front().map(|(shard, _)| *shard)
     }
 
+    /// The shard that the last of the outstanding answers comes from.
+    pub(super) fn last(&self) -> Option<ShardId> {
+        self.order.back().map(|(shard, _)| *shard)
+    }
+
     /// How many answers a shard may give now.
     pub(super) fn due_from(&self, shard: ShardId) -> usize {
         self.order.front().filter(|(next, _)| *next == shard).map_or(0, |(_, count)| *count)

@@ -251,7 +251,9 @@ impl Connection<'_> {
             Request::Steer(shard, ..) | Request::Unsubscribe(shard, _) | Request::Inspect(shard, _) => {
                 Needs::One(*shard)
             }
-            Request::Part(..) | Request::Close(_) => Needs::One(self.home.id),
+            // The error must follow every earlier answer, because an uplink blames its oldest unanswered message.
+            Request::Close(Some(_)) => Needs::One(self.answers.last().unwrap_or(self.home.id)),
+            Request::Part(..) | Request::Close(None) => Needs::One(self.home.id),
             Request::Done(_) => Needs::Any,
         }
     }
