@@ -62,11 +62,10 @@ def join(world, link):
 
 @pytest.fixture(params=["up", "down"])
 def way(request, world, link):
-    """The two ends of a request, and `client`, which speaks OpenWire if asked to and the broker can."""
+    """The two ends of a request, and `client`, which connects over either protocol."""
 
     def client(broker, tenant, protocol="stomp", **options):
-        dial = world.jms if protocol == "jms" and isinstance(broker, ActiveMQ) else world.stomp
-        return dial(broker, identity(link, tenant), **options)
+        return getattr(world, protocol)(broker, identity(link, tenant), **options)
 
     start, end = (link.near, link.far) if request.param == "up" else (link.far, link.near)
     return SimpleNamespace(name=request.param, start=start, end=end, client=client)
@@ -168,8 +167,6 @@ def test_each_end_counts_a_tenants_limit_for_itself_and_the_link_is_not_counted(
 
 @pytest.mark.parametrize("protocol", ["stomp", "jms"])
 def test_a_temporary_destination_takes_replies_for_as_long_as_its_connection_lives(way, protocol, name):
-    if protocol == "jms" and not any(isinstance(it, ActiveMQ) for it in (way.start, way.end)):
-        pytest.skip("the standalone broker speaks only STOMP")
     requester, responder = (way.client(it, "asking", protocol) for it in (way.start, way.end))
     requests, asked = f"/queue/T.asking.{way.name}.{name}", []
     responder.subscribe(requests)

@@ -7,7 +7,7 @@ import pytest
 from broker.wire import Wire, frame
 
 from harness.activemq import DEBIAN
-from harness.processes import PATIENCE
+from harness.processes import PATIENCE, wait_until
 from harness.world import World
 
 HUBS = ("6.2.7", "6.3.3", DEBIAN, "standalone")
@@ -28,7 +28,7 @@ def link(request, tmp_path_factory, jvm):
         edge.uplink_to(hub.stomp_port, outbound=["/queue/T.acme.up.>"], inbound=["/queue/T.acme.down.>"])
         agent, peer = region.enroll("acme", "a1"), region.enroll("_broker", "peer")
         at_hub, at_edge = (world.jms(it.start(), agent) for it in (hub, edge))
-        yield SimpleNamespace(hub=hub, edge=edge, agent=agent, peer=peer, at_hub=at_hub, at_edge=at_edge)
+        yield SimpleNamespace(region=region, hub=hub, edge=edge, agent=agent, peer=peer, at_hub=at_hub, at_edge=at_edge)
 
 
 @pytest.fixture(params=["up", "down"])
@@ -131,6 +131,26 @@ def test_a_stomp_consumer_acknowledges_a_jms_message_that_has_crossed(world, lin
         assert messages[""]["message-id"].replace("\\c", ":") == sent["id"]
     wire.disconnect()
     assert way.receiver.call("browse", destination=way.queue) == 0
+
+
+def test_a_message_crosses_two_uplinks_whole_and_leaves_the_hub(world, link, name):
+    queue, other = f"/queue/T.acme.up.{name}", world.standalone(link.region, name="other")
+    other.uplink_to(link.hub.stomp_port, inbound=[queue])
+    sent = send(link.at_edge, queue, KINDS, compress=True)
+    assert [as_sent(it) for it in receive(world.jms(other.start(), link.agent), queue, len(sent))] == sent
+    wait_until(lambda: link.at_hub.call("browse", destination=queue) == 0, what="the acknowledgements")
+
+
+def test_a_blob_message_waits_at_its_source_and_the_rest_cross(link, name):
+    if link.hub.version == "standalone":
+        pytest.skip("the standalone broker takes no blob messages")
+    queue = f"/queue/T.acme.down.{name}"
+    [blob] = send(link.at_hub, queue, ["blob"])
+    # This one is in no group, since it would otherwise pin the blob's group to the uplink.
+    link.at_hub.send(queue, "in a map", map=True, persistent=True)
+    assert receive(link.at_edge, queue)[0]["body"] == {"text": "String in a map"}
+    link.hub.wait_for_log("an uplink carries no blob messages")
+    assert as_sent(receive(link.at_hub, queue)[0]) == blob
 
 
 def test_a_wrapped_body_forges_no_stamp_and_no_checked_header(world, link, queue):

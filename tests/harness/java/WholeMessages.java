@@ -21,6 +21,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.TreeMap;
 import org.apache.activemq.ActiveMQConnection;
+import org.apache.activemq.command.ActiveMQBlobMessage;
 import org.apache.activemq.command.ActiveMQDestination;
 import org.apache.activemq.command.ActiveMQMapMessage;
 import org.apache.activemq.command.ActiveMQMessage;
@@ -129,6 +130,12 @@ final class WholeMessages {
       }
       case "object" -> session.createObjectMessage(new Parcel(TEXT));
       case "none" -> session.createMessage();
+      case "blob" -> {
+        // The message only names this address, and nothing fetches it.
+        ActiveMQBlobMessage message = new ActiveMQBlobMessage();
+        message.setRemoteBlobUrl("file:blob");
+        yield message;
+      }
       case "empty text" -> session.createTextMessage("");
       case "null text" -> session.createTextMessage();
       case "empty bytes" -> session.createBytesMessage();

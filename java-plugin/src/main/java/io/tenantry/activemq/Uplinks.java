@@ -45,9 +45,9 @@ final class Uplinks {
   static String whyNotCarried(Message message) {
     return message.getDataStructureType() == CommandTypes.ACTIVEMQ_BLOB_MESSAGE
         ? "an uplink carries no blob messages; send the bytes, or consume this message at this"
-              + " broker"
+            + " broker"
         : "this uplink carries only text and bytes messages; upgrade Tenantry at its broker, or"
-              + " consume this message at this broker";
+            + " consume this message at this broker";
   }
 
   /**
