@@ -54,6 +54,13 @@ impl Transport {
         self.web.iter_mut().for_each(|web| web.prefers_text = true);
     }
 
+    /// Has a WebSocket end at a text message. If one has come already, the input is dropped.
+    pub(crate) fn refuse_text(&mut self) {
+        if self.web.as_mut().is_some_and(|web| !web.refuse_text()) {
+            (self.input, self.ended) = (Vec::new(), true);
+        }
+    }
+
     /// The chain whose key the peer has proved, or none.
     pub(crate) fn peer_chain(&self) -> &[CertificateDer<'static>] {
         self.tls.peer_certificates().unwrap_or_default()

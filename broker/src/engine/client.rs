@@ -283,6 +283,7 @@ impl Engine {
     pub(super) fn disconnect(&mut self, id: ClientId) {
         self.close(id, None);
         self.stop_counting(id);
+        self.forget_member(id);
         if let Some(client) = self.clients.all.remove(&id) {
             self.accounts[client.account].unsent -= client.unsent;
             self.commons.connections.fetch_sub(client.is_home.into(), Relaxed);

@@ -237,7 +237,7 @@ fn check_right_to_session(shards: &Shards, home: &Shard, caller: &Caller, client
     let durables = shards.with(home, Work::Routine, |engine| engine.session_durables(caller.account(), client_id));
     let Some(first) = durables.first() else { return Ok(()) };
     let ledger = shards.commons.ledger(&first.account);
-    for durable in durables.iter().filter(|durable| !durable.is_shared()) {
+    for durable in &durables {
         let Some(shard) = ledger.shards_of(durable).pop() else { continue };
         for topic in shards.with(&shards.get(shard), Work::Routine, |engine| engine.durable_topics(durable)) {
             let checked = shards.guard.check_read(caller, topic, Creator::Unknown);

@@ -70,6 +70,9 @@ pub(super) struct Sessions {
     deadlines: BTreeSet<(u64, QueueId)>,
     /// How many sessions are members of each shared subscription.
     members: HashMap<DurableName, usize>,
+    /// The shared subscriptions of each connection that is closing. It may still read them in another shard, which keeps
+    /// them there even if no member is left.
+    leaving: FxHashMap<ClientId, Vec<DurableName>>,
     /// The wills to send before the lock is released.
     pub(super) due_wills: Vec<Will>,
 }
@@ -97,12 +100,17 @@ impl DurableName {
 }
 
 impl Engine {
-    /// The durable subscriptions of the session with this client id, if there is one.
+    /// The durable subscriptions that would end with the session of this client id, if there is one.
     pub(super) fn session_durables(&mut self, account: &str, client_id: &str) -> Vec<DurableName> {
         let account = self.accounts.named(account);
         let id = self.sessions.by_client_id.get(&(account, client_id.into())).copied();
-        let notes = id.map(|id| self.notes(id)).unwrap_or_default();
-        notes.iter().filter_map(|note| self.durable_for(id?, &note.name)).collect()
+        let mut durables = id.map(|id| self.durables_of(id)).unwrap_or_default();
+        durables.retain(|durable| self.sessions.members.get(durable).is_none_or(|members| *members == 1));
+        durables
+    }
+
+    fn durables_of(&self, id: QueueId) -> Vec<DurableName> {
+        self.notes(id).iter().filter_map(|note| self.durable_for(id, &note.name)).collect()
     }
 
     fn durable_for(&self, id: QueueId, note: &str) -> Option<DurableName> {
@@ -111,14 +119,16 @@ impl Engine {
         note.starts_with('\0').then(name)
     }
 
+    /// A stored session's notes come in the order in which they were last written.
     fn notes(&self, id: QueueId) -> Vec<Note> {
-        let notes = self.shelves.all.get(&id).into_iter().flat_map(|shelf| shelf.slots.values());
+        let mut notes: Vec<_> = self.shelves.all.get(&id).into_iter().flat_map(|shelf| shelf.slots.values()).collect();
+        notes.sort_by_key(|it| it.key);
         let note = |it: &Message| Note {
             name: it.envelope.destination.name.clone(),
             value: Some(it.body.clone()),
             is_limited: false,
         };
-        notes.map(|it| note(&it.message)).collect()
+        notes.into_iter().map(|it| note(&it.message)).collect()
     }
 
     /// Gives a new connection the session of its client id. It returns the notes of that, if it resumes one.
@@ -292,7 +302,9 @@ impl Engine {
 
     /// Follows the end of a session's connection.
     pub(super) fn leave_session(&mut self, id: QueueId) {
+        let shared: Vec<_> = self.durables_of(id).into_iter().filter(DurableName::is_shared).collect();
         let Some(session) = self.sessions.all.get_mut(&id) else { return };
+        self.sessions.leaving.extend(session.connection.filter(|_| !shared.is_empty()).map(|client| (client, shared)));
         let caller = session.connection.and_then(|client| self.clients.get(&client)?.caller.clone());
         session.will.as_mut().zip(caller).into_iter().for_each(|(will, caller)| will.set_caller(caller));
         (session.connection, session.left) = (None, self.now);
@@ -301,6 +313,12 @@ impl Engine {
             self.define_session(id);
         }
         self.follow_deadlines();
+    }
+
+    /// Gives up the shared subscriptions that were kept only by a connection which has now left every shard.
+    pub(super) fn forget_member(&mut self, client: ClientId) {
+        let shared = self.sessions.leaving.remove(&client).into_iter().flatten();
+        self.agenda.unwanted.extend(shared.filter(|durable| !self.sessions.members.contains_key(durable)));
     }
 
     /// Takes a session's will, and with it the session's deadline.

@@ -3,6 +3,7 @@
 
 use std::cell::RefCell;
 use std::num::NonZeroU16;
+use std::ops::Range;
 
 use bytes::BytesMut;
 use rmqtt_codec::error::DecodeError;
@@ -18,6 +19,11 @@ use crate::message::java::malformed;
 pub(super) const PUBLISH: u8 = 3;
 pub(super) const SUBSCRIBE: u8 = 8;
 pub(super) const UNSUBSCRIBE: u8 = 10;
+const CONNECT: u8 = 1;
+const PINGREQ: u8 = 12;
+const DISCONNECT: u8 = 14;
+/// The flag in a CONNECT.
+const CLEAN_START: u8 = 0b10;
 /// The most bytes in a packet other than PUBLISH, and in a PUBLISH beside its payload. Reading a list of short filters
 /// or properties takes many times their size in memory.
 pub(super) const MAX_HEADERS: usize = 256 << 10;
@@ -28,7 +34,8 @@ thread_local! {
 
 pub(super) enum Codec {
     V3(v3::Codec),
-    V5(v5::Codec),
+    /// With the size of the largest packet that the client takes.
+    V5(v5::Codec, usize),
 }
 
 /// A number of one to four bytes, and how many those were, if all of them are there.
@@ -59,12 +66,69 @@ pub(super) fn peek(input: &[u8], max_payload: usize) -> Result<Option<(u8, usize
     Ok((input.len() >= length).then_some((kind, length)))
 }
 
-/// The bytes that the properties of a version 5 PUBLISH claim to take.
-fn property_bytes(packet: &[u8]) -> Option<usize> {
-    let header = 1 + variable_length(&packet[1..]).ok()??.1;
-    let topic = usize::from(u16::from_be_bytes(*packet[header..].first_chunk()?));
-    let id = if packet[0] & 0b110 == 0 { 0 } else { 2 };
-    Some(variable_length(packet.get(header + 2 + topic + id..)?).ok()??.0)
+/// Where a packet's fixed header ends.
+fn after_header(packet: &[u8]) -> Option<usize> {
+    Some(1 + variable_length(&packet[1..]).ok()??.1)
+}
+
+/// Where the string that starts at `at` ends.
+fn after_string(packet: &[u8], at: usize) -> Option<usize> {
+    Some(at + 2 + usize::from(u16::from_be_bytes(*packet.get(at..)?.first_chunk()?)))
+}
+
+/// Where the properties of a version 5 PUBLISH claim to be.
+fn property_span(packet: &[u8]) -> Option<Range<usize>> {
+    let at = after_string(packet, after_header(packet)?)? + if packet[0] & 0b110 == 0 { 0 } else { 2 };
+    let (size, width) = variable_length(packet.get(at..)?).ok()??;
+    Some(at + width..at + width + size)
+}
+
+/// Where the value of the message expiry interval is among the properties of a PUBLISH.
+fn find_expiry(properties: &[u8]) -> Option<Range<usize>> {
+    let mut at = 0;
+    loop {
+        at = match properties.get(at)? {
+            0x01 => at + 2,
+            0x02 => return Some(at + 1..at + 5),
+            0x03 | 0x08 | 0x09 => after_string(properties, at + 1)?,
+            0x23 => at + 3,
+            0x26 => after_string(properties, after_string(properties, at + 1)?)?,
+            _ => return None,
+        };
+    }
+}
+
+/// Rewrites two packets that version 5 allows and rmqtt-codec refuses. A message expiry interval of 0 becomes one of a
+/// second. A CONNECT with no client id gets Clean Start, which changes nothing, since the id that it is given is new.
+fn make_readable(packet: &[u8]) -> Option<Vec<u8>> {
+    let mut packet = packet.to_vec();
+    match packet[0] >> 4 {
+        PUBLISH => {
+            let span = property_span(&packet)?;
+            let properties = packet.get_mut(span)?;
+            let expiry = find_expiry(properties)?;
+            properties.get_mut(expiry).filter(|it| **it == [0; 4])?[3] = 1;
+        }
+        CONNECT => {
+            let flags = after_string(&packet, after_header(&packet)?)? + 1;
+            *packet.get_mut(flags)? |= CLEAN_START;
+        }
+        _ => return None,
+    }
+    Some(packet)
+}
+
+/// The packet without its reason string, if it has one.
+fn without_reason(packet: &Packet) -> Option<Packet> {
+    let mut packet = if matches!(packet, Packet::Publish(_)) { return None } else { packet.clone() };
+    match &mut packet {
+        Packet::ConnectAck(ack) => ack.reason_string.take(),
+        Packet::PublishAck(ack) | Packet::PublishReceived(ack) => ack.reason_string.take(),
+        Packet::SubscribeAck(ack) => ack.reason_string.take(),
+        Packet::Disconnect(disconnect) => disconnect.reason_string.take(),
+        _ => None,
+    }
+    .map(|_| packet)
 }
 
 pub(super) fn ack(packet_id: NonZeroU16, reason_code: v5::PublishAckReason) -> v5::PublishAck {
@@ -82,40 +146,64 @@ impl Codec {
     pub(super) fn for_connect(packet: &[u8]) -> Option<Self> {
         Some(match VersionCodec.decode(&mut packet.into()).ok()?? {
             ProtocolVersion::MQTT3 => Self::V3(v3::Codec::default()),
-            ProtocolVersion::MQTT5 => Self::V5(v5::Codec::default()),
+            ProtocolVersion::MQTT5 => Self::V5(v5::Codec::default(), usize::MAX),
         })
     }
 
     pub(super) fn is_v5(&self) -> bool {
-        matches!(self, Self::V5(_))
+        matches!(self, Self::V5(..))
     }
 
     /// Reads one whole packet.
     #[inline]
     pub(super) fn read(&mut self, packet: &[u8]) -> Result<Packet, DecodeError> {
-        if self.is_v5()
-            && packet[0] >> 4 == PUBLISH
-            && let Some(size) = property_bytes(packet).filter(|it| *it > MAX_HEADERS)
+        let (kind, is_v5) = (packet[0] >> 4, self.is_v5());
+        if is_v5
+            && kind == PUBLISH
+            && let Some(span) = property_span(packet).filter(|it| it.len() > MAX_HEADERS)
         {
-            return Err(DecodeError::MaxSizeExceeded { size: size as u32, max: MAX_HEADERS as u32 });
+            return Err(DecodeError::MaxSizeExceeded { size: span.len() as u32, max: MAX_HEADERS as u32 });
         }
+        if (kind == PINGREQ || kind == DISCONNECT && !is_v5) && packet.len() > 2 {
+            return Err(DecodeError::InvalidLength);
+        }
+        self.decode(packet)
+            .or_else(|why| is_v5.then(|| make_readable(packet)).flatten().map_or(Err(why), |it| self.decode(&it)))
+    }
+
+    #[inline]
+    fn decode(&mut self, packet: &[u8]) -> Result<Packet, DecodeError> {
         // The codec wants room for the next packet's header, and would otherwise allocate that.
         let mut bytes = BytesMut::with_capacity(packet.len() + 8);
         bytes.extend_from_slice(packet);
         let packet = match self {
             Self::V3(codec) => codec.decode(&mut bytes)?.and_then(|(packet, _)| from_v3(packet)),
-            Self::V5(codec) => codec.decode(&mut bytes)?.map(|(packet, _)| packet),
+            Self::V5(codec, _) => {
+                // A codec that has failed stays in the middle of that packet, so a copy is used.
+                let mut copy = codec.clone();
+                let decoded = copy.decode(&mut bytes)?;
+                *codec = copy;
+                decoded.map(|(packet, _)| packet)
+            }
         };
         packet.ok_or(DecodeError::UnsupportedPacketType)
     }
 
-    /// Appends a packet, and says whether it could. It cannot if that is larger than the client takes.
+    /// Appends a packet, and says whether it could. It cannot if that is larger than the client takes, even
+    /// without its reason string.
     #[inline]
     pub(super) fn write(&mut self, packet: Packet, out: &mut Vec<u8>) -> bool {
+        let brief = matches!(self, Self::V5(_, ..usize::MAX)).then(|| without_reason(&packet)).flatten();
+        self.encode(packet, out) || brief.is_some_and(|packet| self.encode(packet, out))
+    }
+
+    #[inline]
+    fn encode(&mut self, packet: Packet, out: &mut Vec<u8>) -> bool {
         OUTPUT.with_borrow_mut(|buffer| {
             let is_written = match self {
                 Self::V3(codec) => to_v3(packet).is_none_or(|packet| codec.encode(packet, buffer).is_ok()),
-                Self::V5(codec) => codec.encode(packet, buffer).is_ok(),
+                // The codec's own limit is inexact, and its arithmetic overflows at a small one.
+                Self::V5(codec, limit) => codec.encode(packet, buffer).is_ok() && buffer.len() <= *limit,
             };
             out.extend_from_slice(if is_written { buffer } else { &[] });
             buffer.clear();
@@ -225,10 +313,9 @@ mod tests {
 
     #[test]
     fn a_packet_is_found_exactly_when_its_last_byte_is_there() {
-        for (mut codec, size) in [0, 100, 200, 20_000]
-            .into_iter()
-            .flat_map(|size| [(Codec::V3(v3::Codec::default()), size), (Codec::V5(v5::Codec::default()), size)])
-        {
+        for (mut codec, size) in [0, 100, 200, 20_000].into_iter().flat_map(|size| {
+            [(Codec::V3(v3::Codec::default()), size), (Codec::V5(v5::Codec::default(), usize::MAX), size)]
+        }) {
             let (payload, mut wire) = (bytes::Bytes::from(vec![7; size]), Vec::new());
             let (topic, packet_id) = ("a/b".into(), NonZeroU16::new(9));
             let publish = rmqtt_codec::types::Publish {
@@ -257,14 +344,47 @@ mod tests {
     }
 
     #[test]
+    fn damaged_packets_are_read_or_refused() {
+        let bodies: [(u8, &[u8]); 6] = [
+            (0x10, b"\0\x04MQTT\x04\xce\0\x09\0\x01c\0\x01t\0\x01w\0\x01u\0\x01p"),
+            (0x10, b"\0\x04MQTT\x05\x0c\0\x09\x05\x11\0\0\0\x01\0\0\x05\x18\0\0\0\x01\0\x01t\0\x01w"),
+            (0x32, b"\0\x01t\0\x01\x12\x01\x01\x26\0\x01a\0\x01b\x08\0\x01r\x02\0\0\0\0body"),
+            (0x82, b"\0\x01\x02\x0b\x01\0\x01a\x01\0\x01b\x2e"),
+            (0x40, b"\0\x01\x80\x04\x1f\0\x01a"),
+            (0xe0, b"\x04\x05\x11\0\0\0\x01"),
+        ];
+        let read = |first: u8, body: &[u8]| {
+            let packet = [&[first, body.len() as u8][..], body].concat();
+            let codecs = [Codec::V3(v3::Codec::default()), Codec::V5(v5::Codec::default(), usize::MAX)];
+            codecs.into_iter().chain(Codec::for_connect(&packet)).filter_map(|mut it| it.read(&packet).ok()).count()
+        };
+        let mut rng = fastrand::Rng::with_seed(1);
+        for (first, body) in bodies {
+            assert!(read(first, body) > 0, "{body:?}");
+            for _ in 0..10_000 {
+                let mut body = body.to_vec();
+                for _ in 0..rng.usize(..3) {
+                    let at = rng.usize(..body.len());
+                    body[at] = if rng.bool() { rng.u8(..) } else { rng.u8(..44) };
+                }
+                body.truncate(rng.usize(..2 * body.len()));
+                read(first, &body);
+            }
+        }
+    }
+
+    #[test]
     fn random_packets_are_read_or_refused() {
         let (mut rng, mut read) = (fastrand::Rng::with_seed(1), 0);
         for round in 0..20_000 {
             let body: Vec<_> =
                 (0..rng.usize(..12)).map(|_| rng.choice([0, 0, 0, 1, 2, 38, b'a', 0xff]).unwrap()).collect();
             let packet = [&[rng.u8(..), body.len() as u8][..], &body].concat();
-            let mut codec =
-                if round % 2 == 0 { Codec::V3(v3::Codec::default()) } else { Codec::V5(v5::Codec::default()) };
+            let mut codec = if round % 2 == 0 {
+                Codec::V3(v3::Codec::default())
+            } else {
+                Codec::V5(v5::Codec::default(), usize::MAX)
+            };
             read += usize::from(codec.read(&packet).is_ok());
         }
         assert!((100..10_000).contains(&read), "{read}");

@@ -10,7 +10,7 @@ use tenantry_core::{Error, ErrorKind, Result};
 use tenantry_node::now_millis;
 
 use super::codec::{Codec, MAX_HEADERS, peek};
-use super::session::{MAX_ALIASES, Session, check_payload};
+use super::session::{MAX_ALIASES, RECEIVE_MAXIMUM, Session, check_payload};
 use super::{convert, reasons, topics};
 use crate::engine::{Connection, SessionRequest};
 use crate::front::check_name;
@@ -35,6 +35,7 @@ pub(crate) async fn open<'a>(
     transport: &mut Transport,
     remote: SocketAddr,
 ) -> Option<(Session<'a>, HeartBeat)> {
+    transport.refuse_text();
     let parse =
         |input: &[u8]| Ok(peek(input, 0)?.map_or((None, 0), |(_, length)| (Some(input[..length].to_vec()), length)));
     let packet =
@@ -45,14 +46,15 @@ pub(crate) async fn open<'a>(
     let mut codec = known.unwrap_or_else(|| Codec::V3(rmqtt_codec::v3::Codec::default()));
     let connect = read_connect(&mut codec, &packet, is_known)
         .inspect_err(|Refusal(_, why)| broker.guard.refuse_stranger(remote, why));
+    if let (Codec::V5(_, limit), Ok(Connect { max_packet_size: Some(size), .. })) = (&mut codec, &connect) {
+        *limit = size.get() as usize;
+    }
     match connect.and_then(|connect| Ok((admit(broker, transport, remote, &connect)?, connect))) {
         Ok(((connection, notes, assigned), connect)) => {
-            if let (Codec::V5(codec), Some(size)) = (&mut codec, connect.max_packet_size) {
-                codec.set_max_outbound_size(size.get());
-            }
             let ack = ConnectAck {
                 session_present: notes.is_some(),
                 assigned_client_id: assigned.map(Into::into),
+                receive_max: RECEIVE_MAXIMUM,
                 topic_alias_max: MAX_ALIASES,
                 max_packet_size: Some((broker.config.frames.body + MAX_HEADERS) as u32),
                 ..ConnectAck::default()
@@ -107,7 +109,8 @@ fn admit<'a>(
 ) -> Result<Admitted<'a>, Refusal> {
     let password = String::from_utf8_lossy(connect.password.as_deref().unwrap_or_default());
     let login = (connect.username.as_deref().unwrap_or_default(), &*password);
-    let caller = broker.guard.admit_client(transport.peer_chain(), login, broker.config.tickets, remote)?;
+    let caller = broker.guard.admit_client(transport.peer_chain(), login, broker.config.tickets, remote);
+    let caller = caller.map_err(|why| Refusal(reasons::for_admission(&why), why))?;
     let will = connect.last_will.as_ref().map(|will| check_will(broker, &caller, will)).transpose();
     let will = will.map_err(|Refusal(code, why)| Refusal(code, broker.guard.refuse(&caller, why)))?;
     let assigned = connect.client_id.is_empty().then(|| format!("{:032x}", fastrand::u128(..)));

@@ -50,6 +50,14 @@ pub(super) fn for_connect(error: &Error) -> ConnectAckReason {
     }
 }
 
+/// A ticket that cannot be read is a bad password. The packet that holds it is in order.
+pub(super) fn for_admission(error: &Error) -> ConnectAckReason {
+    match class(error) {
+        Class::Malformed | Class::Invalid | Class::TooLarge => ConnectAckReason::BadUserNameOrPassword,
+        _ => for_connect(error),
+    }
+}
+
 pub(super) fn for_publish(error: &Error) -> PublishAckReason {
     match class(error) {
         Class::NotAuthorized => PublishAckReason::NotAuthorized,

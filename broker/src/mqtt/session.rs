@@ -22,6 +22,9 @@ use crate::stomp::FrameLimits;
 
 /// The most topic aliases that a client may set.
 pub(super) const MAX_ALIASES: u16 = 64;
+/// The most publications that a client of version 5 may leave unfinished. It is enforced at QoS 2, where each takes room
+/// in the session until the client releases it.
+pub(super) const RECEIVE_MAXIMUM: NonZeroU16 = NonZeroU16::new(4096).unwrap();
 
 pub(crate) struct Session<'a> {
     pub(super) connection: Connection<'a>,
@@ -96,6 +99,7 @@ impl<'a> Protocol<'a> for Session<'a> {
             DecodeError::MaxSizeExceeded { max, .. } => {
                 ErrorKind::TooLarge.because(format!("the properties have more than {max} bytes"))
             }
+            DecodeError::InvalidTopicFilter => protocol_error("the packet has no filter, or an empty one"),
             why => malformed(why),
         })?;
         self.packet(packet, intake).map(|()| Taken::Frame(length))
@@ -245,6 +249,14 @@ impl<'a> Session<'a> {
         {
             return Err(protocol_error("the PUBLISH has a subscription identifier, or is a duplicate at QoS 0"));
         }
+        if self.codec.is_v5()
+            && self.received.len() >= RECEIVE_MAXIMUM.get().into()
+            && publish.qos == QoS::ExactlyOnce
+            && publish.packet_id.is_some_and(|id| !self.received.contains(&id))
+        {
+            let why = "too many QoS 2 publications await their PUBREL; keep to the Receive Maximum";
+            return Err(self.fail_with(DisconnectReasonCode::ReceiveMaximumExceeded, why));
+        }
         let message = match check_payload(&publish, self.connection.config().frames)? {
             true => self.message(&publish, now),
             false => Err((
@@ -304,8 +316,13 @@ impl<'a> Session<'a> {
                 );
             }
             (Some(Expected::Opening(packet, subscriptions)), None) => {
+                if !self.codec.write(*packet, out) {
+                    let why =
+                        ErrorKind::TooLarge.because("the answer is larger than the Maximum Packet Size; raise that");
+                    self.connection.close(Some(why.clone()));
+                    return self.write_ending(&why, out);
+                }
                 self.is_accepted = true;
-                self.codec.write(*packet, out);
                 self.open_subscriptions(&subscriptions, out);
             }
             (Some(Expected::Delivery(id, delivered)), None) => {

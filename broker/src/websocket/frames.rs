@@ -14,6 +14,11 @@ const MAX_CONTROL_PAYLOAD: u64 = 125;
 pub(crate) struct WebSocket {
     /// Whether output goes as text wherever it is UTF-8.
     pub(crate) prefers_text: bool,
+    /// Whether a text message has come, and whether one ends the connection.
+    has_had_text: bool,
+    refuses_text: bool,
+    /// While a text message arrives, the bytes of its last character, if that is not whole yet.
+    text: Option<Vec<u8>>,
     /// The start of a header, or of a control frame's payload.
     held: Vec<u8>,
     frame: Option<Arriving>,
@@ -38,14 +43,43 @@ fn bytes_of(frame: Frame) -> Vec<u8> {
     bytes
 }
 
+/// Whether the next part of a text is UTF-8. A last character that is not whole is left in `partial`.
+fn is_text(partial: &mut Vec<u8>, part: &[u8]) -> bool {
+    partial.extend_from_slice(part);
+    *partial = match str::from_utf8(partial) {
+        Ok(_) => Vec::new(),
+        Err(error) if error.error_len().is_none() => partial[error.valid_up_to()..].to_vec(),
+        Err(_) => return false,
+    };
+    true
+}
+
+/// The code that answers a Close frame.
+fn answer_to_close(payload: &[u8]) -> CloseCode {
+    match payload.split_first_chunk() {
+        None if payload.is_empty() => CloseCode::Normal,
+        Some((code, reason)) if CloseCode::from(u16::from_be_bytes(*code)).is_allowed() => {
+            str::from_utf8(reason).map_or(CloseCode::Invalid, |_| CloseCode::Normal)
+        }
+        _ => CloseCode::Protocol,
+    }
+}
+
 impl WebSocket {
+    /// Makes a text message end the connection, as MQTT asks, and says whether there has been none so far.
+    pub(crate) fn refuse_text(&mut self) -> bool {
+        self.refuses_text = true;
+        self.ending = self.ending.or(self.has_had_text.then_some(CloseCode::Unsupported));
+        !self.has_had_text
+    }
+
     /// Adds the payload in `bytes` to `input`, and says whether more may come.
     pub(crate) fn receive(&mut self, mut bytes: &[u8], input: &mut Vec<u8>) -> bool {
         while self.ending.is_none() && !bytes.is_empty() {
             if self.frame.is_none() {
                 self.ending = self.read_header(&mut bytes).err();
             }
-            self.read_payload(&mut bytes, input);
+            self.ending = self.ending.or_else(|| self.read_payload(&mut bytes, input).err());
         }
         self.ending.is_none()
     }
@@ -67,23 +101,40 @@ impl WebSocket {
         };
         // No extension is agreed, so no frame is compressed.
         let mask = mask.filter(|_| is_in_order && !(rsv1 || rsv2 || rsv3)).ok_or(CloseCode::Protocol)?;
+        if opcode == OpCode::Data(Data::Text) {
+            if self.refuses_text {
+                return Err(CloseCode::Unsupported);
+            }
+            (self.has_had_text, self.text) = (true, Some(Vec::new()));
+        }
         self.frame = Some(Arriving { opcode, mask, left: length });
         Ok(())
     }
 
-    fn read_payload(&mut self, bytes: &mut &[u8], input: &mut Vec<u8>) {
-        let Some(frame) = &mut self.frame else { return };
+    fn read_payload(&mut self, bytes: &mut &[u8], input: &mut Vec<u8>) -> Result<(), CloseCode> {
+        let Some(frame) = &mut self.frame else { return Ok(()) };
         let (part, rest) = bytes.split_at(frame.left.min(bytes.len() as u64) as usize);
-        let (out, mask) = (if matches!(frame.opcode, OpCode::Data(_)) { input } else { &mut self.held }, frame.mask);
+        let is_data = matches!(frame.opcode, OpCode::Data(_));
+        let (out, mask) = (if is_data { input } else { &mut self.held }, frame.mask);
+        let start = out.len();
         out.extend(part.iter().enumerate().map(|(at, byte)| byte ^ mask[at % 4]));
         frame.mask.rotate_left(part.len() % 4);
         (frame.left, *bytes) = (frame.left - part.len() as u64, rest);
-        let Some(Arriving { opcode, .. }) = self.frame.take_if(|frame| frame.left == 0) else { return };
+        let ends_message = is_data && frame.left == 0 && !self.is_in_message;
+        if let Some(partial) = self.text.as_mut().filter(|_| is_data)
+            && (!is_text(partial, &out[start..]) || ends_message && !partial.is_empty())
+        {
+            out.truncate(start);
+            return Err(CloseCode::Invalid);
+        }
+        self.text.take_if(|_| ends_message);
+        let Some(Arriving { opcode, .. }) = self.frame.take_if(|frame| frame.left == 0) else { return Ok(()) };
         match (opcode, std::mem::take(&mut self.held)) {
             (OpCode::Control(Control::Ping), payload) => self.pong = Some(payload),
-            (OpCode::Control(Control::Close), _) => self.ending = Some(CloseCode::Normal),
+            (OpCode::Control(Control::Close), payload) => return Err(answer_to_close(&payload)),
             _ => {}
         }
+        Ok(())
     }
 
     /// Makes a message of what `buffer` holds from `start` on, unless that is nothing.
@@ -104,7 +155,12 @@ impl WebSocket {
 
     pub(crate) fn closing_frame(&self) -> Vec<u8> {
         let code = self.ending.unwrap_or(CloseCode::Normal);
-        let reason = if code == CloseCode::Normal { "" } else { "a frame breaks RFC 6455" };
+        let reason = match code {
+            CloseCode::Normal => "",
+            CloseCode::Invalid => "a text is not UTF-8",
+            CloseCode::Unsupported => "MQTT must be sent in binary messages",
+            _ => "a frame breaks RFC 6455",
+        };
         bytes_of(Frame::close(Some(CloseFrame { code, reason: reason.into() })))
     }
 }
