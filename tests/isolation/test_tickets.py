@@ -1,4 +1,4 @@
-"""Tickets: on ActiveMQ over a WebSocket, and on the standalone broker over TLS."""
+"""Tickets: on both brokers over a WebSocket, and on the standalone broker over bare TLS too."""
 
 import contextlib
 import json
@@ -39,12 +39,12 @@ def web(site, owner):
 
 
 @pytest.fixture
-def present(world, site, kind):
+def present(world, site, kind, protocol):
     """Connects with a password and no certificate. The keywords are further headers of CONNECT."""
 
     def present(password, **hello):
         hello = {"login": "anyone", "passcode": password, **hello}
-        if kind == "standalone":
+        if kind == "standalone" and protocol != "websocket":
             return world.closing(Wire(site.broker, None, hello))
         return world.closing(WebWire(site.broker, None, hello, connector=CONNECTOR))
 
@@ -66,6 +66,7 @@ def audited(broker, event, reason):
     return [it for it in events if it["event"] == event and reason in it.get("reason", "")]
 
 
+@pytest.mark.websocket
 def test_a_holder_exchanges_messages_under_both_names_within_its_tenant(web, present, wire, owner, guest):
     page, backend, topic = present(ticket(web, "alice")), wire(owner, "web"), f"/topic/T.{owner}.chat"
     for client in (page, backend):
@@ -89,6 +90,7 @@ def test_a_holders_name_widens_no_right(site, web, present, wire, owner):
     denied(page, write=[f"/topic/T.{owner}.chat", *inboxes], read=others + inboxes)
 
 
+@pytest.mark.websocket
 def test_a_holder_reaches_no_other_clients_inbox_or_temporary_queue(web, present, wire, owner):
     alice, bob, backend = present(ticket(web, "alice")), present(ticket(web, "bob")), wire(owner, "web")
     denied(alice, read=[web.inbox, f"{web.inbox}~bob", f"/queue/T.{owner}.>"])
@@ -146,6 +148,7 @@ def test_a_right_that_the_signer_loses_is_lost_to_its_tickets(site, web, present
     assert page.receive().text == "user.alice"
 
 
+@pytest.mark.websocket
 def test_a_bad_ticket_is_refused_and_audited_and_never_logged(site, web, present, owner, guest):
     site.region.apply({guest: ""})
     good, viewer = ticket(web, "alice"), site.identity(owner, "viewer", ["viewers"])
@@ -187,6 +190,7 @@ def test_a_connection_closes_when_its_ticket_ends(web, present, owner):
     bystander.send(f"/topic/T.{owner}.chat", "still here")
 
 
+@pytest.mark.websocket
 def test_a_connection_closes_with_its_signer_its_tenant_and_the_switch(site, web, present, wire, owner):
     doomed = site.identity(owner, "doomed")
     password, page, bystander = ticket(web, "alice"), present(ticket(doomed, "alice")), present(ticket(web, "bob"))
@@ -210,9 +214,9 @@ def test_a_listener_takes_tickets_only_if_it_says_so(world, sites, kind, protoco
     hello = {"login": "anyone", "passcode": ticket(site.identity(owner, "web"), "alice")}
     with pytest.raises(Refused):
         Wire(site.broker, None, hello)
+    with pytest.raises(Refused):
+        WebWire(site.broker, None, hello)
     if kind != "standalone":
-        with pytest.raises(Refused):
-            WebWire(site.broker, None, hello)
         with pytest.raises(Refused, match="this listener takes no tickets"):
             world.jms(site.broker, None, "tcp", user="anyone", password=hello["passcode"])
     assert PREFIX not in site.broker.log()
@@ -227,7 +231,6 @@ def test_the_command_says_what_is_wrong_with_a_ticket(site, web, owner, guest):
     assert attempt("ticket", "--dir", web.dir).stderr == ""
 
 
-@pytest.mark.only("activemq")
 def test_an_mqtt_client_holds_a_ticket(world, site, web, wire, owner):
     def connect(holder, *flags):
         return world.closing(Mqtt(site.broker, None, "page", connector=CONNECTOR, password=ticket(web, holder, *flags)))
@@ -240,6 +243,29 @@ def test_an_mqtt_client_holds_a_ticket(world, site, web, wire, owner):
     assert (bob.receive(), backend.receive().stamps) == (b"x" * 30_000, (f"{web}~alice", owner))
     site.region.revoke(web)
     assert alice.wait_closed(PATIENCE) and bob.wait_closed(PATIENCE)
+
+
+@pytest.mark.only("standalone")
+@pytest.mark.parametrize("version", [3, 5])
+def test_each_mqtt_holder_has_its_own_session_and_a_will_within_its_rights(world, site, web, wire, owner, version):
+    def connect(password, will=None):
+        return world.closing(Mqtt(site.broker, None, "page", will, password=password, version=version))
+
+    topic = f"T/{owner}/chat"
+    for password in (None, "guess"):
+        with pytest.raises(Refused, match="Not authorized"):
+            connect(password)
+    with pytest.raises(Refused, match="Bad user name or password"):
+        connect(ticket(web, "alice")[:-10])
+    with pytest.raises(Refused, match="Not authorized"):
+        connect(ticket(web, "bob", "--group", "viewers"), (topic, "denied"))
+    alice = connect(ticket(web, "alice"))
+    assert alice.subscribe(topic)
+    alice.close()
+    bob = connect(ticket(web, "bob"), (topic, "bob has gone"))
+    assert not bob.is_resumed
+    bob.drop()
+    assert connect(ticket(web, "alice")).receive() == b"bob has gone"
 
 
 @pytest.mark.only("activemq")

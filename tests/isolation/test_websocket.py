@@ -1,4 +1,4 @@
-"""ActiveMQ's WebSocket connector. The tests that use `wire` and are marked `websocket` run over it too."""
+"""STOMP and MQTT over a WebSocket. The tests that use `wire` and are marked `websocket` run over one too."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from harness.mqtt import Mqtt
 from harness.processes import PATIENCE
 from harness.websocket import WebWire
 
-pytestmark = pytest.mark.only("activemq-6", "stomp")
+pytestmark = pytest.mark.only("activemq-6|standalone", "stomp")
 
 
 @pytest.fixture
