@@ -26,7 +26,7 @@ import org.apache.activemq.util.SubscriptionKey;
  */
 final class DurableDispatch implements DispatchPolicy {
   /** What the core says about one subscription to this topic. */
-  private static final class Standing {
+  private static final class Permission {
     final long generation;
     final String holder;
     final boolean allowed;
@@ -36,7 +36,7 @@ final class DurableDispatch implements DispatchPolicy {
      */
     final Usage guest;
 
-    Standing(long generation, String holder, boolean allowed, Usage guest) {
+    Permission(long generation, String holder, boolean allowed, Usage guest) {
       this.generation = generation;
       this.holder = holder;
       this.allowed = allowed;
@@ -48,7 +48,7 @@ final class DurableDispatch implements DispatchPolicy {
   private final DispatchPolicy next;
   private final Guard guard;
   private final Quotas quotas;
-  private final Map<Subscription, Standing> standings =
+  private final Map<Subscription, Permission> permissions =
       Collections.synchronizedMap(new WeakHashMap<>());
 
   private DurableDispatch(Topic topic, Guard guard, Quotas quotas) {
@@ -96,44 +96,46 @@ final class DurableDispatch implements DispatchPolicy {
   }
 
   private boolean collects(DurableTopicSubscription durable, MessageReference message) {
-    Standing standing = standingOf(durable);
-    Limit limit = standing.guest == null ? null : standing.guest.limits().bytes;
-    if (!standing.allowed || limit == null) {
-      return standing.allowed;
+    Permission permission = permissionOf(durable);
+    Limit limit = permission.guest == null ? null : permission.guest.limits().bytes;
+    if (!permission.allowed || limit == null) {
+      return permission.allowed;
     }
     // The store already counts a persistent message as this subscription's.
-    if (standing.guest.bytes.tryAdd(message.getSize(), limit.maximum, message.isPersistent())) {
+    if (permission.guest.bytes.tryAdd(message.getSize(), limit.maximum, message.isPersistent())) {
       return true;
     }
-    guard.report.missed(standing.holder, topic.getActiveMQDestination(), limit.refusal);
+    guard.report.missed(permission.holder, topic.getActiveMQDestination(), limit.refusal);
     return false;
   }
 
-  private Standing standingOf(DurableTopicSubscription durable) {
+  private Permission permissionOf(DurableTopicSubscription durable) {
     String holder = guard.journal.holderOf(durable.getSubscriptionKey());
     long generation = guard.generation();
-    Standing standing = standings.get(durable);
-    if (standing == null || standing.generation != generation || !standing.holder.equals(holder)) {
+    Permission permission = permissions.get(durable);
+    if (permission == null
+        || permission.generation != generation
+        || !permission.holder.equals(holder)) {
       DurableVerdict verdict = guard.rules.decideDurable(holder, topic.getName());
       String owner = guard.rules.owner(topic.getName());
       boolean isGuest = owner != null && verdict.account != null && !owner.equals(verdict.account);
-      standing =
-          new Standing(
+      permission =
+          new Permission(
               generation,
               holder,
               verdict.allowed,
               isGuest ? quotas.usageOfTenant(verdict.account) : null);
-      standings.put(durable, standing);
+      permissions.put(durable, permission);
       if (isGuest) {
-        standing.guest.asGuest.put(durable.getSubscriptionKey(), durable);
+        permission.guest.asGuest.put(durable.getSubscriptionKey(), durable);
       }
     }
-    return standing;
+    return permission;
   }
 
   boolean isGuest(Subscription subscriber) {
     return subscriber instanceof DurableTopicSubscription
-        && standingOf((DurableTopicSubscription) subscriber).guest != null;
+        && permissionOf((DurableTopicSubscription) subscriber).guest != null;
   }
 
   boolean hasGuests() {

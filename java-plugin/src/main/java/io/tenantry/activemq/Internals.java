@@ -26,7 +26,9 @@ import org.apache.activemq.transport.Transport;
 import org.apache.activemq.transport.TransportAcceptListener;
 import org.apache.activemq.transport.TransportFilter;
 import org.apache.activemq.transport.TransportServer;
+import org.apache.activemq.transport.tcp.TcpTransport;
 import org.apache.activemq.transport.vm.VMTransport;
+import org.apache.activemq.wireformat.WireFormat;
 
 /**
  * Every private member of ActiveMQ's that the plugin needs. A version that lacks one refuses the
@@ -124,6 +126,11 @@ final class Internals {
   static void insertBelow(TransportFilter upper, TransportFilter inserted) {
     set(TransportFilter.class, upper, "next", inserted);
     inserted.setTransportListener(upper);
+  }
+
+  /** Replaces what reads and writes a socket's frames, before it has started. */
+  static void setWireFormat(TcpTransport socket, WireFormat format) {
+    set(TcpTransport.class, socket, "wireFormat", format);
   }
 
   /** Replaces the STOMP adapter of a WebSocket that has not started. */

@@ -13,6 +13,8 @@ import org.apache.activemq.transport.stomp.Stomp;
 import org.apache.activemq.transport.stomp.StompFrame;
 import org.apache.activemq.transport.stomp.StompTransport;
 import org.apache.activemq.transport.stomp.StompTransportFilter;
+import org.apache.activemq.transport.tcp.SslTransport;
+import org.apache.activemq.transport.tcp.TcpTransport;
 
 /**
  * Sits between ActiveMQ's STOMP adapter and the socket. It keeps each header value and body inside
@@ -67,6 +69,11 @@ final class StompFrames extends TransportFilter {
     }
     StompFrames frames = new StompFrames(adapter.getNext(), adapter, client);
     Internals.insertBelow(adapter, frames);
+    // The NIO transports have a parser of their own.
+    TcpTransport socket = adapter.narrow(TcpTransport.class);
+    if (socket instanceof SslTransport) {
+      Internals.setWireFormat(socket, new StompReader(adapter.getWireFormat()));
+    }
     return frames;
   }
 
