@@ -207,12 +207,16 @@ def test_a_qos_2_stream_comes_exactly_once_and_in_order_across_crashes(world, te
     def connect(tenant, client_id):
         return world.closing(Packets(broker, agents[tenant], 3, client_id, clean=False))
 
+    def held():
+        return [broker.metric("broker_held_bytes", tenant=it) for it in tenants]
+
     region, count, chance = world.region(), 300, random.Random(1)
     broker, agents = world.standalone(region).start(), {it: region.enroll(it) for it in tenants}
     region.apply({"acme": '[[share]]\nwith = ["globex"]\nread = ["/topic/x"]\nwrite = ["/topic/x"]\n'})
     publisher, subscriber = Publisher(count), Subscriber()
     assert connect(tenants[1], "reader").subscribe(TOPIC, 2) == 2
-    for goal in [*sorted(chance.sample(range(count), 6)), count]:
+    idle = held()
+    for goal in [*sorted(chance.sample(range(count - 50), 6)), count]:
         crash(broker)
         subscriber.client = connect(tenants[1], "reader")
         publisher.resume(connect(tenants[0], "sender"))
@@ -223,3 +227,6 @@ def test_a_qos_2_stream_comes_exactly_once_and_in_order_across_crashes(world, te
             while len(subscriber.taken) < accepted - (20 if accepted < count else 0):
                 subscriber.step()
     assert subscriber.taken == list(range(1, count + 1))
+    while publisher.unreceived + publisher.unreleased:
+        publisher.step()
+    wait_until(lambda: held() == idle, what="every finished exchange to be forgotten")

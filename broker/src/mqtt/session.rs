@@ -59,6 +59,16 @@ pub(super) enum Expected {
     Packet(Box<Packet>),
 }
 
+/// The memory that an answer takes while it waits.
+fn kept_size(packet: &Packet) -> usize {
+    size_of::<Packet>()
+        + match packet {
+            Packet::SubscribeAck(ack) => ack.status.len() + ack.reason_string.as_ref().map_or(0, |it| it.len()),
+            Packet::UnsubscribeAck(ack) => ack.status.len(),
+            _ => 0,
+        }
+}
+
 pub(super) fn protocol_error(why: &str) -> Error {
     ErrorKind::InvalidArgument.because(why)
 }
@@ -170,11 +180,17 @@ impl<'a> Session<'a> {
         session
     }
 
-    /// The receipt for a request whose answer is awaited. The engine answers in order, so it need say nothing.
+    /// The receipt for a request whose answer is awaited. The engine answers in order, so it need say nothing. It is as
+    /// long as the packet that is kept here, because the engine bounds a client's unread answers by their receipts.
     #[inline]
     pub(super) fn expect(&mut self, expected: Expected) -> Receipt {
+        let size = match &expected {
+            Expected::Publication(..) | Expected::Delivery(..) => 0,
+            Expected::Opening(packet, opened) => kept_size(packet) + size_of_val(&opened[..]),
+            Expected::Packet(packet) => kept_size(packet),
+        };
         self.expected.push_back(expected);
-        Some("".into())
+        Some(" ".repeat(size).into())
     }
 
     /// Writes a packet once the requests so far have been stored.
