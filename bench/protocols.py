@@ -19,10 +19,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Union
 
 from broker import BareActiveMQ, spread
 from harness.jms import java
 from harness.processes import OUT, Server, free_port, tenantry, wait_until
+from harness.standalone import Standalone
 from harness.stomp_client import Stomp
 from harness.trust import Identity, Region
 from harness.world import World
@@ -54,10 +56,13 @@ class Mosquitto(Server):
         return self
 
 
-def compare(title: str, ours: Server, theirs: Server, rate: Callable[[Server], float]) -> None:
+Broker = Union[Standalone, BareActiveMQ, Mosquitto]
+
+
+def compare(title: str, ours: Broker, theirs: Broker, rate: Callable[[Broker], float]) -> None:
     """Both brokers in alternating rounds, with the processor time that each takes for a message."""
-    rates: dict[Server, list[float]] = {ours: [], theirs: []}
-    costs: dict[Server, list[float]] = {ours: [], theirs: []}
+    rates: dict[Broker, list[float]] = {ours: [], theirs: []}
+    costs: dict[Broker, list[float]] = {ours: [], theirs: []}
     for number in range(ROUNDS):
         for broker in (ours, theirs)[:: (-1) ** number]:
             before = broker.processor_seconds()
@@ -79,7 +84,7 @@ def jms(world: World, region: Region, client: Identity) -> None:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as generator:
 
         def measure(title: str, kind: str, producers: int, batch: int) -> None:
-            def rate(broker: Server, seconds: int = SECONDS) -> float:
+            def rate(broker: Broker, seconds: int = SECONDS) -> float:
                 assert generator.stdout
                 order = (broker.ports["ssl"], client.dir, f"{kind}://T.acme.bench{next(_numbers)}", seconds)
                 print(*order, producers, batch, file=generator.stdin, flush=True)
@@ -87,13 +92,13 @@ def jms(world: World, region: Region, client: Identity) -> None:
 
             rate(theirs, WARM_UP)
             compare(title, ours, theirs, rate)
+            peaks = [it.memory("VmHWM") / 1e6 for it in (ours, theirs)]
+            print(f"  Memory at the peak so far: {peaks[0]:.0f} MB, and ActiveMQ {peaks[1]:.0f} MB", flush=True)
 
         measure("Topic, not persistent", "topic", 1, 0)
         measure("Persistent queue, 1 producer", "queue", 1, 0)
         measure("Persistent queue, 16 producers", "queue", 16, 0)
         measure("Persistent queue, 1 producer, transactions of 100", "queue", 1, 100)
-    peaks = [it.memory("VmHWM") / 1e6 for it in (ours, theirs)]
-    print(f"Memory at the peak: {peaks[0]:.0f} MB, and ActiveMQ {peaks[1]:.0f} MB", flush=True)
     for broker in (ours, theirs):
         broker.kill()
 
@@ -103,7 +108,7 @@ def mqtt(world: World, region: Region, client: Identity) -> None:
     theirs = world.own(Mosquitto(world.dir / "mosquitto", ours.identity)).start()
 
     def measure(title: str, mode: str, *numbers: int) -> None:
-        def rate(broker: Server) -> float:
+        def rate(broker: Broker) -> float:
             arguments = ["mqtt", broker.ports["mqtt+ssl"], client.dir, f"/topic/T.acme.bench{next(_numbers)}", mode]
             return float(subprocess.check_output([LOAD, *map(str, [*arguments, SECONDS, *numbers])], timeout=120))
 

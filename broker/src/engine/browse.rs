@@ -3,7 +3,7 @@
 use super::account::MAX_CACHED;
 use super::journal::{Load, Page, Stored};
 use super::outbox::Item;
-use super::queue::{LANES, key, lane_of};
+use super::queue::{LEVELS, key, level_of};
 use super::subscribe::{AckMode, Subscription};
 use super::{Engine, QueueId, Subscriber};
 
@@ -43,13 +43,13 @@ impl Engine {
             return;
         }
         while let Some((id, end)) = browse.queues.last().copied() {
-            let lane = lane_of(browse.cursor);
-            let Some(queue) = self.queues.get(&id).filter(|_| lane < LANES) else {
+            let level = level_of(browse.cursor);
+            let Some(queue) = self.queues.get(&id).filter(|_| level < LEVELS) else {
                 browse.queues.pop();
                 browse.cursor = 0;
                 continue;
             };
-            let (end, mut bytes) = (key(lane, end), 0);
+            let (end, mut bytes) = (key(level, end), 0);
             let page = queue.ready.range(browse.cursor..end).take_while(|(_, entry)| {
                 let more = bytes < PAGE;
                 bytes += entry.message.size();
@@ -59,22 +59,22 @@ impl Engine {
             if !page.is_empty() {
                 return self.show(browser, page);
             }
-            let tail = queue.backlog.lanes[lane];
+            let tail = queue.backlog.levels[level];
             let keys = browse.cursor.max(tail.spilled_from)..end;
             if tail.spilled > 0 && !keys.is_empty() {
                 // Each browser gets its own copy of what is on disk.
                 let (payer, bytes) = (client.account, queue.backlog.page_bytes(PAGE));
                 let account = &mut self.accounts[payer];
                 if account.backlog + account.loading >= MAX_CACHED {
-                    return self.agenda.postponed.push(browser);
+                    return self.deferred.postponed.push(browser);
                 }
                 account.loading += bytes;
                 let load = Load { queue: id, keys, budget: PAGE, browser: Some(browser), payer, bytes };
                 return self.journal.open.loads.push(load);
             }
-            browse.cursor = key(lane + 1, 0);
+            browse.cursor = key(level + 1, 0);
         }
-        client.outbox.push(Item::EndOfBrowse(browser.id), &mut self.agenda.wakes);
+        client.outbox.push(Item::EndOfBrowse(browser.id), &mut self.deferred.wakes);
     }
 
     /// Gives a browser a page of messages. An empty page means that the current priority has no more.
@@ -82,7 +82,7 @@ impl Engine {
         let Some(client) = self.clients.get_mut(&browser.client) else { return };
         let Some(subscription) = client.subscriptions.get_mut(&browser.id) else { return };
         let Some(browse) = &mut subscription.browse else { return };
-        browse.cursor = key(lane_of(browse.cursor) + 1, 0);
+        browse.cursor = key(level_of(browse.cursor) + 1, 0);
         let (queue, mut steps) = (browse.queues.last().and_then(|(id, _)| self.queues.get(id)), 0);
         for (key, stored) in page {
             browse.cursor = key + 1;
@@ -93,12 +93,12 @@ impl Engine {
             {
                 browse.unacknowledged += usize::from(subscription.ack == AckMode::Ranges);
                 let account = &mut self.accounts[client.account];
-                client.outbox.push_untracked((browser.id, message), account, &mut self.agenda.wakes);
+                client.outbox.push_untracked((browser.id, message), account, &mut self.deferred.wakes);
             }
             if steps > MAX_STEPS {
                 break;
             }
         }
-        client.outbox.push(Item::NextPage(browser.id), &mut self.agenda.wakes);
+        client.outbox.push(Item::NextPage(browser.id), &mut self.deferred.wakes);
     }
 }

@@ -292,7 +292,7 @@ impl Engine {
 
     pub(super) fn wake(&mut self, id: ClientId) {
         if let Some(client) = self.clients.get_mut(&id) {
-            client.outbox.wake(&mut self.agenda.wakes);
+            client.outbox.wake(&mut self.deferred.wakes);
         }
     }
 
@@ -301,7 +301,7 @@ impl Engine {
         for id in std::mem::take(&mut self.accounts[account].paused).into_iter().flatten() {
             if let Some(client) = self.clients.get_mut(&id) {
                 client.paused = false;
-                client.outbox.wake(&mut self.agenda.wakes);
+                client.outbox.wake(&mut self.deferred.wakes);
             }
         }
     }

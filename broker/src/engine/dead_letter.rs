@@ -106,7 +106,7 @@ impl Engine {
 
     /// Removes the messages that have expired, and makes dead letters of the persistent ones.
     pub(super) fn dead_letter_expired(&mut self) {
-        for (queue, key, entry) in std::mem::take(&mut self.agenda.expired) {
+        for (queue, key, entry) in std::mem::take(&mut self.deferred.expired) {
             if entry.message.persistent && self.commons.store().is_full {
                 self.postpone_dead_letter(queue, key, entry);
             } else {

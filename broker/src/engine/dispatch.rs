@@ -123,7 +123,7 @@ impl Engine {
         let (mut passes, mut steps, mut is_wanted) = (0, 0, false);
         while passes < queue.available.len() && !(queue.ready.is_empty() && queue.first_on_disk() == u64::MAX) {
             if steps > MAX_STEPS {
-                self.agenda.stalled.insert(id);
+                self.deferred.stalled.insert(id);
                 break;
             }
             let Some((consumer_id, subscriber)) = queue.take_turn() else { break };
@@ -137,7 +137,7 @@ impl Engine {
                 continue;
             }
             if self.accounts[client.account].in_flight >= MAX_IN_FLIGHT && !self.accounts[client.account].is_bridge {
-                self.agenda.stalled.insert(id);
+                self.deferred.stalled.insert(id);
                 continue;
             }
             let next = queue.next_for(consumer_id, subscription, self.now, &mut steps);
@@ -153,7 +153,7 @@ impl Engine {
             };
             passes = 0;
             if entry.message.has_expired(self.now) {
-                self.agenda.expired.push((id, key, entry));
+                self.deferred.expired.push((id, key, entry));
                 continue;
             }
             let size = entry.message.size();
@@ -163,15 +163,15 @@ impl Engine {
             self.accounts[client.account].in_flight += size;
             let opens_group = next.is_some_and(|(_, opens_group)| opens_group);
             subscription.unsent.push_back(Delivery { queue: id, key, entry, counts: true, opens_group });
-            client.outbox.push(Item::Tracked(subscriber.id), &mut self.agenda.wakes);
+            client.outbox.push(Item::Tracked(subscriber.id), &mut self.deferred.wakes);
         }
         if queue.rewind.is_some() {
-            queue.mark(id, &mut self.agenda.dirty);
+            queue.mark(id, &mut self.deferred.dirty);
         }
         if !queue.consumers.is_empty() {
             let account = &mut self.accounts[queue.account];
             if is_wanted && (account.resident() >= MAX_RESIDENT || account.expired_on_full_disk >= MAX_CACHED) {
-                self.agenda.stalled.insert(id);
+                self.deferred.stalled.insert(id);
             }
             self.journal.open.loads.extend(queue.refill(id, account, is_wanted));
         }

@@ -9,7 +9,7 @@ use tenantry_core::text::Quoted;
 use tenantry_core::{ErrorKind, Result};
 
 use super::journal::Owner;
-use super::queue::{key, lane_of, position_of};
+use super::queue::{key, level_of, position_of};
 use super::shard::Work;
 use super::{ClientId, Engine, QueueId, ShardId, Shards};
 use crate::address::{Address, Kind};
@@ -202,7 +202,7 @@ impl Engine {
         let on_disk = queue.first_on_disk();
         while let Some((&next, entry)) = queue.ready.range(replay.cursor..).next().filter(|(key, _)| **key < on_disk) {
             if position_of(next) >= replay.end {
-                replay.cursor = key(lane_of(next) + 1, 0);
+                replay.cursor = key(level_of(next) + 1, 0);
                 continue;
             }
             replay.cursor = next + 1;

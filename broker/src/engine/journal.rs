@@ -12,7 +12,7 @@ use rustc_hash::FxHashSet;
 use tenantry_core::policy::Role;
 use tenantry_core::{Error, ErrorKind, Result};
 
-use super::queue::{Definition, Entry, lane_of};
+use super::queue::{Definition, Entry, level_of};
 use super::shelf::Slot;
 use super::{AccountId, ClientId, Engine, QueueId, ShardId, Subscriber};
 use crate::message::Message;
@@ -269,12 +269,12 @@ impl Engine {
                 self.written(*id, message, *payer);
                 let Some(queue) = self.queues.get_mut(id) else { return };
                 let account = &mut self.accounts[queue.account];
-                if queue.has_room(lane_of(*key), account) {
+                if queue.has_room(level_of(*key), account) {
                     queue.insert(*key, Entry { message: message.clone(), stored: true, redeliveries: 0 }, account);
                 } else {
                     queue.backlog.spill(*key, message.size(), message.expires != 0);
                 }
-                queue.mark(*id, &mut self.agenda.dirty);
+                queue.mark(*id, &mut self.deferred.dirty);
             }
             Op::Delete { queue, entry, .. } => self.release(*queue, entry.message.size()),
             Op::Shelve { shelf, key, message, payer, .. } => {
@@ -297,14 +297,14 @@ impl Engine {
         let Some(queue) = self.queues.get_mut(&id) else { return };
         let (account, mut lost, mut any_expired) = (&mut self.accounts[queue.account], Vec::new(), false);
         queue.loading = false;
-        queue.mark(id, &mut self.agenda.dirty);
+        queue.mark(id, &mut self.deferred.dirty);
         for (key, stored) in page {
-            let lane = &mut queue.backlog.lanes[lane_of(key)];
-            lane.spilled -= 1;
-            lane.spilled_from = key + 1;
+            let level = &mut queue.backlog.levels[level_of(key)];
+            level.spilled -= 1;
+            level.spilled_from = key + 1;
             match stored {
                 Stored::Whole(message) => {
-                    let redeliveries = (key < lane.redelivered_below).into();
+                    let redeliveries = (key < level.redelivered_below).into();
                     any_expired |= message.has_expired(self.now) || queue.is_purged(&message);
                     queue.insert(key, Entry { message, stored: true, redeliveries }, account);
                 }

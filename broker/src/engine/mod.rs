@@ -113,7 +113,7 @@ struct Engine {
     sessions: session::Sessions,
     /// Whether the uplink carries this shard's tenant, once that has used an outbound `T.*.` pattern.
     is_exported: Option<bool>,
-    agenda: Agenda,
+    deferred: Deferred,
     journal: journal::Journal,
     /// The routing work that the current client's turn has done, in the steps that selectors count.
     steps: usize,
@@ -123,7 +123,7 @@ struct Engine {
 
 /// Work that one operation leaves for later.
 #[derive(Default)]
-struct Agenda {
+struct Deferred {
     /// Queues to dispatch before the lock is released.
     dirty: Vec<QueueId>,
     /// Subscriptions that have room again, whose blocked queues are dispatched before the lock is released.
@@ -165,7 +165,7 @@ impl Engine {
             shelves: shelf::Shelves::default(),
             sessions: session::Sessions::default(),
             is_exported: None,
-            agenda: Agenda::default(),
+            deferred: Deferred::default(),
             journal: journal::Journal::default(),
             steps: 0,
             ids: MessageId { producer: fastrand::u64(..), sequence: 0 },
@@ -192,14 +192,17 @@ impl Engine {
 
     /// Does the work that must be done before the lock is released.
     fn flush(&mut self) {
-        while !(self.agenda.dirty.is_empty() && self.agenda.unblocked.is_empty() && self.agenda.to_close.is_empty()) {
-            for (client, why) in std::mem::take(&mut self.agenda.to_close) {
+        while !(self.deferred.dirty.is_empty()
+            && self.deferred.unblocked.is_empty()
+            && self.deferred.to_close.is_empty())
+        {
+            for (client, why) in std::mem::take(&mut self.deferred.to_close) {
                 self.close(client, Some(why));
             }
-            for subscriber in std::mem::take(&mut self.agenda.unblocked) {
+            for subscriber in std::mem::take(&mut self.deferred.unblocked) {
                 self.unblock(subscriber);
             }
-            for queue in std::mem::take(&mut self.agenda.dirty) {
+            for queue in std::mem::take(&mut self.deferred.dirty) {
                 self.dispatch(queue);
             }
             self.dead_letter_expired();
@@ -208,6 +211,6 @@ impl Engine {
 
     /// The clients that have something new, to be woken once the lock is released.
     fn take_wakes(&mut self) -> Vec<Arc<Waker>> {
-        std::mem::take(&mut self.agenda.wakes)
+        std::mem::take(&mut self.deferred.wakes)
     }
 }

@@ -204,7 +204,7 @@ impl Engine {
         let depends_on = if reply.error.is_none() { std::mem::take(&mut client.unanswered) } else { 0 };
         client.outbox.replies += reply.size();
         let item = Item::Reply { after: client.batch, depends_on, is_answer, reply: reply.into() };
-        client.outbox.push(item, &mut self.agenda.wakes);
+        client.outbox.push(item, &mut self.deferred.wakes);
     }
 
     /// Ends a client's turn, and moves its next events to `events` if it has room for them.
@@ -273,7 +273,7 @@ impl Engine {
         }
         if !std::mem::replace(&mut client.paused, true) {
             account.paused[0].push(id);
-            self.agenda.has_paused = true;
+            self.deferred.has_paused = true;
         }
         0
     }
@@ -340,7 +340,7 @@ impl Engine {
         }
         if client.publishing && !std::mem::replace(&mut client.paused, true) {
             account.paused[usize::from(had_turn)].push(id);
-            self.agenda.has_paused = true;
+            self.deferred.has_paused = true;
         }
         if outbox.items.is_empty() && outbox.items.capacity() > 4096 {
             outbox.items = VecDeque::new();

@@ -420,7 +420,7 @@ impl Engine {
 
     pub(super) fn deliver(&mut self, sender: ClientId, account: AccountId, to: Subscriber, message: Arc<Message>) {
         let Some(client) = self.clients.get_mut(&to.client).filter(|client| !client.closed) else { return };
-        client.outbox.push_untracked((to.id, message), &mut self.accounts[client.account], &mut self.agenda.wakes);
+        client.outbox.push_untracked((to.id, message), &mut self.accounts[client.account], &mut self.deferred.wakes);
         if client.outbox.backlog > OVERFLOWING {
             self.close_slow(to.client);
         } else if client.outbox.backlog > CONGESTED
@@ -442,7 +442,7 @@ impl Engine {
             let account = &self.accounts[queue.account];
             let role = self.clients.get(&subscriber.client).map_or(Role::Tenant, Client::role);
             let over = account.check(Quota::Bytes, role, account.usage.bytes.get() + message.size() as u64).is_err();
-            let no_space = self.commons.store().is_full && !queue.has_room(Queue::lane_for(&message), account);
+            let no_space = self.commons.store().is_full && !queue.has_room(Queue::level_for(&message), account);
             if over || no_space || queue.backlog.bytes > MAX_PRIVATE {
                 return self.close_slow(subscriber.client);
             }
@@ -472,7 +472,7 @@ impl Engine {
     ) -> bool {
         let Some(queue) = self.queues.get_mut(&id) else { return false };
         let (account, size) = (&mut self.accounts[queue.account], message.size());
-        let key = queue::key(Queue::lane_for(&message), queue.backlog.next_position);
+        let key = queue::key(Queue::level_for(&message), queue.backlog.next_position);
         queue.backlog.next_position += 1;
         queue.backlog.messages += 1;
         queue.backlog.bytes += size as u64;
@@ -480,7 +480,7 @@ impl Engine {
         account.usage.bytes += size as u64;
         if !queue.needs_disk(&message, account) {
             queue.insert(key, Entry { message, stored: false, redeliveries: 0 }, account);
-            queue.mark(id, &mut self.agenda.dirty);
+            queue.mark(id, &mut self.deferred.dirty);
             return false;
         }
         queue.writing += 1;

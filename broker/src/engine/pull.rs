@@ -33,17 +33,17 @@ impl Engine {
             (Steer::Browsed(count), Some(browse)) => {
                 browse.unacknowledged = browse.unacknowledged.saturating_sub(count);
                 if std::mem::take(&mut browse.is_waiting) {
-                    client.outbox.push(Item::NextPage(subscriber.id), &mut self.agenda.wakes);
+                    client.outbox.push(Item::NextPage(subscriber.id), &mut self.deferred.wakes);
                 }
             }
             (Steer::Prefetch(prefetch), None) => {
                 subscription.prefetch = prefetch;
-                subscription.note_room(subscriber, &mut self.agenda.unblocked);
+                subscription.note_room(subscriber, &mut self.deferred.unblocked);
                 self.clients.wide.get_mut(&subscriber).into_iter().for_each(|request| request.prefetch = prefetch);
             }
             (Steer::Pull, None) => {
                 subscription.pull = Pull::Open;
-                subscription.note_room(subscriber, &mut self.agenda.unblocked);
+                subscription.note_room(subscriber, &mut self.deferred.unblocked);
             }
             (Steer::EndPull, None) if subscription.pull == Pull::Open => {
                 subscription.pull = Pull::Ending;
@@ -60,9 +60,9 @@ impl Engine {
         let subscription = client.subscriptions.get_mut(&subscriber.id);
         let Some(subscription) = subscription.filter(|it| it.pull == Pull::Ending) else { return };
         if subscription.queues.keys().any(|id| self.queues.get(id).is_some_and(|queue| queue.loading)) {
-            return self.agenda.ending_pulls.push(subscriber);
+            return self.deferred.ending_pulls.push(subscriber);
         }
         subscription.pull = Pull::None;
-        client.outbox.push(Item::EndOfBrowse(subscriber.id), &mut self.agenda.wakes);
+        client.outbox.push(Item::EndOfBrowse(subscriber.id), &mut self.deferred.wakes);
     }
 }

@@ -55,7 +55,7 @@ impl Queue {
     /// Whether no purged message is left. Each priority keeps its messages in order of arrival, so it holds no more
     /// purged ones once a newer message has been read from it.
     fn is_done_purging(&self, now: u64) -> bool {
-        let is_past_them = self.backlog.lanes.iter().all(|lane| lane.spilled == 0 || lane.resident > 0);
+        let is_past_them = self.backlog.levels.iter().all(|level| level.spilled == 0 || level.resident > 0);
         is_past_them && self.next_expiry > now && !self.loading && self.writing == 0
     }
 }
@@ -66,7 +66,7 @@ impl Engine {
     /// The queue gets a new id, so that the store drops the old one whole, with no need to read it.
     pub(super) fn empty_queue(&mut self, id: QueueId) -> u64 {
         let Some(queue) = self.queues.get(&id) else { return 0 };
-        let spilled: u64 = queue.backlog.lanes.iter().map(|lane| lane.spilled).sum();
+        let spilled: u64 = queue.backlog.levels.iter().map(|level| level.spilled).sum();
         let waiting = spilled + (queue.ready.len() + queue.writing) as u64;
         let consumers: Vec<_> = queue.consumers.values().map(|it| (it.subscriber, it.by_name)).collect();
         let (purpose, filter, account) = (queue.purpose.clone(), queue.filter.clone(), queue.account);

@@ -1,8 +1,8 @@
 //! A queue: its head in memory, and its tail on disk.
 //!
-//! A lane is the list of a queue's messages of one priority, and lane 0 has the highest priority. A message's key is
-//! its lane followed by its position in order of arrival, so keys sort in order of delivery. Within a lane, every
-//! message from `spilled_from` on is on disk only.
+//! A priority level is the list of a queue's messages of one priority, and level 0 has the highest priority. A
+//! message's key is its level followed by its position in order of arrival, so keys sort in order of delivery. Within a
+//! level, every message from `spilled_from` on is on disk only.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -20,23 +20,23 @@ use crate::address::{Address, Kind};
 use crate::message::Message;
 use crate::selector::Selector;
 
-pub(super) const LANES: usize = 10;
-const LANE_SHIFT: u32 = 56;
-/// Bytes of one lane that stay in memory.
+pub(super) const LEVELS: usize = 10;
+const LEVEL_SHIFT: u32 = 56;
+/// Bytes of one level that stay in memory.
 const WINDOW: usize = 4 << 20;
 /// Bytes read for a queue whose tenant has used up its memory.
 const SMALL_PAGE: usize = 16 << 10;
 
-pub(super) fn key(lane: usize, position: u64) -> u64 {
-    (lane as u64) << LANE_SHIFT | position
+pub(super) fn key(level: usize, position: u64) -> u64 {
+    (level as u64) << LEVEL_SHIFT | position
 }
 
-pub(super) fn lane_of(key: u64) -> usize {
-    (key >> LANE_SHIFT) as usize
+pub(super) fn level_of(key: u64) -> usize {
+    (key >> LEVEL_SHIFT) as usize
 }
 
 pub(super) fn position_of(key: u64) -> u64 {
-    key % (1 << LANE_SHIFT)
+    key % (1 << LEVEL_SHIFT)
 }
 
 /// A durable subscription's name, which is unique within an account.
@@ -114,7 +114,7 @@ pub(crate) struct Entry {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Lane {
+pub(super) struct PriorityLevel {
     pub(super) resident: usize,
     pub(super) spilled: u64,
     pub(super) spilled_from: u64,
@@ -125,7 +125,7 @@ pub(super) struct Lane {
 /// The counts and sizes of a queue's messages. At start-up the engine knows only these, and reads the messages later.
 #[derive(Clone, Default)]
 pub(crate) struct Backlog {
-    pub(super) lanes: [Lane; LANES],
+    pub(super) levels: [PriorityLevel; LEVELS],
     pub(super) next_position: u64,
     /// `messages` and `bytes` count a message from its acceptance until its removal is on disk.
     pub(super) messages: u64,
@@ -146,11 +146,11 @@ impl Backlog {
     }
 
     pub(super) fn spill(&mut self, key: u64, size: usize, expires: bool) {
-        let lane = &mut self.lanes[lane_of(key)];
-        if lane.spilled == 0 {
-            lane.spilled_from = key;
+        let level = &mut self.levels[level_of(key)];
+        if level.spilled == 0 {
+            level.spilled_from = key;
         }
-        lane.spilled += 1;
+        level.spilled += 1;
         self.spilled_expiring |= expires;
         self.largest = self.largest.max(size);
     }
@@ -287,13 +287,13 @@ impl Queue {
         }
     }
 
-    pub(super) fn lane_for(message: &Message) -> usize {
-        (LANES - 1).saturating_sub(message.priority.into())
+    pub(super) fn level_for(message: &Message) -> usize {
+        (LEVELS - 1).saturating_sub(message.priority.into())
     }
 
-    pub(super) fn has_room(&self, lane: usize, account: &Account) -> bool {
-        let lane = &self.backlog.lanes[lane];
-        lane.spilled == 0 && lane.resident < WINDOW && account.cached < MAX_CACHED
+    pub(super) fn has_room(&self, level: usize, account: &Account) -> bool {
+        let level = &self.backlog.levels[level];
+        level.spilled == 0 && level.resident < WINDOW && account.cached < MAX_CACHED
     }
 
     /// Whether a new message must go through the store. A persistent one does, and so does any that would overtake
@@ -301,18 +301,18 @@ impl Queue {
     pub(super) fn needs_disk(&self, message: &Message, account: &Account) -> bool {
         message.persistent && self.survives_restart()
             || self.writing > 0
-            || !self.has_room(Self::lane_for(message), account)
+            || !self.has_room(Self::level_for(message), account)
     }
 
     /// The first key that is on disk only. Nothing behind it may be delivered.
     pub(super) fn first_on_disk(&self) -> u64 {
-        self.backlog.lanes.iter().find(|lane| lane.spilled > 0).map_or(u64::MAX, |lane| lane.spilled_from)
+        self.backlog.levels.iter().find(|level| level.spilled > 0).map_or(u64::MAX, |level| level.spilled_from)
     }
 
     pub(super) fn insert(&mut self, key: u64, mut entry: Entry, account: &mut Account) {
         self.expire_if_purged(&mut entry);
         let size = entry.message.size();
-        self.backlog.lanes[lane_of(key)].resident += size;
+        self.backlog.levels[level_of(key)].resident += size;
         account.cached += size;
         if entry.message.expires != 0 {
             self.next_expiry = self.next_expiry.min(entry.message.expires);
@@ -324,7 +324,7 @@ impl Queue {
     pub(super) fn remove(&mut self, key: u64, account: &mut Account) -> Option<Entry> {
         let entry = self.ready.remove(&key)?;
         let size = entry.message.size();
-        self.backlog.lanes[lane_of(key)].resident -= size;
+        self.backlog.levels[level_of(key)].resident -= size;
         account.cached -= size;
         Some(entry)
     }
@@ -332,15 +332,15 @@ impl Queue {
     /// Returns the next read from disk, if the part of the queue in memory has run low. A tenant that is short of
     /// memory reads only if `is_wanted`, as when a consumer is waiting.
     pub(super) fn refill(&mut self, id: QueueId, account: &mut Account, is_wanted: bool) -> Option<Load> {
-        let lane = self.backlog.lanes.iter().find(|lane| lane.spilled > 0).filter(|_| !self.loading)?;
-        let budget = match lane.resident {
+        let level = self.backlog.levels.iter().find(|level| level.spilled > 0).filter(|_| !self.loading)?;
+        let budget = match level.resident {
             _ if self.backlog.spilled_expiring && account.expired_on_full_disk >= MAX_CACHED => return None,
             resident if resident < WINDOW / 2 && account.resident() < MAX_CACHED => WINDOW / 4,
             0 if is_wanted && account.resident() < MAX_RESIDENT => SMALL_PAGE,
             _ => return None,
         };
         self.loading = true;
-        let keys = lane.spilled_from..key(lane_of(lane.spilled_from) + 1, 0);
+        let keys = level.spilled_from..key(level_of(level.spilled_from) + 1, 0);
         let bytes = self.backlog.page_bytes(budget);
         account.loading += bytes;
         Some(Load { queue: id, keys, budget, browser: None, payer: self.account, bytes })
@@ -349,21 +349,21 @@ impl Queue {
     /// Drops the stored messages from memory, if nobody reads the queue.
     pub(super) fn evict(&mut self, account: &mut Account) {
         // A message that a consumer still holds is on disk too, and a later read would bring it back a second time.
-        let spilled: u64 = self.backlog.lanes.iter().map(|lane| lane.spilled).sum();
+        let spilled: u64 = self.backlog.levels.iter().map(|level| level.spilled).sum();
         let any_out = self.backlog.messages > spilled + (self.ready.len() + self.writing) as u64;
         if any_out || self.loading || !self.consumers.is_empty() {
             return;
         }
-        for lane in 0..LANES {
+        for level in 0..LEVELS {
             while let Some((&last, Entry { stored: true, .. })) =
-                self.ready.range(key(lane, 0)..key(lane + 1, 0)).next_back()
+                self.ready.range(key(level, 0)..key(level + 1, 0)).next_back()
                 && let Some(entry) = self.remove(last, account)
             {
                 self.backlog.spill(last, entry.message.size(), entry.message.expires != 0);
-                let lane = &mut self.backlog.lanes[lane];
-                lane.spilled_from = last;
+                let level = &mut self.backlog.levels[level];
+                level.spilled_from = last;
                 if entry.redeliveries > 0 {
-                    lane.redelivered_below = lane.redelivered_below.max(last + 1);
+                    level.redelivered_below = level.redelivered_below.max(last + 1);
                 }
             }
         }

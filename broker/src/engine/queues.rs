@@ -101,7 +101,7 @@ impl Engine {
             let payer = self.clients.get(&subscriber.client).map(|client| &self.accounts[client.account]);
             match payer.map_or(Ok(()), |payer| payer.check_bindings(1)) {
                 Ok(()) => self.attach(subscriber, id, false),
-                Err(why) => self.agenda.to_close.push((subscriber.client, why)),
+                Err(why) => self.deferred.to_close.push((subscriber.client, why)),
             }
         }
         self.steps += steps;
@@ -166,7 +166,7 @@ impl Engine {
         self.set_filter(id, TopicFilter::default());
         let Some(queue) = self.queues.all.remove(&id) else { return };
         let account = &mut self.accounts[queue.account];
-        account.cached -= queue.backlog.lanes.iter().map(|lane| lane.resident).sum::<usize>();
+        account.cached -= queue.backlog.levels.iter().map(|level| level.resident).sum::<usize>();
         account.usage.messages -= queue.backlog.messages;
         account.usage.bytes -= queue.backlog.bytes;
         match &queue.purpose {

@@ -20,7 +20,7 @@ impl Engine {
         client.principal = Some(renewed);
         if is_regrouped {
             // The connection learns of its new groups at its next turn.
-            client.outbox.wake(&mut self.agenda.wakes);
+            client.outbox.wake(&mut self.deferred.wakes);
             self.review_subscriptions(id);
         }
     }

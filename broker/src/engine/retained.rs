@@ -73,7 +73,7 @@ impl Engine {
         let Some(client) = self.clients.get_mut(&subscriber.client).filter(|_| !replay.left.is_empty()) else { return };
         if let Some(subscription) = client.subscriptions.get_mut(&subscriber.id) {
             subscription.replay = Some(replay);
-            client.outbox.push(Item::NextRetained(subscriber.id), &mut self.agenda.wakes);
+            client.outbox.push(Item::NextRetained(subscriber.id), &mut self.deferred.wakes);
         }
     }
 

@@ -106,7 +106,7 @@ impl Engine {
                 client.lost_acknowledgements = Some(why.clone().into());
             }
             client.outbox.items.push_front(Item::Ended(id, why.into()));
-            client.outbox.wake(&mut self.agenda.wakes);
+            client.outbox.wake(&mut self.deferred.wakes);
         }
     }
 
@@ -119,14 +119,14 @@ impl Engine {
             return;
         }
         queue.remove_consumer(*consumer, subscriber);
-        queue.mark(id, &mut self.agenda.dirty);
+        queue.mark(id, &mut self.deferred.dirty);
         subscription.queues.remove(&id);
         let (withdrawn, kept): (Vec<_>, Vec<_>) = subscription.unsent.drain(..).partition(|it| it.queue == id);
         let bytes: usize = withdrawn.iter().map(|it| it.entry.message.size()).sum();
         subscription.unsent = kept.into();
         subscription.held -= withdrawn.len();
         subscription.held_bytes -= bytes;
-        subscription.note_room(subscriber, &mut self.agenda.unblocked);
+        subscription.note_room(subscriber, &mut self.deferred.unblocked);
         self.accounts[client.account].in_flight -= bytes;
         self.accounts[client.account].bindings -= 1;
         withdrawn.into_iter().for_each(|it| self.put_back(id, it.key, it.entry));

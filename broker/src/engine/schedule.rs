@@ -45,7 +45,7 @@ impl Engine {
     /// Sends the messages that are due within this shard, and gives those that are due in others.
     pub(super) fn send_due(&mut self) -> Vec<Due> {
         // On a full disk the store would refuse the move, and a topic's subscribers would get the message each time.
-        if self.agenda.next_due > self.now || self.commons.store().is_full {
+        if self.deferred.next_due > self.now || self.commons.store().is_full {
             return Vec::new();
         }
         let (mut due, mut next) = (Vec::new(), u64::MAX);
@@ -65,7 +65,7 @@ impl Engine {
                 due.push(Due { shelf: *id, slot: slot.clone(), message: shelved.message.clone() });
             }
         }
-        self.agenda.next_due = next;
+        self.deferred.next_due = next;
         let (own, others): (Vec<_>, _) = due.into_iter().partition(|it| self.holds(&it.message.envelope.destination));
         own.iter().for_each(|due| self.release_due(due, None));
         others

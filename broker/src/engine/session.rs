@@ -283,7 +283,7 @@ impl Engine {
             Some(members @ 2..) => *members -= 1,
             _ => {
                 self.sessions.members.remove(&durable);
-                self.agenda.unwanted.push(durable);
+                self.deferred.unwanted.push(durable);
             }
         }
     }
@@ -318,7 +318,7 @@ impl Engine {
     /// Gives up the shared subscriptions that were kept only by a connection which has now left every shard.
     pub(super) fn forget_member(&mut self, client: ClientId) {
         let shared = self.sessions.leaving.remove(&client).into_iter().flatten();
-        self.agenda.unwanted.extend(shared.filter(|durable| !self.sessions.members.contains_key(durable)));
+        self.deferred.unwanted.extend(shared.filter(|durable| !self.sessions.members.contains_key(durable)));
     }
 
     /// Takes a session's will, and with it the session's deadline.

@@ -43,7 +43,7 @@ impl Engine {
         if disposition == Disposition::Pending {
             let counted = subscription.sent.get_mut(&number).is_some_and(|it| std::mem::take(&mut it.counts));
             subscription.held -= usize::from(counted);
-            return subscription.note_room(subscriber, &mut self.agenda.unblocked);
+            return subscription.note_room(subscriber, &mut self.deferred.unblocked);
         }
         let Some(delivery) = subscription.sent.remove(&number) else { return };
         let cause = match client.role() {
@@ -66,7 +66,7 @@ impl Engine {
         let size = entry.message.size();
         subscription.held -= usize::from(counts);
         subscription.held_bytes -= size;
-        subscription.note_room(subscriber, &mut self.agenda.unblocked);
+        subscription.note_room(subscriber, &mut self.deferred.unblocked);
         self.accounts[client.account].in_flight -= size;
         let is_copied = cause.is_some_and(|cause| self.dead_letter(queue, key, &entry, cause));
         if self.discard(queue, key, entry) || is_copied {
@@ -99,7 +99,7 @@ impl Engine {
     pub(super) fn put_back(&mut self, id: QueueId, key: u64, entry: Entry) {
         if let Some(queue) = self.queues.get_mut(&id) {
             queue.insert(key, entry, &mut self.accounts[queue.account]);
-            queue.mark(id, &mut self.agenda.dirty);
+            queue.mark(id, &mut self.deferred.dirty);
         }
     }
 }

@@ -152,7 +152,7 @@ impl Shards {
         shard.size.store(engine.size(), Relaxed);
         shard.revision.store(engine.revision.unwrap_or_default(), Relaxed);
         shard.next_tick.store(engine.next_tick(), Relaxed);
-        let (wakes, unwanted) = (engine.take_wakes(), std::mem::take(&mut engine.agenda.unwanted));
+        let (wakes, unwanted) = (engine.take_wakes(), std::mem::take(&mut engine.deferred.unwanted));
         let (has_batch, now) = (engine.has_batch(), now_millis());
         let is_urgent = has_batch && engine.is_batch_urgent();
         if now.saturating_sub(engine.now) >= LONG_HOLD {

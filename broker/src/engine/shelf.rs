@@ -163,7 +163,7 @@ impl Engine {
             shelf.next_expiry = shelf.next_expiry.min(shelved.message.expires);
         }
         if let Slot::Due(due, _) = slot {
-            self.agenda.next_due = self.agenda.next_due.min(due);
+            self.deferred.next_due = self.deferred.next_due.min(due);
         }
         shelf.slots.insert(slot, shelved);
     }

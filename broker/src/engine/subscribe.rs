@@ -200,7 +200,7 @@ impl Engine {
     /// Starts a browser, once its subscription has been answered.
     pub(super) fn start_browsing(&mut self, client: ClientId, id: SubscriptionId) {
         if let Some(client) = self.clients.get_mut(&client) {
-            client.outbox.push(Item::NextPage(id), &mut self.agenda.wakes);
+            client.outbox.push(Item::NextPage(id), &mut self.deferred.wakes);
         }
     }
 
@@ -262,7 +262,7 @@ impl Engine {
         queue.consumers.insert(consumer_id, Consumer { subscriber, cursor: 0, by_name, holds_groups: false });
         queue.available.insert(consumer_id);
         queue.exclusive.extend(subscription.exclusive.then_some(consumer_id));
-        queue.mark(id, &mut self.agenda.dirty);
+        queue.mark(id, &mut self.deferred.dirty);
     }
 
     /// Ends a subscription. What it has not acknowledged goes back to its place in the queue.
@@ -304,7 +304,7 @@ impl Engine {
             let Some(queue) = self.queues.get_mut(&id) else { continue };
             queue.available.remove(&consumer_id);
             queue.remove_consumer(consumer_id, subscriber);
-            queue.mark(id, &mut self.agenda.dirty);
+            queue.mark(id, &mut self.deferred.dirty);
         }
         let sent = subscription.sent.into_iter().map(|(number, it)| (it, u16::from(number <= last_seen)));
         for (Delivery { queue, key, mut entry, .. }, times) in

@@ -92,10 +92,10 @@ impl Engine {
             return;
         }
         client.outbox.notices += 1;
-        client.outbox.push(Item::Temporary(address.clone(), exists), &mut self.agenda.wakes);
+        client.outbox.push(Item::Temporary(address.clone(), exists), &mut self.deferred.wakes);
         if client.outbox.notices == MAX_NOTICES {
             let why = "slow consumer: too many advisories about temporary destinations wait for this connection";
-            self.agenda.to_close.push((id, ErrorKind::Unavailable.because(why)));
+            self.deferred.to_close.push((id, ErrorKind::Unavailable.because(why)));
         }
     }
 
@@ -156,7 +156,7 @@ impl Engine {
         }
         for Subscriber { client, id } in self.queues.watchers.remove(&address).into_iter().flatten() {
             if let Some(client) = self.clients.get_mut(&client) {
-                client.outbox.push(Item::EndOfBrowse(id), &mut self.agenda.wakes);
+                client.outbox.push(Item::EndOfBrowse(id), &mut self.deferred.wakes);
             }
         }
     }

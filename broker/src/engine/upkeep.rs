@@ -5,7 +5,7 @@ use tenantry_core::Error;
 use super::account::{Account, MAX_RESIDENT};
 use super::journal::Load;
 use super::queue::{Entry, Purpose, Queue};
-use super::{Agenda, Engine, QueueId};
+use super::{Deferred, Engine, QueueId};
 use crate::address::Kind;
 
 impl Queue {
@@ -41,7 +41,7 @@ impl Engine {
 
     /// When [`tick`](Self::tick) next has something to do, in milliseconds since the Unix epoch.
     pub(super) fn next_tick(&self) -> u64 {
-        let Agenda { stalled, postponed, ending_pulls, has_paused, next_due, .. } = &self.agenda;
+        let Deferred { stalled, postponed, ending_pulls, has_paused, next_due, .. } = &self.deferred;
         let is_idle =
             stalled.is_empty() && postponed.is_empty() && ending_pulls.is_empty() && self.clients.unreviewed.is_empty();
         if is_idle && !has_paused { self.sessions.next_deadline().min(*next_due) } else { 0 }
@@ -49,20 +49,20 @@ impl Engine {
 
     /// Retries what was put off.
     pub(super) fn tick(&mut self) {
-        for id in self.agenda.stalled.drain() {
+        for id in self.deferred.stalled.drain() {
             if let Some(queue) = self.queues.get_mut(&id) {
-                queue.mark(id, &mut self.agenda.dirty);
+                queue.mark(id, &mut self.deferred.dirty);
             }
         }
-        for browser in std::mem::take(&mut self.agenda.postponed) {
+        for browser in std::mem::take(&mut self.deferred.postponed) {
             if self.subscription(browser).is_some() {
                 self.start_browsing(browser.client, browser.id);
             }
         }
-        for subscriber in std::mem::take(&mut self.agenda.ending_pulls) {
+        for subscriber in std::mem::take(&mut self.deferred.ending_pulls) {
             self.end_pull(subscriber);
         }
-        if std::mem::take(&mut self.agenda.has_paused) {
+        if std::mem::take(&mut self.deferred.has_paused) {
             (0..self.accounts.len()).for_each(|account| self.resume_publishers(account));
         }
         self.follow_deadlines();
@@ -73,7 +73,7 @@ impl Engine {
         let mut unused = Vec::new();
         for (id, queue) in self.queues.iter_mut() {
             let account = &mut self.accounts[queue.account];
-            queue.take_expired(*id, self.now, account, &mut self.agenda.expired);
+            queue.take_expired(*id, self.now, account, &mut self.deferred.expired);
             // This threshold is higher than the one in `read_ahead`, so that a page that was read to find its expired
             // messages is not evicted at once.
             if account.cached > MAX_RESIDENT / 4 * 3 {
@@ -96,7 +96,7 @@ impl Engine {
     pub(super) fn expire(&mut self, id: QueueId) {
         let Some(queue) = self.queues.get_mut(&id) else { return };
         let account = &mut self.accounts[queue.account];
-        queue.take_expired(id, self.now, account, &mut self.agenda.expired);
+        queue.take_expired(id, self.now, account, &mut self.deferred.expired);
         self.journal.open.loads.extend(queue.read_ahead(id, account));
         self.dead_letter_expired();
     }

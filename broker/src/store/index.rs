@@ -239,7 +239,16 @@ impl Index {
     pub(super) fn drop_queue(&mut self, id: QueueId) {
         self.undefine(id);
         let Some(queue) = self.queues.remove(&id) else { return };
-        queue.entries.from(0).for_each(|(_, entry)| self.release(entry));
+        // Every tenant's receipts wait for this, so each run of entries in one segment is subtracted at once.
+        let mut entries = queue.entries.from(0).map(|(_, entry)| entry).peekable();
+        while let Some(segment) = entries.peek().map(|entry| entry.place.segment()) {
+            let mut length = 0;
+            while let Some(entry) = entries.next_if(|entry| entry.place.segment() == segment) {
+                length += entry.length();
+                self.release_body(entry);
+            }
+            self.subtract(segment, length);
+        }
     }
 
     /// Forgets the bodies that no entry refers to. Call it only at the end of a batch, because a later entry of the
@@ -260,8 +269,14 @@ impl Index {
 
     fn release(&mut self, entry: &Entry) {
         self.subtract(entry.place.segment(), entry.length());
+        self.release_body(entry);
+    }
+
+    /// Stops counting an entry among those that expire, and among those that share its body.
+    #[inline]
+    fn release_body(&mut self, entry: &Entry) {
         self.expiring -= u64::from(entry.is_durable() && entry.expires());
-        let Some(body) = self.bodies.get_mut(entry.body).filter(|_| entry.body != INLINE) else { return };
+        let Some(body) = (entry.body != INLINE).then(|| self.bodies.get_mut(entry.body)).flatten() else { return };
         body.entries -= 1;
         if let Body { entries: 0, place, length } = *body {
             self.unused.push(entry.body);

@@ -15,7 +15,7 @@ use super::index::Usage;
 use super::manifest::{SEGMENT_HEADER, Segment};
 
 /// The most segments that one step deletes.
-const MAX_DELETED: usize = 8;
+const MAX_DELETED: usize = 4;
 /// The most segments that one step merges.
 const MAX_MERGED: usize = 4;
 

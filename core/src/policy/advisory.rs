@@ -1,7 +1,7 @@
 //! ActiveMQ's advisories, which carry other clients' names, ids and message headers.
 
 use super::destination::first_segment;
-use super::principal::Standing;
+use super::principal::Actor;
 use super::rights::Client;
 use super::{Action, Destination, Inspection, Kind, Principal, Reason, TenantPolicy};
 
@@ -45,19 +45,16 @@ impl TenantPolicy {
     /// Whether `who` may receive an advisory. One with any other subject is for superusers and local clients.
     pub fn may_see(&self, who: &Principal, subject: AdvisorySubject<'_>) -> bool {
         let allowed = |action, destination| self.decide(who, action, destination).is_allowed();
-        match (&who.standing, subject) {
-            (Standing::Local | Standing::Superuser(_), _) => true,
+        match (&who.actor, subject) {
+            (Actor::Local | Actor::Superuser(_), _) => true,
             _ if who.holds_ticket() => false,
-            (Standing::Tenant(_), AdvisorySubject::Client(client)) => {
+            (Actor::Tenant(_), AdvisorySubject::Client(client)) => {
                 who.is_same_client(client) || self.decide_inspection(who, Inspection::Connection(client)).is_allowed()
             }
-            (Standing::Tenant(me), AdvisorySubject::Temporary(creator)) => {
+            (Actor::Tenant(me), AdvisorySubject::Temporary(creator)) => {
                 creator.identity().is_some_and(|creator| creator.tenant == me.tenant)
             }
-            (
-                Standing::Tenant(me),
-                AdvisorySubject::Destination(destination) | AdvisorySubject::Message(destination),
-            ) => {
+            (Actor::Tenant(me), AdvisorySubject::Destination(destination) | AdvisorySubject::Message(destination)) => {
                 let mut members = destination.members().peekable();
                 let own = members.peek().is_some() && members.all(|it| self.owner(it.name) == Some(me.tenant.as_str()));
                 let uses =
@@ -66,10 +63,10 @@ impl TenantPolicy {
                     || allowed(Action::Read, destination))
             }
             // A bridge learns of demand this way, so it hears of a composite if it carries any member.
-            (Standing::Bridge(..), AdvisorySubject::Destination(destination)) => {
+            (Actor::Bridge(..), AdvisorySubject::Destination(destination)) => {
                 destination.members().any(|member| allowed(Action::Read, member))
             }
-            (Standing::Bridge(..), _) => false,
+            (Actor::Bridge(..), _) => false,
         }
     }
 

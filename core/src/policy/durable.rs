@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::principal::Standing;
+use super::principal::Actor;
 use super::rights::Client;
 use super::{Action, Decision, Destination, Principal, Reason, TenantPolicy};
 use crate::text::{Quoted, serde_as_text};
@@ -127,8 +127,8 @@ impl TenantPolicy {
     /// tenants that the bridge would carry if it connected now.
     pub fn durable_collects(&self, holder: &Holder, topic: Destination<'_>) -> bool {
         match &holder.0 {
-            Made::ByAgent(identity, groups) if identity.tenant.is_broker() => match self.standing(identity, groups) {
-                Ok(Standing::Bridge(_, tenants)) => self.for_bridge(&tenants, topic).allows(),
+            Made::ByAgent(identity, groups) if identity.tenant.is_broker() => match self.actor_for(identity, groups) {
+                Ok(Actor::Bridge(_, tenants)) => self.for_bridge(&tenants, topic).allows(),
                 _ => false,
             },
             _ => self.decide_durable(holder, topic).is_allowed(),
@@ -148,7 +148,7 @@ impl TenantPolicy {
 
     fn is_superuser(&self, holder: &Holder) -> bool {
         match &holder.0 {
-            Made::ByAgent(identity, groups) => matches!(self.standing(identity, groups), Ok(Standing::Superuser(_))),
+            Made::ByAgent(identity, groups) => matches!(self.actor_for(identity, groups), Ok(Actor::Superuser(_))),
             Made::ByTenant(tenant) => self.settings.superuser_tenants.contains(tenant),
             Made::ByTicket(..) | Made::Locally => false,
         }

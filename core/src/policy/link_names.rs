@@ -5,7 +5,7 @@
 //! Each broker that learns of a link name keeps a *stand-in* of that name, and one link takes the stand-in's messages
 //! towards the creator's broker.
 
-use super::principal::Standing;
+use super::principal::Actor;
 use super::{Action, Decision, Principal, Reason, TenantPolicy};
 use crate::Identity;
 
@@ -78,14 +78,14 @@ impl TenantPolicy {
     /// write there. A bridge that carries the tenant may also ask for its stand-in and read that, and the broker lets one
     /// such bridge do so at a time.
     pub(super) fn for_link_name(&self, who: &Principal, action: Action, name: &str) -> Decision {
-        Decision(match (&who.standing, LinkName::parse(name)) {
-            (Standing::Local, _) => Reason::Local,
-            (Standing::Superuser(_), Some(_)) if action == Action::Write => Reason::Superuser,
-            (Standing::Tenant(_), _) if who.holds_ticket() => Reason::NotForTickets,
-            (Standing::Tenant(me), Some(name)) if action == Action::Write && me.tenant == name.creator.tenant => {
+        Decision(match (&who.actor, LinkName::parse(name)) {
+            (Actor::Local, _) => Reason::Local,
+            (Actor::Superuser(_), Some(_)) if action == Action::Write => Reason::Superuser,
+            (Actor::Tenant(_), _) if who.holds_ticket() => Reason::NotForTickets,
+            (Actor::Tenant(me), Some(name)) if action == Action::Write && me.tenant == name.creator.tenant => {
                 Reason::OwnTemporary
             }
-            (Standing::Bridge(_, tenants), Some(name)) if action != Action::Delete => {
+            (Actor::Bridge(_, tenants), Some(name)) if action != Action::Delete => {
                 self.for_carried_tenant(tenants, name.tenant())
             }
             _ => Reason::ForeignTemporary,

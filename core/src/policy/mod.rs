@@ -48,7 +48,7 @@ pub use inspection_request::{ConnectionRow, InspectionRequest, Moved, QueueRow};
 pub use link_names::{LINK_NAME_PREFIX, LinkName, MAX_STAND_INS, STAND_IN_SECONDS};
 pub use pattern::Pattern;
 pub use plain::Form;
-use principal::Standing;
+use principal::Actor;
 pub use principal::{Principal, Role};
 pub use quota::{Limits, OverQuota, Quota};
 pub use refusal::BrokerError;
@@ -156,13 +156,13 @@ impl TenantPolicy {
         if who.role() == Role::Local {
             return Decision(Reason::Local);
         }
-        Decision::for_each(destination, |member| match &who.standing {
-            Standing::Tenant(identity) => self.for_agent(who.as_client(identity), action, destination, member),
+        Decision::for_each(destination, |member| match &who.actor {
+            Actor::Tenant(identity) => self.for_agent(who.as_client(identity), action, destination, member),
             _ if destination.name.len() > MAX_DESTINATION => Reason::TooLong,
-            Standing::Local => Reason::Local,
-            Standing::Superuser(_) => Reason::Superuser,
+            Actor::Local => Reason::Local,
+            Actor::Superuser(_) => Reason::Superuser,
             _ if member.kind == Kind::Temporary => Reason::TemporaryAcrossBridge,
-            Standing::Bridge(_, tenants) => {
+            Actor::Bridge(_, tenants) => {
                 self.by_form(None, action, member).unwrap_or_else(|| self.for_bridge(tenants, member))
             }
         })
@@ -174,11 +174,11 @@ impl TenantPolicy {
         let decision = self.decide(who, action, destination);
         let hides = |tenant: &str| self.bundle.policies().hides(tenant);
         let has_hidden_owner = || destination.members().any(|member| self.owner(member.name).is_some_and(hides));
-        let is_unknown = match &who.standing {
-            Standing::Tenant(peer) | Standing::Superuser(peer) if hides(peer.tenant.as_str()) => {
+        let is_unknown = match &who.actor {
+            Actor::Tenant(peer) | Actor::Superuser(peer) if hides(peer.tenant.as_str()) => {
                 decision.is_allowed() || decision.reason() == Reason::UndefinedGroups || has_hidden_owner()
             }
-            Standing::Bridge(..) => decision.is_allowed() && has_hidden_owner(),
+            Actor::Bridge(..) => decision.is_allowed() && has_hidden_owner(),
             _ => false,
         };
         if is_unknown { Decision(Reason::PolicyHidden) } else { decision }
@@ -213,21 +213,21 @@ impl TenantPolicy {
 
     /// Decides an operation on a temporary destination: its creator reads, and its creator's tenant writes.
     pub fn decide_temporary(&self, who: &Principal, action: Action, creator: Creator<'_>) -> Decision {
-        Decision(match (&who.standing, creator) {
-            (Standing::Local, _) => Reason::Local,
-            (Standing::Superuser(_), _) => Reason::Superuser,
-            (Standing::Bridge(..), _) => Reason::TemporaryAcrossBridge,
-            (Standing::Tenant(_), Creator::ThisConnection) => Reason::OwnTemporary,
+        Decision(match (&who.actor, creator) {
+            (Actor::Local, _) => Reason::Local,
+            (Actor::Superuser(_), _) => Reason::Superuser,
+            (Actor::Bridge(..), _) => Reason::TemporaryAcrossBridge,
+            (Actor::Tenant(_), Creator::ThisConnection) => Reason::OwnTemporary,
             // No right in a policy can limit this, so a ticket's holder writes to none but its own.
-            (Standing::Tenant(_), Creator::Other(creator)) if who.holds_ticket() && !who.is_same_client(creator) => {
+            (Actor::Tenant(_), Creator::Other(creator)) if who.holds_ticket() && !who.is_same_client(creator) => {
                 Reason::NotForTickets
             }
-            (Standing::Tenant(me), Creator::Other(creator))
+            (Actor::Tenant(me), Creator::Other(creator))
                 if action == Action::Write && creator.identity().is_some_and(|it| it.tenant == me.tenant) =>
             {
                 Reason::OwnTemporary
             }
-            (Standing::Tenant(_), _) => Reason::ForeignTemporary,
+            (Actor::Tenant(_), _) => Reason::ForeignTemporary,
         })
     }
 
@@ -246,8 +246,8 @@ impl TenantPolicy {
             return self.for_link_name(who, action, name);
         }
         let brokers = name.get(..9).is_some_and(|start| start.eq_ignore_ascii_case("ActiveMQ."));
-        match &who.standing {
-            Standing::Tenant(me) if brokers || self.owner(name).is_some_and(|owner| owner != me.tenant.as_str()) => {
+        match &who.actor {
+            Actor::Tenant(me) if brokers || self.owner(name).is_some_and(|owner| owner != me.tenant.as_str()) => {
                 Decision(Reason::OutsideSubtree)
             }
             _ => self.decide_temporary(who, action, creator),

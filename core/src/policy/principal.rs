@@ -38,8 +38,9 @@ impl fmt::Display for Role {
     }
 }
 
+/// A role, with the identity that has it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum Actor {
     Tenant(Identity),
     Superuser(Identity),
     Bridge(Identity, TenantSet),
@@ -59,33 +60,31 @@ pub(super) enum Proof {
 /// may follow.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Principal {
-    pub(super) standing: Standing,
+    pub(super) actor: Actor,
     proof: Proof,
 }
 
 impl Principal {
     /// A client inside the broker's process, other than the local connection of a network bridge.
     pub fn local() -> Self {
-        Self { standing: Standing::Local, proof: Proof::None }
+        Self { actor: Actor::Local, proof: Proof::None }
     }
 
     /// The role.
     pub fn role(&self) -> Role {
-        match self.standing {
-            Standing::Tenant(_) => Role::Tenant,
-            Standing::Superuser(_) => Role::Superuser,
-            Standing::Bridge(..) => Role::Bridge,
-            Standing::Local => Role::Local,
+        match self.actor {
+            Actor::Tenant(_) => Role::Tenant,
+            Actor::Superuser(_) => Role::Superuser,
+            Actor::Bridge(..) => Role::Bridge,
+            Actor::Local => Role::Local,
         }
     }
 
     /// The identity, which a local client lacks. A ticket's holder has that of its signer.
     pub fn identity(&self) -> Option<&Identity> {
-        match &self.standing {
-            Standing::Tenant(identity) | Standing::Superuser(identity) | Standing::Bridge(identity, _) => {
-                Some(identity)
-            }
-            Standing::Local => None,
+        match &self.actor {
+            Actor::Tenant(identity) | Actor::Superuser(identity) | Actor::Bridge(identity, _) => Some(identity),
+            Actor::Local => None,
         }
     }
 
@@ -130,8 +129,8 @@ impl Principal {
 
     /// The tenants that a bridge carries.
     pub fn carries(&self) -> Option<&TenantSet> {
-        match &self.standing {
-            Standing::Bridge(_, tenants) => Some(tenants),
+        match &self.actor {
+            Actor::Bridge(_, tenants) => Some(tenants),
             _ => None,
         }
     }
@@ -162,14 +161,14 @@ impl Principal {
     ///
     /// A bridge's id stays as it is, since ActiveMQ reads meaning into it, and so must not look like a tenant's.
     pub fn scope_client_id(&self, id: &str) -> Result<String> {
-        match &self.standing {
-            Standing::Tenant(identity) | Standing::Superuser(identity) => {
+        match &self.actor {
+            Actor::Tenant(identity) | Actor::Superuser(identity) => {
                 Ok(format!("{}|{}", identity.tenant, self.tenant_client_id(id)?))
             }
-            Standing::Bridge(..) if id.contains('|') => {
+            Actor::Bridge(..) if id.contains('|') => {
                 Err(ErrorKind::Denied.because("a bridge's client id cannot hold '|'; rename the broker or connector"))
             }
-            Standing::Bridge(..) | Standing::Local => Ok(id.to_owned()),
+            Actor::Bridge(..) | Actor::Local => Ok(id.to_owned()),
         }
     }
 }
@@ -194,7 +193,7 @@ impl TenantPolicy {
                 let (identity, validity) = cert::claims(leaf.as_ref())?;
                 validity.check(&identity, now)?;
                 let groups = Groups::of(&cert::parse(leaf.as_ref())?)?;
-                self.let_in(self.standing(&identity, &groups)?, Proof::OtherPki(validity, groups))
+                self.let_in(self.actor_for(&identity, &groups)?, Proof::OtherPki(validity, groups))
             }
             _ => self.admit_peer(self.bundle.verify(chain, now)?),
         }
@@ -202,16 +201,16 @@ impl TenantPolicy {
 
     /// Admits a peer that has already been verified.
     pub fn admit_peer(&self, peer: Peer) -> Result<Principal> {
-        self.let_in(self.standing(peer.identity(), peer.leaf().groups())?, Proof::Leaf(peer))
+        self.let_in(self.actor_for(peer.identity(), peer.leaf().groups())?, Proof::Leaf(peer))
     }
 
     /// Whether a peer would be a superuser here.
     pub(crate) fn is_superuser_peer(&self, peer: &Peer) -> bool {
-        matches!(self.standing(peer.identity(), peer.leaf().groups()), Ok(Standing::Superuser(_)))
+        matches!(self.actor_for(peer.identity(), peer.leaf().groups()), Ok(Actor::Superuser(_)))
     }
 
-    pub(super) fn let_in(&self, standing: Standing, proof: Proof) -> Result<Principal> {
-        let who = Principal { standing, proof };
+    pub(super) fn let_in(&self, actor: Actor, proof: Proof) -> Result<Principal> {
+        let who = Principal { actor, proof };
         if who.role() == Role::Tenant && self.bundle.policies().is_incomplete() {
             return Err(ErrorKind::Unavailable
                 .because("the tenant policies have not all been fetched from the region yet; try again shortly"));
@@ -248,7 +247,7 @@ impl TenantPolicy {
         if self.is_superuser_tenant(&identity.tenant) {
             return Err(ErrorKind::Denied.because("a superuser needs a certificate"));
         }
-        self.let_in(Standing::Tenant(identity), Proof::None)
+        self.let_in(Actor::Tenant(identity), Proof::None)
     }
 
     /// Judges a live connection again. An error means that the broker must close it.
@@ -263,12 +262,12 @@ impl TenantPolicy {
             (Proof::OtherPki(validity, _), Some(identity)) => validity.check(identity, now)?,
             _ => return Ok(()),
         }
-        match &who.standing {
+        match &who.actor {
             _ if who.not_after() == Some(now) => {
                 Err(ErrorKind::Expired
                     .because(format!("the certificate of {who} has expired; reconnect with a new one")))
             }
-            Standing::Bridge(identity, tenants) if *tenants != self.carried_for(identity) => Err(ErrorKind::OutOfScope
+            Actor::Bridge(identity, tenants) if *tenants != self.carried_for(identity) => Err(ErrorKind::OutOfScope
                 .because(format!("the tenants that {identity} may carry have changed; the bridge must reconnect"))),
             _ => Ok(()),
         }
@@ -278,20 +277,20 @@ impl TenantPolicy {
         self.settings.superuser_tenants.contains(tenant)
     }
 
-    pub(super) fn standing(&self, identity: &Identity, groups: &Groups) -> Result<Standing> {
+    pub(super) fn actor_for(&self, identity: &Identity, groups: &Groups) -> Result<Actor> {
         if identity.tenant.is_broker() {
-            return Ok(Standing::Bridge(identity.clone(), self.carried_for(identity)));
+            return Ok(Actor::Bridge(identity.clone(), self.carried_for(identity)));
         }
         if !identity.tenant.is_ordinary() {
             return Err(ErrorKind::WrongPurpose.because(format!("{identity} is a service, and cannot be a client")));
         }
         if !self.is_superuser_tenant(&identity.tenant) {
-            return Ok(Standing::Tenant(identity.clone()));
+            return Ok(Actor::Tenant(identity.clone()));
         }
         let own = identity.region == *self.bundle.region();
         if self.settings.superuser_regions.as_ref().map_or(own, |regions| regions.contains(&identity.region)) {
             // Groups only ever narrow what a leaf may do, so one that has any is no superuser.
-            return Ok(if groups.is_empty() { Standing::Superuser } else { Standing::Tenant }(identity.clone()));
+            return Ok(if groups.is_empty() { Actor::Superuser } else { Actor::Tenant }(identity.clone()));
         }
         // As a mere tenant it would still reach the subtree that the real superusers use.
         Err(ErrorKind::OutOfScope.because(format!(

@@ -60,7 +60,7 @@ impl TenantPolicy {
         }
         // A broker that was held up past the old leaf's end has still heard of the renewal in time.
         self.bundle.recheck(old, now.min(old.leaf().validity().not_after)).ok()?;
-        let renewed = self.admit_peer(newer.clone()).ok().filter(|renewed| renewed.standing == who.standing)?;
+        let renewed = self.admit_peer(newer.clone()).ok().filter(|renewed| renewed.actor == who.actor)?;
         self.recheck(&renewed, now).ok().map(|()| renewed)
     }
 }

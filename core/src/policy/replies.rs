@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::pattern::Target;
-use super::principal::Standing;
+use super::principal::Actor;
 use super::rights::Client;
 use super::{
     Action, Creator, Decision, Destination, Kind, LINK_NAME_PREFIX, LinkName, Place, Principal, Reason, TenantPolicy,
@@ -140,10 +140,10 @@ impl TenantPolicy {
             member.kind != Kind::Temporary && self.owner(member.name).is_some_and(|owner| Some(owner) != sender)
         };
         let grant = |member: Destination<'_>| {
-            let guest: Identity = match &from.standing {
-                Standing::Tenant(identity) => identity.clone(),
-                Standing::Bridge(..) | Standing::Local => stamped_sender?.parse().ok()?,
-                Standing::Superuser(_) => return None,
+            let guest: Identity = match &from.actor {
+                Actor::Tenant(identity) => identity.clone(),
+                Actor::Bridge(..) | Actor::Local => stamped_sender?.parse().ok()?,
+                Actor::Superuser(_) => return None,
             };
             let owner = self.shared_for_requests(&guest, member)?;
             if from.carries().is_some_and(|it| !it.contains(owner) || !it.contains(guest.tenant.as_str())) {

@@ -5,7 +5,7 @@ use super::copies::DEAD_LETTER_SUFFIX;
 use super::destination::first_segment;
 use super::pattern::Target;
 use super::plain::is_brokers_own;
-use super::principal::Standing;
+use super::principal::Actor;
 use super::{Action, Destination, Kind, Pattern, Place, Principal, Reason, Rights, Rules, Share, TenantPolicy};
 use crate::bundle::PolicyRecord;
 use crate::text::Quoted;
@@ -307,7 +307,7 @@ impl TenantPolicy {
         action: Action,
         logged: Destination<'_>,
     ) -> Option<Reason> {
-        if logged.kind == Kind::Temporary || !matches!(self.standing(agent, groups), Ok(Standing::Tenant(_))) {
+        if logged.kind == Kind::Temporary || !matches!(self.actor_for(agent, groups), Ok(Actor::Tenant(_))) {
             return None;
         }
         logged.members().filter(|member| !is_advisory(*member)).find_map(|member| {

@@ -1,6 +1,6 @@
 //! Admitting the holder of a [ticket](crate::ticket), and judging it again while it is connected.
 
-use super::principal::{Proof, Standing};
+use super::principal::{Actor, Proof};
 use super::rights::Client;
 use super::{Principal, TenantPolicy};
 use crate::Result;
@@ -16,10 +16,10 @@ impl TenantPolicy {
         }
         let ticket = Ticket::read(ticket, &self.bundle, now)?;
         let (signer, groups) = (ticket.signer.identity(), ticket.signer.leaf().groups());
-        let standing @ Standing::Tenant(_) = self.standing(signer, groups)? else {
+        let actor @ Actor::Tenant(_) = self.actor_for(signer, groups)? else {
             return Err(TicketError::NotAnAgent { signer: signer.clone() }.into());
         };
-        let who = self.let_in(standing, Proof::Ticket(Box::new(ticket.clone())))?;
+        let who = self.let_in(actor, Proof::Ticket(Box::new(ticket.clone())))?;
         self.recheck_ticket(&ticket, now)?;
         self.check_width(&ticket).map(|()| who)
     }

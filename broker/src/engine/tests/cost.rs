@@ -49,7 +49,7 @@ fn an_acknowledgement_wakes_one_of_a_wildcards_queues_and_each_gets_its_turn() {
         let [sequence] = sequences(&rig.events(client))[..] else { panic!("the prefetch is one") };
         queues.insert(sequence / 2);
         rig.settle(client, disposition(sequence, Disposition::Ack)).unwrap();
-        assert!(rig.engine.agenda.dirty.is_empty());
+        assert!(rig.engine.deferred.dirty.is_empty());
     }
     assert!(queues.len() >= 99);
 }

@@ -194,7 +194,7 @@ fn a_shared_subscription_is_wanted_for_as_long_as_a_stored_note_names_it() {
     .enumerate()
     {
         rig.note(client, &name, is_joining.then_some(b"filter"), fits);
-        let is_given_up = std::mem::take(&mut rig.engine.agenda.unwanted).contains(&durable);
+        let is_given_up = std::mem::take(&mut rig.engine.deferred.unwanted).contains(&durable);
         assert_eq!((rig.engine.is_wanted(&durable), is_given_up), (is_wanted, !is_wanted), "change {at}");
     }
 }
