@@ -4,6 +4,7 @@ import pytest
 from broker.wire import Wire
 
 from harness.clients import Refused
+from harness.processes import tenantry
 
 SHARE = '[[share]]\nwith = ["{}"]\nread = ["/topic/prices", "/queue/jobs.>"]\n'
 
@@ -86,3 +87,18 @@ def test_an_inboxs_dead_letter_never_goes_to_the_overflow_queue(world, region, s
     peer.request("NACK", {"id": peer.receive().headers["ack"]})
     peer.subscribe(f"{inbox}.DLQ")
     assert peer.receive().text == "private"
+
+
+def test_a_guests_scheduled_message_costs_the_guest_and_goes_with_the_owners_purge(world, region, standalone):
+    broker, queue = standalone().start(), "/queue/T.acme.jobs"
+    region.apply({"acme": '[[share]]\nwith = ["globex"]\nwrite = ["/queue/jobs"]\n'})
+    owner, guest = region.enroll("acme"), world.closing(Wire(broker, region.enroll("globex")))
+    purges = [
+        lambda: tenantry("queue", "purge", "--dir", owner.dir, "--broker", f"127.0.0.1:{broker.stomp_port}", queue),
+        lambda: region.tenant("remove", "acme", "--purge", "--yes"),
+    ]
+    for purge in purges:
+        guest.send(queue, "much later", persistent=True, AMQ_SCHEDULED_DELAY=9_000_000_000_000)
+        assert [broker.metric("broker_held_messages", tenant=it) for it in ("acme", "globex")] == [0, 1]
+        purge()
+        assert broker.metric("broker_held_messages", tenant="globex") == 0

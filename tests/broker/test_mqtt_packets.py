@@ -267,3 +267,31 @@ def test_a_truncated_packet_is_never_delivered_and_does_not_hold_its_connection(
         client.write(publish(5, topic, b"truncated")[:-1])
     gone.close()
     assert (stranger.last_codes(), stalled.last_codes()) == ([], [0x83])
+
+
+def test_a_qos_2_id_that_another_agent_left_open_hides_no_message(world, broker, agent, name):
+    reader = world.closing(Mqtt(broker, agent("acme"), f"{name}-reader", clean=True))
+    assert reader.subscribe(f"T/acme/{name}")
+    for who, payload in [("a2", b"left open"), ("a1", b"new"), ("a1", b"a repeat")]:
+        client = world.closing(Packets(broker, agent("acme", who), 3, name, clean=False))
+        client.publish(f"T/acme/{name}", payload, 2)
+        assert client.answer(PUBREC, 1) == 0
+    reader.publish(f"T/acme/{name}", "marker")
+    assert reader.before(b"marker") == [b"left open", b"new"]
+
+
+def test_deliveries_that_wait_for_the_window_end_with_their_subscription(world, broker, agent, name):
+    receive_maximum, topic = b"\x21" + short(1), f"T/acme/{name}"
+    client = world.closing(Packets(broker, agent("acme"), 5, name, properties=receive_maximum))
+    sender = world.closing(Packets(broker, agent("acme"), 5, f"{name}-sender"))
+    before = broker.memory()
+    for number in range(1000):
+        assert client.subscribe(topic, 1) == 1
+        sender.publish(topic, bytes(MAX_BODY), 1)
+        assert sender.answer(PUBACK, 1) == 0
+        if number == 0:
+            client.receive()
+        client.ping()
+        client.write(packet(UNSUBSCRIBE, short(1), listed(5), string(topic)))
+        client.read()
+    assert broker.memory() - before < 1000 * MAX_BODY / 2

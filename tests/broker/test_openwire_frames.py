@@ -14,7 +14,7 @@ from harness.trust import tls_context
 
 LIMIT = 100_000
 NULL = b"\0"
-CONNECTION_ERROR, RESPONSE, EXCEPTION_RESPONSE = 16, 30, 31
+REMOVE_INFO, CONNECTION_ERROR, RESPONSE, EXCEPTION_RESPONSE = 12, 16, 30, 31
 OBJECT_MESSAGE, TEXT_MESSAGE = 26, 28
 
 
@@ -68,6 +68,9 @@ class Client:
 
     def send(self, number, text):
         return self.ask(TEXT_MESSAGE, self.message(number, sized(text.encode())))[0]
+
+    def leave(self):
+        assert self.ask(REMOVE_INFO, b"\1\x78" + string(self._connection) + bytes(8))[0] == RESPONSE
 
     def last_words(self):
         frames = list(iter(self.read, None))
@@ -125,7 +128,7 @@ def test_a_message_that_is_sent_again_after_a_failover_is_stored_once(standalone
             broker.start()
         client = dial(broker, fails_over=True)
         assert [client.send(number, str(number)) for number in numbers] == [RESPONSE] * len(numbers)
-    client.close()
+    client.leave()
     # Another agent's message with the same id is no repeat.
     assert dial(broker, "a2", connection="ID:test", fails_over=True).send(4, "another's") == RESPONSE
     assert texts(wire(broker).rest_of(QUEUE)) == ["1", "2", "3", "4", "another's"]
@@ -138,6 +141,21 @@ def test_a_refused_message_is_not_taken_for_a_repeat(standalone, dial, wire):
     reader.subscribe(QUEUE, ack="client")
     reader.ack(reader.receive())
     assert client.send(2, "room now") == RESPONSE and reader.receive().text == "room now"
+
+
+def test_a_borrowed_id_does_not_make_a_stomp_consumer_settle_another_message(standalone, dial, wire):
+    broker = standalone().start()
+    for name in ("a1", "a2"):
+        client = dial(broker, name)
+        assert client.send(1, name) == RESPONSE
+        client.leave()
+    reader = wire(broker, hello={"accept-version": "1.1"})
+    subscription = reader.subscribe(QUEUE, ack="client-individual")
+    genuine, borrowed = reader.receive(), reader.receive()
+    assert genuine.headers["message-id"] == "ID:test:1:1:1".replace(":", r"\c")
+    reader.request("ACK", {"message-id": borrowed.headers["message-id"], "subscription": subscription})
+    reader.disconnect()
+    assert texts(wire(broker).rest_of(QUEUE)) == ["a1"]
 
 
 def test_the_stock_client_fails_over_through_crashes_with_no_loss_and_no_repeat(world, standalone, agent, wire):

@@ -225,6 +225,16 @@ def test_an_offline_durable_is_not_mistaken_for_a_later_consumer_with_its_id(con
     assert acme.receive().text == "kept"
 
 
+@pytest.mark.only("standalone")
+def test_no_other_agent_can_make_an_ended_connections_temporary_queue_again(connect):
+    victim = connect("acme")
+    temporary = victim.temporary_queue()
+    victim.close()
+    with pytest.raises(Refused, match="connection id is in use"):
+        connect("acme", "a2", connection_id=victim.connection_id)
+    assert connect("acme", connection_id=victim.connection_id).temporary_queue() == temporary
+
+
 @pytest.mark.only("activemq")
 def test_the_connection_id_of_offline_durables_is_not_given_out(connect):
     with pytest.raises(Refused, match="connection id is in use"):

@@ -1,6 +1,6 @@
 //! Clients: joining and leaving, taking turns, and back-pressure on publishers.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -21,6 +21,8 @@ const CONNECTIONS_PER_FREE_ONE: usize = 4;
 /// A turn is one hold of the engine's lock by one connection. It ends after this much routing work, which is about
 /// 8,000 deliveries. Work is counted in steps, the unit in which selectors count the cost of an evaluation.
 pub(super) const TURN_STEPS: usize = 128 << 10;
+/// How many ended connections' ids stay with their identities.
+const MAX_RESERVED_IDS: usize = 16_384;
 
 /// Who a connection is, as each shard that it uses is told.
 #[derive(Clone)]
@@ -85,6 +87,10 @@ impl Client {
     }
 }
 
+fn label(caller: &Option<Caller>) -> Option<Arc<str>> {
+    caller.as_ref().map(|it| it.label.clone())
+}
+
 /// Every connected client.
 #[derive(Default)]
 pub(super) struct Clients {
@@ -92,6 +98,10 @@ pub(super) struct Clients {
     /// The client ids and the connection ids in use, by account.
     names: HashMap<(AccountId, Box<str>), ClientId>,
     connection_ids: HashMap<(AccountId, Box<str>), ClientId>,
+    /// The identity of each ended connection that had temporary destinations, by its id, and those ids in order of age.
+    /// Another identity could otherwise take the id, make those destinations again, and get the replies to them.
+    reserved_ids: HashMap<(AccountId, Box<str>), Option<Arc<str>>>,
+    reserved_by_age: VecDeque<(AccountId, Box<str>)>,
     /// The clients that are told of their tenant's temporary destinations.
     pub(super) watching_temporaries: BTreeSet<ClientId>,
     /// In the common shard, the wide subscriptions.
@@ -115,6 +125,15 @@ impl Clients {
 
     pub(super) fn len(&self) -> usize {
         self.all.len()
+    }
+
+    fn reserve_id(&mut self, id: (AccountId, Box<str>), identity: Option<Arc<str>>) {
+        if self.reserved_ids.insert(id.clone(), identity).is_none() {
+            self.reserved_by_age.push_back(id);
+        }
+        if self.reserved_by_age.len() > MAX_RESERVED_IDS {
+            self.reserved_by_age.pop_front().map(|oldest| self.reserved_ids.remove(&oldest));
+        }
     }
 }
 
@@ -147,14 +166,16 @@ impl Engine {
     pub(super) fn connect(&mut self, member: Member, takeover: Takeover<'_>) -> Result<ClientId> {
         let account = self.accounts.named(&member.account);
         let role = member.caller.as_ref().map_or(Role::Tenant, Caller::role);
-        if let Some(earlier) =
-            takeover.connection_id.and_then(|id| self.clients.connection_ids.get(&(account, id.into())))
-        {
-            let label = |caller: Option<&Caller>| caller.map(|it| it.label.clone());
-            if label(self.clients.get(earlier).and_then(|it| it.caller.as_ref())) != label(member.caller.as_ref()) {
+        if let Some(id) = takeover.connection_id.map(|id| (account, id.into())) {
+            let earlier = self.clients.connection_ids.get(&id).copied();
+            let holder = earlier.and_then(|earlier| self.clients.get(&earlier)).map(|it| label(&it.caller));
+            if holder
+                .or_else(|| self.clients.reserved_ids.get(&id).cloned())
+                .is_some_and(|it| it != label(&member.caller))
+            {
                 return Err(ErrorKind::Denied.because("the connection id is in use by another identity; use another"));
             }
-            self.take_over(*earlier);
+            earlier.into_iter().for_each(|earlier| self.take_over(earlier));
         }
         if let Some(id) = &member.client_id
             && let Some(earlier) = self.clients.names.get(&(account, id.clone())).copied()
@@ -260,14 +281,20 @@ impl Engine {
         client.outbox.items.retain(|item| matches!(item, Item::Reply { .. }));
         let (account, name, backlog) = (client.account, client.name.take(), std::mem::take(&mut client.outbox.backlog));
         let (temporaries, session) = (std::mem::take(&mut client.temporaries), client.session.take());
-        let connection_id = client.connection_id.take();
+        let (connection_id, identity) =
+            (client.connection_id.take().map(|name| (account, name)), label(&client.caller));
         for subscription in client.subscriptions.keys().copied().collect::<Vec<_>>() {
             self.unsubscribe(id, subscription);
         }
         self.clients.watching_temporaries.remove(&id);
         temporaries.iter().for_each(|address| self.remove_temporary(account, address));
         name.map(|name| self.clients.names.remove(&(account, name)));
-        connection_id.map(|name| self.clients.connection_ids.remove(&(account, name)));
+        if let Some(name) = connection_id {
+            self.clients.connection_ids.remove(&name);
+            if !temporaries.is_empty() {
+                self.clients.reserve_id(name, identity);
+            }
+        }
         session.into_iter().for_each(|session| self.leave_session(session));
         self.accounts[account].backlog -= backlog;
         self.wake(id);

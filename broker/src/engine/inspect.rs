@@ -143,6 +143,7 @@ impl Job {
             Self::Answered(answer) => return Ok(Progress::Done(std::mem::take(answer))),
             Self::Purge(name) => {
                 let messages = engine.queues.named.get(&name.name).copied().map_or(0, |id| engine.empty_queue(id));
+                engine.unschedule(|message| message.envelope.destination == **name);
                 engine.await_commit(client);
                 return answer(&[Moved { messages, ..Moved::default() }]).map(Progress::Done);
             }

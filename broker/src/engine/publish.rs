@@ -176,6 +176,8 @@ impl Engine {
         if message.delay() > 0 {
             let account = match to.kind.is_temporary() {
                 true => self.queues.temporary(to).map(|_| self.accounts.named(to.tenant_of_temporary()))?,
+                // The owner cannot see a message that waits, so a guest's counts against the guest until it is due.
+                false if self.is_guest(plan.sender, to) => self.open_client(plan.sender)?.account,
                 false => self.owner_account(to, ""),
             };
             plan.scheduled.push((account, message.clone()));

@@ -116,6 +116,9 @@ impl Engine {
 
     /// Drops the sessions, and the retained and scheduled messages, that a tenant made before this time.
     fn purge_shelves(&mut self, tenant: &Tenant, before: u64) {
+        let policy = self.policy.clone();
+        let is_for_it = |message: &Message| policy.owner(&message.envelope.destination.name) == Some(tenant.as_str());
+        self.unschedule(|message| message.received < before && is_for_it(message));
         let Some(account) = self.accounts.find(tenant.as_str()) else { return };
         self.purge_sessions(account, before);
         for kind in [ShelfKind::Retained, ShelfKind::Scheduled] {

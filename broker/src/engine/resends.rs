@@ -16,32 +16,27 @@ const RUNS: usize = 64;
 /// confirmed as a repeat.
 #[derive(Default)]
 pub(crate) struct Resends {
-    recent: HashMap<Arc<str>, Accepted>,
-    earlier: HashMap<Arc<str>, Accepted>,
+    recent: HashMap<Producer, Runs>,
+    earlier: HashMap<Producer, Runs>,
 }
 
-struct Accepted {
-    sender: Option<Arc<str>>,
-    /// The first and last number of each run, in order.
-    runs: Vec<(u64, u64)>,
-}
+/// A sender's identity, and its producer's id. Another agent that gives the same id has a record of its own.
+type Producer = (Option<Arc<str>>, Arc<str>);
+/// The first and last number of each run, in order.
+type Runs = Vec<(u64, u64)>;
 
 impl Resends {
-    fn of<'a>(&'a mut self, message: &Message) -> Option<(&'a mut Vec<(u64, u64)>, u64)> {
+    fn of<'a>(&'a mut self, message: &Message) -> Option<(&'a mut Runs, u64)> {
         let SenderId { producer, sequence } = message.sender_id.as_ref()?;
-        if !self.recent.contains_key(producer) {
-            let accepted = self.earlier.remove(producer).unwrap_or(Accepted { sender: None, runs: Vec::new() });
+        let producer = (message.envelope.sender.clone(), producer.clone());
+        if !self.recent.contains_key(&producer) {
+            let runs = self.earlier.remove(&producer).unwrap_or_default();
             if self.recent.len() == PRODUCERS {
                 self.earlier = std::mem::take(&mut self.recent);
             }
-            self.recent.insert(producer.clone(), accepted);
+            self.recent.insert(producer.clone(), runs);
         }
-        let accepted = self.recent.get_mut(producer)?;
-        // Another agent that uses the same producer id must not be able to have this one's messages dropped.
-        if accepted.sender != message.envelope.sender {
-            *accepted = Accepted { sender: message.envelope.sender.clone(), runs: Vec::new() };
-        }
-        Some((&mut accepted.runs, *sequence))
+        Some((self.recent.get_mut(&producer)?, *sequence))
     }
 
     /// Remembers a message, and says whether it is new.
@@ -101,7 +96,7 @@ mod tests {
         let mut resends = Resends::default();
         let mut other = message(0, 1);
         Arc::make_mut(&mut other.envelope).sender = Some("acme|east|a2".into());
-        assert!(resends.insert(&other) && resends.insert(&message(0, 1)) && !resends.insert(&message(0, 1)));
+        assert!(resends.insert(&message(0, 1)) && resends.insert(&other) && !resends.insert(&message(0, 1)));
         (1..=2 * PRODUCERS).for_each(|producer| _ = resends.insert(&message(producer, 1)));
         assert!(!resends.insert(&message(PRODUCERS + 1, 1)) && resends.insert(&message(0, 1)));
     }

@@ -42,6 +42,14 @@ impl Engine {
         self.shelve(shelf, message, payer)
     }
 
+    /// Drops the scheduled messages that `is_unwanted` picks, whomever they count against.
+    pub(super) fn unschedule(&mut self, is_unwanted: impl Fn(&Message) -> bool) {
+        let shelves = self.shelves.by_account.iter().filter(|((kind, _), _)| *kind == ShelfKind::Scheduled);
+        for shelf in shelves.map(|(_, id)| *id).collect::<Vec<_>>() {
+            self.clear_shelf(shelf, &is_unwanted);
+        }
+    }
+
     /// Sends the messages that are due within this shard, and gives those that are due in others.
     pub(super) fn send_due(&mut self) -> Vec<Due> {
         // On a full disk the store would refuse the move, and a topic's subscribers would get the message each time.

@@ -1,6 +1,7 @@
 //! The messages that one connection has been sent and has not settled, whichever shards they came from.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use tenantry_core::{ErrorKind, Result};
 
@@ -64,9 +65,19 @@ pub(super) struct Unsettled {
 }
 
 impl Unsettled {
-    pub(super) fn add(&mut self, shard: ShardId, Delivered { subscription, message, number, .. }: &Delivered) {
+    /// A message whose sender gave it the id of another connection's that is still held is shown under the engine's id.
+    /// An acknowledgement of the one would otherwise settle the other.
+    pub(super) fn add(&mut self, shard: ShardId, Delivered { subscription, message, number, .. }: &mut Delivered) {
         let alias = message.sender_id.as_ref().filter(|_| self.uses_sender_ids);
-        let alias = alias.map(|id| SenderId::alias(&id.producer, id.sequence));
+        let mut alias = alias.map(|id| SenderId::alias(&id.producer, id.sequence));
+        let is_anothers = |alias: &mut MessageId| {
+            let namesake = self.by_id.range((*alias, 0, 0)..=(*alias, u64::MAX, u64::MAX)).next();
+            namesake
+                .is_some_and(|(_, held, number)| self.by_number[&(*held, *number)].id.producer != message.id().producer)
+        };
+        if alias.take_if(is_anothers).is_some() {
+            Arc::make_mut(message).sender_id = None;
+        }
         self.put_back(*subscription, *number, Held { id: message.id(), alias, shard, is_pending: false });
     }
 

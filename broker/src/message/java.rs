@@ -221,15 +221,23 @@ fn write_float(f: &mut fmt::Formatter<'_>, value: f64, scientific: &str, plain: 
     }
 }
 
-/// Writes a map or a list, which `input` holds after its type, as Java's `toString` does.
-fn write_container(f: &mut fmt::Formatter<'_>, mut input: Input<'_>, is_map: bool) -> fmt::Result {
+/// Writes a map or a list, which `input` holds after its type, as Java's `toString` does. Each byte is read once, and
+/// the first that cannot be read ends it.
+fn write_container(f: &mut fmt::Formatter<'_>, input: &mut Input<'_>, is_map: bool, depth: usize) -> fmt::Result {
     f.write_char(if is_map { '{' } else { '[' })?;
     for index in 0..input.int().unwrap_or(0) {
         let name = if is_map { input.short_run().map(Some) } else { Ok(None) };
-        let (Ok(name), Ok(value)) = (name, input.value()) else { break };
+        let (Ok(name), [code, rest @ ..]) = (name, input.0) else { break };
         f.write_str(if index > 0 { ", " } else { "" })?;
         name.map_or(Ok(()), |name| write!(f, "{}=", text(name)))?;
-        write!(f, "{value}")?;
+        if matches!(*code, code::MAP | code::LIST) && depth < MAX_DEPTH {
+            input.0 = rest;
+            write_container(f, input, *code == code::MAP, depth + 1)?;
+        } else if let Ok(value) = input.value_at(depth) {
+            fmt::Display::fmt(&value, f)?;
+        } else {
+            input.0 = &[];
+        }
     }
     f.write_char(if is_map { '}' } else { ']' })
 }
@@ -251,7 +259,7 @@ impl fmt::Display for Value<'_> {
                 f.write_str(&String::from_utf16_lossy(&[u16::from_be_bytes([*high, *low])]))
             }
             Self::Encoded([container @ (code::MAP | code::LIST), rest @ ..]) => {
-                write_container(f, Input(rest), *container == code::MAP)
+                write_container(f, &mut Input(rest), *container == code::MAP, 1)
             }
             Self::Encoded(bytes) => f.write_str(&hex::encode(bytes.get(5..).unwrap_or_default())),
         }
@@ -260,7 +268,7 @@ impl fmt::Display for Value<'_> {
 
 /// The body of a map message as Java's `toString` shows a map. It ends early at anything that cannot be read.
 pub(crate) fn map_as_text(body: &[u8]) -> String {
-    fmt::from_fn(|f| write_container(f, Input(body), true)).to_string()
+    fmt::from_fn(|f| write_container(f, &mut Input(body), true, 0)).to_string()
 }
 
 #[cfg(test)]
@@ -299,5 +307,8 @@ mod tests {
         let nested = |depth| [[code::LIST, 0, 0, 0, 1].repeat(depth), vec![code::NULL]].concat();
         assert!(Input(&nested(MAX_DEPTH)).value().is_ok());
         assert!(Input(&nested(MAX_DEPTH + 1)).value().unwrap_err().to_string().contains("nested"));
+        let shown = |depth| map_as_text(&[&[0, 0, 0, 1, 0, 1, b'n'], &nested(depth)[..]].concat());
+        let brackets = |inner| format!("{{n={}{inner}{}}}", "[".repeat(MAX_DEPTH), "]".repeat(MAX_DEPTH));
+        assert_eq!([shown(MAX_DEPTH), shown(100_000)], [brackets("null"), brackets("")]);
     }
 }

@@ -37,8 +37,8 @@ pub(super) struct Unconfirmed {
 pub(super) enum Fact {
     /// It is stored under the name of the filter's durable subscription.
     Subscribed(Arc<str>, Filter),
-    /// The client's QoS 2 publication with this id has been accepted, and awaits its PUBREL.
-    Received(NonZeroU16),
+    /// The QoS 2 publication with this id has been accepted from this identity, and awaits its PUBREL.
+    Received(NonZeroU16, Arc<str>),
     /// This id belongs to a QoS 2 delivery. With no message, that has been confirmed, and awaits its PUBCOMP.
     Sent(NonZeroU16, Option<Unconfirmed>),
 }
@@ -47,7 +47,7 @@ impl Fact {
     fn name(&self) -> Arc<str> {
         match self {
             Self::Subscribed(name, _) => name.clone(),
-            Self::Received(id) => format!("{RECEIVED}{id}").into(),
+            Self::Received(id, _) => format!("{RECEIVED}{id}").into(),
             Self::Sent(id, _) => format!("{SENT}{id}").into(),
         }
     }
@@ -62,7 +62,8 @@ impl Fact {
             Self::Sent(_, Some(Unconfirmed { serial, message, expires })) => {
                 [*serial, message.producer, message.sequence, *expires].map(u64::to_be_bytes).concat()
             }
-            Self::Received(_) | Self::Sent(_, None) => Vec::new(),
+            Self::Received(_, sender) => sender.as_bytes().into(),
+            Self::Sent(_, None) => Vec::new(),
         };
         Note { name: self.name(), value: Some(value.into()), is_limited: !matches!(self, Self::Sent(..)) }
     }
@@ -74,7 +75,7 @@ impl Fact {
     pub(super) fn from_note(note: &Note) -> Option<Self> {
         let mut input = Input(note.value.as_deref()?);
         if let Some(id) = note.name.strip_prefix(RECEIVED) {
-            return id.parse().ok().map(Self::Received);
+            return Some(Self::Received(id.parse().ok()?, str::from_utf8(input.0).ok()?.into()));
         }
         if let Some(id) = note.name.strip_prefix(SENT) {
             let mut number = || input.array().ok().map(u64::from_be_bytes);
@@ -116,7 +117,7 @@ mod tests {
         let unconfirmed = Unconfirmed { serial: 9, message: MessageId { producer: 1, sequence: 2 }, expires: 3 };
         for fact in [
             Fact::Subscribed("\0own:a".into(), filter),
-            Fact::Received(id),
+            Fact::Received(id, "acme|east|a1".into()),
             Fact::Sent(id, None),
             Fact::Sent(id, Some(unconfirmed)),
         ] {

@@ -57,6 +57,11 @@ impl Outbound {
         self.flights.len() - self.reserved.len() < self.window && self.flights.len() < MAX_IDS
     }
 
+    /// Drops the deliveries of a subscription that has ended, which the engine no longer counts against any limit.
+    pub(super) fn forget(&mut self, subscription: SubscriptionId) {
+        self.waiting.retain(|(delivered, _)| delivered.subscription != subscription);
+    }
+
     pub(super) fn can_go_on(&self) -> bool {
         !self.waiting.is_empty() && self.has_room()
     }

@@ -78,7 +78,8 @@ pub(super) fn protocol_error(why: &str) -> Error {
 pub(super) fn check_payload(publish: &Publish, limits: FrameLimits) -> Result<bool> {
     limits.check_body(publish.payload.len())?;
     let Some(properties) = &publish.properties else { return Ok(true) };
-    limits.check_properties(properties.user_properties.len(), 0)?;
+    let bytes = properties.user_properties.iter().map(|(name, value)| name.len() + value.len()).sum();
+    limits.check_properties(properties.user_properties.len(), bytes)?;
     let mut texts =
         properties.user_properties.iter().flat_map(|(name, value)| [name, value]).chain(&properties.content_type);
     if texts.any(|text| text.contains('\0')) {
@@ -170,7 +171,10 @@ impl<'a> Session<'a> {
                     Ok(id) => opened.extend(id),
                     Err(why) => outcome = Err(why),
                 },
-                Fact::Received(id) => _ = session.received.insert(id),
+                // An id that another agent left open would have this one's message taken for a repeat.
+                Fact::Received(id, sender) => {
+                    session.received.extend((sender == session.connection.caller().label).then_some(id))
+                }
                 Fact::Sent(id, unconfirmed) => sent.push((id, unconfirmed)),
             }
         }
@@ -210,7 +214,7 @@ impl<'a> Session<'a> {
             Packet::PublishRelease(release) => {
                 let (id, is_known) = (release.packet_id, self.received.remove(&release.packet_id));
                 if is_known && self.is_stored {
-                    self.connection.note(Fact::Received(id).removal(), None, None, None);
+                    self.connection.note(self.receipt_of(id).removal(), None, None, None);
                 }
                 self.answer(Packet::PublishComplete(second_ack(id, is_known)));
             }
@@ -227,6 +231,10 @@ impl<'a> Session<'a> {
             _ => return Err(protocol_error("a connected client may not send this packet")),
         }
         Ok(())
+    }
+
+    fn receipt_of(&self, id: NonZeroU16) -> Fact {
+        Fact::Received(id, self.connection.caller().label.clone())
     }
 
     fn fail_with(&mut self, code: DisconnectReasonCode, why: &str) -> Error {
@@ -285,7 +293,7 @@ impl<'a> Session<'a> {
         match (message, publish.packet_id.filter(|_| publish.qos == QoS::ExactlyOnce)) {
             (_, Some(id)) if !self.received.insert(id) => self.connection.answer(Ok(()), receipt),
             (Ok(message), Some(id)) if self.is_stored => {
-                self.connection.note(Fact::Received(id).to_note(), Some(message), None, receipt)
+                self.connection.note(self.receipt_of(id).to_note(), Some(message), None, receipt)
             }
             (Ok(message), _) => self.connection.send(message, receipt),
             (Err((why, _)), _) => self.connection.answer(Err(why), receipt),

@@ -211,6 +211,7 @@ impl Session<'_> {
     fn take_subscription(&mut self, id: SubscriptionId) -> Option<Fact> {
         let Subscription { filter, note, .. } = self.subscriptions.all.remove(&id)?;
         self.subscriptions.ids.remove(&filter.text);
+        self.outbound.forget(id);
         Some(Fact::Subscribed(note?, filter))
     }
 }

@@ -207,7 +207,7 @@ impl<'a> Reader<'a, '_> {
     }
 
     fn id(&mut self) -> Result<Arc<str>> {
-        let id = self.string()?.filter(|id| id.len() <= MAX_ID);
+        let id = self.string()?.filter(|id| (1..=MAX_ID).contains(&id.len()));
         id.map(Into::into)
             .ok_or_else(|| malformed(format!("a connection's id is missing, or has more than {MAX_ID} bytes")))
     }

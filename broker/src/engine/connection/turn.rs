@@ -209,7 +209,7 @@ impl Connection<'_> {
                 this.notice_closing(engine);
                 (Status { paused: status.paused || stop == Some(Stop::Waiting), ..status }, stop.is_some())
             });
-        for event in events.iter().flat_map(|events| &events[earlier..]) {
+        for event in events.iter_mut().flat_map(|events| &mut events[earlier..]) {
             match event {
                 Event::Message(delivered) if delivered.number > 0 => self.unsettled.add(shard, delivered),
                 _ => {}

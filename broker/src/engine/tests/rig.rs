@@ -162,7 +162,7 @@ impl Rig {
     pub(super) fn events(&mut self, client: ClientId) -> Vec<Event> {
         let mut events = Vec::new();
         while self.engine.drain(client, Some(&mut events)).more {}
-        for event in &events {
+        for event in &mut events {
             if let Event::Message(delivered @ Delivered { number: 1.., .. }) = event {
                 self.unsettled.entry(client).or_default().add(self.engine.shard, delivered);
             }
