@@ -27,6 +27,10 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
+/// A broker frees most messages on another thread than the one that made them, which the C library's allocator does slowly.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Lets tenants that distrust each other share message brokers.
 #[derive(Parser)]
 #[command(name = "tenantry", version)]

@@ -256,10 +256,10 @@ public final class Features {
         sender.commit();
         same(List.of(sent).subList(0, 94), texts(consumer, 94));
         next(consumer).acknowledge();
+        consumer.close();
         if (session.getTransacted()) {
           session.commit();
         }
-        consumer.close();
         closeAll();
       }
       same(List.of(), rest(queue(mode)));

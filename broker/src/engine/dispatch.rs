@@ -191,7 +191,15 @@ impl Engine {
         } else {
             client.last_delivery += 1;
             number = client.last_delivery;
-            subscription.sent.insert(number, delivery);
+            // A topic's message is never sent again to a subscriber that is not durable, and a JMS client leaves tens of
+            // thousands of those unacknowledged.
+            let is_final = subscription.own_queue == Some(delivery.queue) && !subscription.is_durable;
+            if is_final && subscription.ack == AckMode::Ranges {
+                subscription.released.insert(number);
+                self.end_delivery(subscriber, Delivery { counts: false, ..delivery }, None);
+            } else {
+                subscription.sent.insert(number, delivery);
+            }
         }
         events.push(Event::Message(Delivered {
             subscription: subscriber.id,

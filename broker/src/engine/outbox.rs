@@ -148,6 +148,7 @@ impl Outbox {
         self.wake(wakes);
     }
 
+    #[inline(always)]
     pub(super) fn push_untracked(
         &mut self,
         (subscription, message): (SubscriptionId, Arc<Message>),

@@ -55,6 +55,8 @@ struct Route {
     guests: BTreeMap<AccountId, Vec<Hop>>,
     /// The queues of a virtual topic, which each get a copy under their own name.
     copies: Vec<VirtualCopy>,
+    /// All of its subscribers, if each takes every message straight to its connection.
+    direct: Option<Vec<Subscriber>>,
 }
 
 type Hop = (Target, Option<Arc<Selector>>);
@@ -87,6 +89,14 @@ pub(super) struct Plan {
     made: Vec<QueueId>,
 }
 
+impl Plan {
+    /// Whether it keeps any message, and so has limits to check.
+    fn takes_room(&self) -> bool {
+        self.deliveries.iter().any(|(target, _)| matches!(target, Target::Queue(_)))
+            || !(self.retained.is_empty() && self.scheduled.is_empty())
+    }
+}
+
 fn too_much_work() -> Error {
     ErrorKind::TooLarge
         .because("routing this takes too much work; use smaller transactions, fewer headers or simpler selectors")
@@ -109,7 +119,7 @@ impl Engine {
             client.publishing |= plan.messages > 0;
         }
         self.steps += work.own + work.guests.values().sum::<usize>();
-        match outcome.and_then(|()| self.check_plan(&plan, role)) {
+        match outcome.and_then(|()| if plan.takes_room() { self.check_plan(&plan, role) } else { Ok(()) }) {
             Ok(()) => Ok(plan),
             Err(why) => {
                 self.abandon(plan);
@@ -132,6 +142,9 @@ impl Engine {
                 Target::Direct(subscriber) => engine.deliver(sender, payer, subscriber, message),
                 Target::Queue(queue) => engine.enqueue_for(sender, payer, queue, message),
             });
+            if retained.is_empty() && scheduled.is_empty() {
+                return;
+            }
             let mut is_stored = false;
             retained.iter().for_each(|(account, message)| is_stored |= engine.retain(*account, message, payer));
             scheduled.into_iter().for_each(|(account, message)| is_stored |= engine.schedule(account, message, payer));
@@ -155,6 +168,30 @@ impl Engine {
             self.accounts[account].ledger.resends.lock().remove(message);
         }
         self.carry_out(Owner::Client(id), account, plan?);
+        Ok(())
+    }
+
+    /// Like [`publish`](Self::publish). Most of a topic's messages follow the one before and are kept nowhere, so they
+    /// need no plan and meet no limit.
+    #[inline(always)]
+    pub(super) fn publish_owned(&mut self, id: ClientId, message: Arc<Message>) -> Result<()> {
+        let is_shelved = !message.properties.is_empty() && (message.delay() > 0 || message.is_marked(RETAIN));
+        let client = self.clients.get_mut(&id).filter(|client| !client.closed && !client.resends && !is_shelved);
+        let route = self.router.route.as_mut().filter(|route| Arc::ptr_eq(&route.envelope, &message.envelope));
+        let Some((client, subscribers)) = client.and_then(|client| Some((client, route?.direct.take()?))) else {
+            return self.publish(id, &message);
+        };
+        client.publishing = true;
+        let account = client.account;
+        self.accounts[account].usage.received += 1;
+        self.steps += subscribers.len() * DELIVERY_STEPS;
+        for (subscriber, message) in subscribers.iter().zip(std::iter::repeat_n(message, subscribers.len())) {
+            self.deliver(id, account, *subscriber, message);
+        }
+        // The route is gone if a slow subscriber has just been closed.
+        if let Some(route) = &mut self.router.route {
+            route.direct = Some(subscribers);
+        }
         Ok(())
     }
 
@@ -259,8 +296,13 @@ impl Engine {
             }
             Kind::TempQueue | Kind::TempTopic => self.queues.temporary(address)?,
         };
-        let mut route =
-            Route { envelope: envelope.clone(), hops: Vec::new(), guests: BTreeMap::new(), copies: Vec::new() };
+        let mut route = Route {
+            envelope: envelope.clone(),
+            hops: Vec::new(),
+            guests: BTreeMap::new(),
+            copies: Vec::new(),
+            direct: None,
+        };
         if let Some(queue) = queue {
             made.extend((self.queues.len() > queues).then_some(queue));
             route.hops.push((Target::Queue(queue), None));
@@ -298,6 +340,11 @@ impl Engine {
             }
         }
         route.copies = self.virtual_copies(envelope);
+        if route.guests.is_empty() && route.copies.is_empty() && route.hops.len() * DELIVERY_STEPS <= MAX_STEPS {
+            let direct =
+                |hop: &Hop| if let (Target::Direct(subscriber), None) = hop { Some(*subscriber) } else { None };
+            route.direct = route.hops.iter().map(direct).collect();
+        }
         Ok(route)
     }
 
@@ -420,6 +467,7 @@ impl Engine {
         Ok(())
     }
 
+    #[inline(always)]
     pub(super) fn deliver(&mut self, sender: ClientId, account: AccountId, to: Subscriber, message: Arc<Message>) {
         let Some(client) = self.clients.get_mut(&to.client).filter(|client| !client.closed) else { return };
         client.outbox.push_untracked((to.id, message), &mut self.accounts[client.account], &mut self.deferred.wakes);

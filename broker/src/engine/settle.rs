@@ -40,8 +40,10 @@ impl Engine {
         self.steps += SETTLE_STEPS;
         let Some(client) = self.clients.get_mut(&subscriber.client) else { return };
         let Some(subscription) = client.subscriptions.get_mut(&subscriber.id) else { return };
-        if disposition == Disposition::Pending {
-            let counted = subscription.sent.get_mut(&number).is_some_and(|it| std::mem::take(&mut it.counts));
+        let was_released = subscription.released.remove(&number);
+        if was_released || disposition == Disposition::Pending {
+            let counted =
+                was_released || subscription.sent.get_mut(&number).is_some_and(|it| std::mem::take(&mut it.counts));
             subscription.held -= usize::from(counted);
             return subscription.note_room(subscriber, &mut self.deferred.unblocked);
         }

@@ -36,8 +36,9 @@ pub(super) fn shard_name(address: &Address) -> Option<&str> {
         return Some(address.tenant_of_temporary());
     }
     let below = name.strip_prefix("T.");
-    let segment = below.unwrap_or(name).split('.').next().unwrap_or_default();
-    (!segment.contains(['*', '>'])).then_some(if below.is_some() { segment } else { "" })
+    let rest = below.unwrap_or(name);
+    let end = rest.bytes().position(|byte| matches!(byte, b'.' | b'*' | b'>')).unwrap_or(rest.len());
+    matches!(rest.as_bytes().get(end), None | Some(b'.')).then_some(if below.is_some() { &rest[..end] } else { "" })
 }
 
 #[derive(Default)]

@@ -1,6 +1,6 @@
 //! Starting and ending subscriptions.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -78,7 +78,7 @@ pub(super) struct Subscription {
     is_counted: bool,
     /// The queue that collects its topics' messages.
     pub(super) own_queue: Option<QueueId>,
-    is_durable: bool,
+    pub(super) is_durable: bool,
     pub(super) queues: FxHashMap<QueueId, ConsumerId>,
     /// The queues that had a message when its prefetch was full. They are dispatched again once it has room.
     pub(super) blocked: VecDeque<QueueId>,
@@ -88,6 +88,8 @@ pub(super) struct Subscription {
     pub(super) unsent: VecDeque<Delivery>,
     /// The messages that it has been sent and must acknowledge, by their numbers.
     pub(super) sent: BTreeMap<u64, Delivery>,
+    /// The numbers of the messages that it has been sent, which count against its prefetch and are not kept.
+    pub(super) released: BTreeSet<u64>,
     pub(super) pull: Pull,
     pub(super) replay: Option<Box<Replay>>,
     /// How many deliveries count against `prefetch`.
@@ -321,7 +323,7 @@ impl Engine {
         }
     }
 
-    /// Ends a subscription, but holds on to what an open transaction has acknowledged, if there is any.
+    /// Ends a subscription, but holds on to what an open transaction has acknowledged.
     ///
     /// Those messages stay under the subscription's id, where the commit finds them. The caller must
     /// [`unsubscribe`](Self::unsubscribe) it again when the transaction has ended.
@@ -334,7 +336,7 @@ impl Engine {
         subscription.held_bytes -= held_bytes;
         let ack = subscription.ack;
         self.unsubscribe_after(client, id, last_seen);
-        let Some(owner) = self.clients.get_mut(&client).filter(|_| !sent.is_empty()) else { return };
+        let Some(owner) = self.clients.get_mut(&client) else { return };
         let ended = Subscription { ack, sent, held_bytes, ..Subscription::default() };
         owner.subscriptions.insert(id, ended);
     }

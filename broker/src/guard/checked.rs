@@ -74,6 +74,7 @@ fn kept_from_bridges(property: &str) -> bool {
 }
 
 impl Writable {
+    #[inline(always)]
     pub(crate) fn message(self, sequence: u64, reply_to: Option<&ReplyTo>, mut content: Content) -> Outgoing {
         content.properties.retain(self.keeps);
         Outgoing(Message::new(self.envelope, sequence, reply_to.map(|it| it.0.clone()), content).into(), self.revision)
@@ -104,6 +105,12 @@ fn decide(policy: &TenantPolicy, who: &Principal, action: Action, address: &Addr
         }
         true => policy.decide_temporary(who, action, creator),
         false => policy.decide(who, action, address.for_policy()),
+    }
+}
+
+impl From<Outgoing> for Arc<Message> {
+    fn from(checked: Outgoing) -> Self {
+        checked.0
     }
 }
 

@@ -93,15 +93,19 @@ impl Format {
     /// The body with no compression, and a text as UTF-8.
     #[inline]
     pub(crate) fn decode(self, body: &[u8]) -> Cow<'_, [u8]> {
+        if self.encoding == Encoding::Plain { body.into() } else { self.convert(body).into() }
+    }
+
+    fn convert(self, body: &[u8]) -> Vec<u8> {
         let from_java = |content: &[u8]| java::text(content.get(4..).unwrap_or_default()).into_owned().into_bytes();
         match self.encoding {
             Encoding::Plain => body.into(),
-            Encoding::JavaText => from_java(body).into(),
+            Encoding::JavaText => from_java(body),
             Encoding::Deflated(size) => {
                 let mut content = Vec::with_capacity(size as usize);
                 // The body was inflated with no error when it arrived.
                 _ = inflater(self.kind, body).take(size.into()).read_to_end(&mut content);
-                if self.kind == BodyKind::Text { from_java(&content) } else { content }.into()
+                if self.kind == BodyKind::Text { from_java(&content) } else { content }
             }
         }
     }

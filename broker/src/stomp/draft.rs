@@ -152,13 +152,13 @@ impl<'a> Draft<'a> {
         self.limits = wraps.then_some(limits);
     }
 
-    pub(super) fn unwrapped(&self, mut content: Content) -> Result<Content> {
+    #[inline(always)]
+    pub(super) fn unwrap(&self, content: &mut Content) -> Result<()> {
         match (self.limits, &self.wrapped) {
-            (Some(limits), Some(kind)) => wrapping::unwrap(&mut content, kind, limits)?,
-            (Some(limits), None) => limits.check_body(content.body.len())?,
-            (None, _) => {}
+            (Some(limits), Some(kind)) => wrapping::unwrap(content, kind, limits),
+            (Some(limits), None) => limits.check_body(content.body.len()),
+            (None, _) => Ok(()),
         }
-        Ok(content)
     }
 
     /// Keeps a bridge's list of the brokers that the message has left. Without it, a ring of brokers would loop.
@@ -212,7 +212,7 @@ impl<'a> Draft<'a> {
             Ok(Err(_)) => Err((text.into(), invalid("a bridge sends to one destination at a time".into()))),
             Err(why) => Err((text.into(), why)),
         };
-        let content = self.content(now).or_else(|why| {
+        let mut content = self.content(now).or_else(|why| {
             if let Ok(address) = &destination {
                 destination = Err((address.to_string(), why));
             }
@@ -220,9 +220,10 @@ impl<'a> Draft<'a> {
             self.content(now)
         })?;
         let import = Import { destination, reply_to, tenant: stamp.as_deref(), sender: self.sender.as_deref() };
-        Ok(connection.check_import(import, self.unwrapped(content)?))
+        self.unwrap(&mut content).map(|()| connection.check_import(import, content))
     }
 
+    #[inline(always)]
     pub(crate) fn content(&self, now: u64) -> Result<Content> {
         let mut list = PropertyList::default();
         self.properties.iter().for_each(|(name, value)| list.push(name, &Value::Header(value)));

@@ -230,6 +230,7 @@ impl Parser {
 
 impl<'a> Frame<'a> {
     /// Every header, repeats included.
+    #[inline]
     pub(crate) fn headers(&self) -> impl Iterator<Item = (Cow<'a, str>, Cow<'a, str>)> + use<'a> {
         let (head, decoding) = (self.head, self.decoding);
         self.headers
@@ -254,6 +255,7 @@ impl<'a> Frame<'a> {
 }
 
 /// A backslash that starts no escape stays as it is, as in ActiveMQ.
+#[inline(never)]
 pub(super) fn unescape(text: &str, version: Version) -> Cow<'_, str> {
     if !text.contains('\\') {
         return Cow::Borrowed(text);

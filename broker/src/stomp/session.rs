@@ -36,7 +36,7 @@ impl<'a> Peer<'a> for Session<'a> {
 
     fn frame(&mut self, frame: &Frame<'_>, now: u64) -> Result<()> {
         if frame.command == "SEND" {
-            self.send(Draft::read(frame), now);
+            self.send(&mut Draft::read(frame), now);
             return Ok(());
         }
         let (connection, mut receipt) = (&mut self.connection, frame.get("receipt").map(Into::into));
@@ -101,7 +101,7 @@ impl<'a> Session<'a> {
         label.write_message(out, &delivered, &self.aliases, &self.connection);
     }
 
-    fn send(&mut self, mut draft: Draft<'_>, now: u64) {
+    fn send(&mut self, draft: &mut Draft<'_>, now: u64) {
         let (mut receipt, transaction) = (draft.receipt.take().map(Into::into), draft.transaction.take());
         if let Err(why) = self.try_send(draft, now, transaction.as_deref(), &mut receipt) {
             self.connection.refuse(why, transaction.as_deref(), receipt);
@@ -110,7 +110,7 @@ impl<'a> Session<'a> {
 
     fn try_send(
         &mut self,
-        mut draft: Draft<'_>,
+        draft: &mut Draft<'_>,
         now: u64,
         transaction: Option<&str>,
         receipt: &mut Receipt,
@@ -122,7 +122,7 @@ impl<'a> Session<'a> {
             draft.check_supported()?;
         }
         if self.connection.is_checked_as_bridge() {
-            let message = draft.import(&mut self.connection, now, |_| Ok(()))?;
+            let message = std::mem::take(draft).import(&mut self.connection, now, |_| Ok(()))?;
             match transaction {
                 Some(_) => self.connection.send_all(vec![message], transaction, receipt.take()),
                 None => self.connection.send(message, receipt.take()),
@@ -136,7 +136,8 @@ impl<'a> Session<'a> {
             None => Vec::new(),
         };
         let reply_to = draft.check_reply_to(&self.connection, members)?;
-        let content = draft.content(now).and_then(|content| draft.unwrapped(content))?;
+        let mut content = draft.content(now)?;
+        draft.unwrap(&mut content)?;
         self.connection.send_to(destinations, reply_to.as_ref(), content, (transaction, receipt))
     }
 

@@ -26,7 +26,7 @@ pub(crate) struct Remembered {
 
 impl Remembered {
     /// The check of a name, if it still holds.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, name: &str, connection: &Connection<'_>) -> Option<Writable> {
         let latest = self.latest.as_ref().filter(|(latest, _)| **latest == *name).map(|(_, it)| it);
         latest.or_else(|| self.all.get(name)).filter(|it| it.holds_under(connection.revision)).cloned()
@@ -98,6 +98,7 @@ impl Connection<'_> {
     }
 
     /// Lets the owner of a shared destination answer this message, if it is a guest's request.
+    #[inline(always)]
     fn with_grant(&self, message: Outgoing) -> Outgoing {
         if let Some(who) = self.caller.principal.as_deref().filter(|_| message.is_guests_request()) {
             self.grant_reply(who, &message);
@@ -126,6 +127,7 @@ impl Connection<'_> {
     }
 
     /// Checks what a message's properties ask for, and gives it its id and its stamps.
+    #[inline(always)]
     pub(crate) fn message(&mut self, to: Writable, reply_to: Option<&ReplyTo>, content: Content) -> Result<Outgoing> {
         if !content.properties.is_empty() {
             self.broker.guard.check_schedule(&self.caller, &to, &content.properties)?;
@@ -135,7 +137,7 @@ impl Connection<'_> {
     }
 
     /// Sends a message to each member of a destination: now, or at the commit of `transaction`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send_to(
         &mut self,
         (first, others): (Writable, Vec<Writable>),

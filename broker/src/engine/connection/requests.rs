@@ -59,6 +59,7 @@ impl Connection<'_> {
         self.answer(Err(why), receipt);
     }
 
+    #[inline]
     pub(crate) fn send(&mut self, message: Outgoing, receipt: Receipt) {
         self.pending.push_back((Request::Send(message), receipt));
     }

@@ -287,9 +287,11 @@ impl Connection<'_> {
             match request {
                 Request::Send(reply) if self.is_late_reply(engine, &reply) => {}
                 Request::Send(message) => {
-                    outcome = self.check_again(engine, &message).and_then(|()| engine.publish(id, &message));
+                    let kind = message.envelope.destination.kind;
+                    outcome =
+                        self.check_again(engine, &message).and_then(|()| engine.publish_owned(id, message.into()));
                     if let Err(why) = &outcome
-                        && self.will_send_again(message.envelope.destination.kind, why)
+                        && self.will_send_again(kind, why)
                     {
                         engine.close(id, Some(why.clone()));
                     }
@@ -327,6 +329,7 @@ impl Connection<'_> {
     }
 
     /// Answers a request that has been applied in this shard, if it needs an answer.
+    #[inline(always)]
     pub(super) fn conclude(&mut self, engine: &mut Engine, outcome: Result<()>, receipt: Receipt) {
         if let (Err(why), true) = (&outcome, self.closes_at_refusal && receipt.is_some()) {
             engine.close(self.id, Some(Error::clone(why)));
