@@ -2,10 +2,11 @@
 
 use std::net::SocketAddr;
 
+use rustls::server::Acceptor;
 use tenantry_core::{ErrorKind, Result};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::LazyConfigAcceptor;
 
 use crate::pump::{HeartBeat, first_frame, pump};
 use crate::server::Shared;
@@ -126,7 +127,12 @@ async fn admit<'a>(
 /// A client cannot be told of a failure here, since TLS is not up.
 async fn handshake(broker: &Shared, socket: TcpStream, remote: SocketAddr) -> Option<Transport> {
     _ = socket.set_nodelay(true);
-    match TlsAcceptor::from(broker.guard.trust.server_config()).accept(socket).await {
+    let accepting = async {
+        let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
+        let config = broker.guard.trust.server_config(&start.client_hello());
+        start.into_stream(config).await
+    };
+    match accepting.await {
         Ok(stream) => {
             let (socket, connection) = stream.into_inner();
             return Some(Transport::new(socket, connection));

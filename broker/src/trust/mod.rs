@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
-use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{ClientHello, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tenantry_core::bundle::ServerRegion;
@@ -24,7 +24,7 @@ use self::verifiers::{AnyClient, CompanyClients};
 const PEM_FILES: [&str; 3] = ["key.pem", "cert.pem", "ca.pem"];
 
 pub(crate) enum Trust {
-    Region { node: Node, settings: Arc<Settings>, server: Arc<ServerConfig> },
+    Region { node: Node, settings: Arc<Settings>, server: Arc<ServerConfig>, for_browsers: Option<Arc<ServerConfig>> },
     Files { dir: PathBuf, settings: Arc<Settings>, policy: TenantPolicy, loaded: ArcSwap<Loaded> },
 }
 
@@ -60,7 +60,9 @@ impl Trust {
                 tls::server(Arc::new(AnyClient::new()), node.server_config()?.cert_resolver.clone())?.into()
             }
         };
-        Ok(Self::Region { node, settings, server })
+        let without_clients = || tls::server(WebPkiClientVerifier::no_client_auth(), server.cert_resolver.clone());
+        let for_browsers = takes_tickets.then(without_clients).transpose()?.map(Arc::new);
+        Ok(Self::Region { node, settings, server, for_browsers })
     }
 
     /// The policy under the current bundle.
@@ -86,8 +88,11 @@ impl Trust {
         }
     }
 
-    pub(crate) fn server_config(&self) -> Arc<ServerConfig> {
+    /// Chromium gives up a WebSocket whose server asks for a certificate, even if that is optional. So a listener that
+    /// takes tickets asks no browser for one.
+    pub(crate) fn server_config(&self, hello: &ClientHello<'_>) -> Arc<ServerConfig> {
         match self {
+            Self::Region { for_browsers: Some(server), .. } if is_from_browser(hello) => server.clone(),
             Self::Region { server, .. } => server.clone(),
             Self::Files { loaded, .. } => loaded.load().server.clone(),
         }
@@ -190,6 +195,12 @@ impl Loaded {
         let client = client.map_err(unusable)?.with_root_certificates(roots).with_client_cert_resolver(own);
         Ok(Self { contents, chain, clients, server: server.into(), client: client.into() })
     }
+}
+
+/// Other clients may offer HTTP too, but do not add the made-up cipher suites of RFC 8701.
+fn is_from_browser(hello: &ClientHello<'_>) -> bool {
+    hello.alpn().is_some_and(|mut offered| offered.any(|protocol| protocol == b"http/1.1"))
+        && hello.cipher_suites().iter().any(|suite| u16::from(*suite) & 0x0f0f == 0x0a0a)
 }
 
 fn private_key(file: &[u8]) -> Result<PrivateKeyDer<'static>> {
