@@ -78,5 +78,6 @@ def test_a_durable_subscription_to_a_composite_gets_each_members_copy(connect, n
     subscriber.subscribe(wanted, durable="d")
     sender.send(f"/topic/T.acme.{name}.a.x,/topic/T.acme.{name}.b", "both", persistent=True)
     first, second = subscriber.receive().headers, subscriber.receive().headers
-    assert (first["destination"], second["destination"]) == (f"/topic/T.acme.{name}.a.x", f"/topic/T.acme.{name}.b")
+    # ActiveMQ 6 orders a composite's members by their hashes.
+    assert {first["destination"], second["destination"]} == {f"/topic/T.acme.{name}.a.x", f"/topic/T.acme.{name}.b"}
     assert second["originalMessageId"] == first["message-id"]

@@ -28,7 +28,7 @@ def mqtt(world, site, name):
 
 
 def was_denied(site, topic):
-    return f"topic://{topic.replace('/', '.')}" in [it["destination"] for it in site.broker.events("denied")]
+    return f"topic://{topic.replace('/', '.')}" in [it.get("destination") for it in site.broker.events("denied")]
 
 
 def test_a_client_and_its_session_are_confined_to_their_tenant(mqtt, site, connect, name):

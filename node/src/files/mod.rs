@@ -52,6 +52,8 @@ pub(crate) fn typing_mistake(path: &Path) -> Option<&'static str> {
 pub fn read(path: &Path, limit: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(4096);
     let file = File::open(path).map_err(cannot("read", path))?;
+    // Growing by doubling would take several times the limit for a file that is past it.
+    bytes.reserve_exact(file.metadata().map_or(0, |it| it.len()).min(limit as u64 + 1) as usize);
     file.take(limit as u64 + 1).read_to_end(&mut bytes).map_err(cannot("read", path))?;
     if bytes.len() > limit {
         return Err(ErrorKind::TooLarge.because(format!("{} is past the limit of {limit} bytes", path.display())));
