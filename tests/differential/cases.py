@@ -155,7 +155,9 @@ class Case:
             return True
         if address.creator == actor:
             return address == self._model.temporary(actor, address.kind) and not actor.is_bridge
-        return address in self._model.revealed
+        # The player would give a client that may use any name one that it learnt from an agent of the creator's tenant.
+        is_ambiguous = self._model.rights.is_exempt(actor) and not self._dialect.has_one_temporary_name
+        return address in self._model.revealed and not is_ambiguous
 
     def _spelling(self):
         return self._rng.choices(["plain", "bare", "padded", "options"], [14, 4, 1, 1])[0]

@@ -39,6 +39,8 @@ class Dialect:
     subscribes_to_marker = True
     # Whether it gets a STOMP `reply-to` that has no prefix, and so stays text.
     shows_bare_reply_to = True
+    # Whether a temporary destination has the same name for its own tenant as for others.
+    has_one_temporary_name = True
 
     @staticmethod
     def adapt(step, model):
@@ -95,7 +97,7 @@ class WebSocket(Stomp):
 
 
 class OpenWire(Dialect):
-    reports_endings = False
+    reports_endings = has_one_temporary_name = False
 
     def __init__(self, broker, identity, client_id, jvm):
         self._jms = Jms(
@@ -108,6 +110,9 @@ class OpenWire(Dialect):
     def adapt(step, model):
         if isinstance(step, Transaction):
             return replace(step, steps=tuple(OpenWire.adapt(it, model) for it in step.steps))
+        if isinstance(step, Send) and not model.deployment.enforces:
+            # While the plugin stands by, ActiveMQ gives a STOMP consumer a line break in a property's name as it is.
+            step = replace(step, headers=tuple(it for it in step.headers if "\n" not in it[0]))
         return replace(step, spelling="plain") if isinstance(step, (Send, Subscribe)) else step
 
     def _name(self, name):
