@@ -36,8 +36,7 @@ impl Authority {
     pub fn init_global(dir: impl AsRef<Path>, name: &Region, settings: Settings) -> Result<Self> {
         Self::init(dir.as_ref(), Role::Global, name, settings, |change| {
             let (key, sequence) = (change.view.key.clone(), change.millis);
-            let (regions, peers) = Default::default();
-            let record = GlobalRecord { global: name.clone(), sequence, regions, peers };
+            let record = GlobalRecord::new(name.clone(), sequence);
             change.edit(|_, mesh| Ok(mesh.publish_global(record, &key, sequence)?))
         })
     }

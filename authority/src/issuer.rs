@@ -182,6 +182,9 @@ impl Change<'_> {
             cas: view.state.cas.iter().map(|ca| ca.certificate.clone()).collect(),
             revoked,
             max_message_age: view.state.settings.max_message_age,
+            addresses: None,
+            voided_tokens: None,
+            foreign_cas: Default::default(),
         };
         self.store.mark_merged(record.sequence)?;
         self.edit(|state, mesh| {

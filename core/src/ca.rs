@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyUsagePurpose, SerialNumber,
+    KeyUsagePurpose, SanType, SerialNumber,
 };
 use rustls_pki_types::DnsName;
 use x509_parser::certification_request::X509CertificationRequest;
@@ -120,8 +120,19 @@ impl<K: KeySigner> RegionCa<K> {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
             params.subject_alt_names = CertificateParams::new(spec.hosts).map_err(cannot_sign)?.subject_alt_names;
         }
+        if let Some(uri) = spiffe_id(spec.identity) {
+            params.subject_alt_names.push(SanType::URI(uri.try_into().map_err(cannot_sign)?));
+        }
         Leaf::from_der(params.signed_by(spec.key, &self.issuer).map_err(|it| self.issuer.key().explain(it))?.der())
     }
+}
+
+/// `spiffe://<region>/<tenant>/<agent>`, unless the region's name has a capital letter, which no trust domain may.
+/// Services and administrators get none, because they are no workloads.
+fn spiffe_id(Identity { tenant, region, agent }: &Identity) -> Option<String> {
+    let is_workload = tenant.is_ordinary() || tenant.is_broker();
+    let is_trust_domain = !region.as_str().contains(|c: char| c.is_ascii_uppercase());
+    (is_workload && is_trust_domain).then(|| format!("spiffe://{region}/{tenant}/{agent}"))
 }
 
 /// Refuses a list that holds anything but DNS names and IP addresses, or more than [`MAX_HOSTS`].
@@ -216,6 +227,10 @@ fn cannot_sign(error: rcgen::Error) -> Error {
 pub fn request(key: &dyn KeySigner) -> Result<String> {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
+    sign_request(&params, key)
+}
+
+pub(crate) fn sign_request(params: &CertificateParams, key: &dyn KeySigner) -> Result<String> {
     let signer = X509Signer::new(key);
     let request = params.serialize_request(&signer).map_err(|error| signer.explain(error))?;
     Ok(text::to_pem("CERTIFICATE REQUEST", request.der()))

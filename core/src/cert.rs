@@ -270,6 +270,7 @@ as_base64!(CaCertificate);
 pub struct Credential {
     leaf: Leaf,
     key: Arc<SigningKey>,
+    chain: Arc<[Vec<u8>]>,
 }
 
 impl Credential {
@@ -278,7 +279,18 @@ impl Credential {
         if leaf.key() != key.public() {
             return Err(CertificateError::OtherKey.into());
         }
-        Ok(Self { leaf, key })
+        Ok(Self { leaf, key, chain: [].into() })
+    }
+
+    /// The same, with the DER certificates that lead from the leaf to a root.
+    #[must_use]
+    pub fn with_chain(self, chain: impl IntoIterator<Item = Vec<u8>>) -> Self {
+        Self { chain: chain.into_iter().take(MAX_CHAIN - 1).collect(), ..self }
+    }
+
+    /// The certificates that lead from the leaf to a company's or a fabric's root, if there is one.
+    pub fn chain(&self) -> &[Vec<u8>] {
+        &self.chain
     }
 
     /// The certificate.

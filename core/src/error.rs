@@ -116,6 +116,12 @@ pub enum Cause {
     Ticket(TicketError),
     /// A broker refuses a request that policy allows, or ends a connection.
     Broker(crate::policy::BrokerError),
+    /// A company's chain cannot be adopted.
+    Company(crate::company::ChainError),
+    /// A workload's JWT is refused.
+    Jwt(crate::jwt::JwtError),
+    /// A record came as changes that do not fit the one held.
+    Update(crate::bundle::UpdateError),
 }
 
 /// Defines the error enum of one area. Each variant is followed by its [`ErrorKind`] and the format of its message.

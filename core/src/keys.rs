@@ -208,6 +208,12 @@ impl SigningKey {
         &self.pkcs8
     }
 
+    /// The private scalar, in 32 big-endian bytes.
+    pub fn scalar(&self) -> Result<Zeroizing<Vec<u8>>> {
+        let key = p256::SecretKey::from_der(&self.pkcs8).map_err(|_| unusable_key())?;
+        Ok(Zeroizing::new(Zeroizing::new(key.to_bytes()).to_vec()))
+    }
+
     /// The key as PEM PKCS#8.
     pub fn to_pem(&self) -> Zeroizing<String> {
         Zeroizing::new(text::to_pem("PRIVATE KEY", &self.pkcs8))

@@ -19,7 +19,7 @@ natives! {
     }
 
     "caPem" fn pem(ca: Held<HostCa>, with_key: bool) -> String {
-        Ok(if with_key { ca.to_pem().to_string() } else { ca.certificate() })
+        if with_key { Ok(ca.to_pem().to_string()) } else { ca.certificates(now()) }
     }
 
     "caIssue" fn issue(ca: Held<HostCa>, request: String, identity: String, hosts: Vec<String>, seconds: i64) -> String {

@@ -33,10 +33,10 @@ impl CertificateAuthority {
         self.0.to_pem().to_string()
     }
 
-    /// The certificate alone, as PEM.
+    /// The certificate that a stock client must trust now, as PEM. During a rollover there are two.
     #[getter]
-    fn certificate(&self) -> String {
-        self.0.certificate()
+    fn certificate(&self, py: Python<'_>) -> PyResult<String> {
+        call::quick(py, || self.0.certificates(now()))
     }
 
     /// Certifies the key of a PEM request as `tenant|region|agent`. Nothing else is taken from the request.

@@ -16,7 +16,7 @@ static BROKER: LazyLock<TenantPolicy> = LazyLock::new(|| {
     let (region, file) =
         (trusted.region(), "tenant = 'acme'\ntickets = true\n[groups.viewers]\nread = ['/topic/{holder}']");
     let record = trusted.get(region.as_str()).and_then(|trust| trust.record.as_ref()).unwrap().sign(&NODE.key).unwrap();
-    let regions = vec![RegionUpdate { region: region.clone(), key, scope: "*".parse().ok(), record: Some(record) }];
+    let regions = vec![RegionUpdate::new(region.clone(), key, "*".parse().ok(), Some(record))];
     let PolicyFile { subject, rules, .. } = PolicyFile::parse(file.as_bytes()).unwrap();
     let policy = PolicyRecord { policy: Some(rules), ..PolicyRecord::new(region.clone(), subject) };
     let signed = vec![statement::sign_with_key(&policy, &NODE.key).unwrap().into()];

@@ -106,9 +106,9 @@ impl Cast {
             let nodes = [(cast.revoked.leaf().uid().clone(), THEN + AGES)].into();
             let (region, cas) = (name.parse()?, vec![ca.certificate().clone()]);
             let revoked = Revocations { nodes, ..Revocations::default() };
-            let record = Record { region, sequence: 1, cas, revoked, max_message_age: AGES };
+            let record = Record::new(region, 1, cas, revoked, AGES);
             let (key, scope) = (ca.key().public().fingerprint(), Some(scope.parse()?));
-            Ok(RegionUpdate { record: Some(record.sign(ca.key())?), region: record.region, key, scope })
+            Ok(RegionUpdate::new(record.region.clone(), key, scope, Some(record.sign(ca.key())?)))
         };
         let regions = vec![region("east", &east, "*")?, region("west", &west, "acme,cresco-system")?];
         let update = statement::sign_with_key(&Update { since: 0, cursor: 1, regions, policies: None }, east.key())?;

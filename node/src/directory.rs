@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tenantry_core::bundle::MAX_BUNDLE;
+use tenantry_core::cert::certificates_from_pem;
 use tenantry_core::record::Record;
 use tenantry_core::{Bundle, Credential, ErrorKind, Leaf, Region, Result, SigningKey};
 use zeroize::Zeroizing;
@@ -142,13 +143,16 @@ impl Directory {
 
     /// The certificate, with its key from wherever a swap has left that.
     pub(crate) fn credential(&self) -> Result<Credential> {
-        let leaf = self.read(CERT, MAX_TEXT, Leaf::from_pem)?;
+        let (leaf, chain) = self.read(CERT, MAX_TEXT, |file| {
+            let mut chain = certificates_from_pem(file)?;
+            Ok((Leaf::from_der(&chain.remove(0))?, chain))
+        })?;
         // The files are read in the order in which a key moves, so that a move between two reads cannot hide it.
         let fits = |key: &Arc<SigningKey>| key.public() == leaf.key();
         let placed = [ENROL_KEY, NEXT_KEY, KEY].into_iter().filter_map(|name| self.key(name).ok()).find(fits);
         let key = placed.or_else(|| self.retired_keys().ok()?.into_iter().find(fits));
         let key = key.map_or_else(|| self.key(KEY), Ok)?;
-        Credential::new(leaf, key).map_err(|_| {
+        Credential::new(leaf, key).map(|credential| credential.with_chain(chain)).map_err(|_| {
             ErrorKind::Malformed.because(format!(
                 "{KEY} and {CERT} in {} are not a pair; put the right one back, or run `tenantry enroll --replace`",
                 self.0.display()

@@ -55,14 +55,14 @@ impl Crowd {
 
         let peer = Edge { key: token.endpoint.key, tenants: TenantSet::All, certificate: None };
         let peers = [(global.status()?.name, peer)].into();
-        let mut own = GlobalRecord { global: "crowd".parse()?, sequence: now_millis(), regions: [].into(), peers };
+        let mut own = GlobalRecord { peers, ..GlobalRecord::new("crowd".parse()?, now_millis()) };
         for n in 0..regions {
             let (region, key) = (format!("r{n}").parse()?, SigningKey::generate()?);
             let cas = vec![RegionCa::generate(&region, now(), YEAR)?.certificate().clone()];
             let tenants = format!("t{n},everywhere").parse()?;
             own.regions.insert(region.clone(), Edge { key: key.public().fingerprint(), tenants, certificate: None });
             let revoked = Revocations::default();
-            let record = Record { region, sequence: now_millis(), cas, revoked, max_message_age: 14 * 86_400 };
+            let record = Record::new(region, now_millis(), cas, revoked, 14 * 86_400);
             crowd.regions.push(MadeUp { key, record });
         }
         let records = crowd.regions.iter_mut().map(|region| region.revoke(revocations)).collect::<Result<Vec<_>>>()?;

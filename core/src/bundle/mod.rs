@@ -6,18 +6,26 @@ mod verify;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use policies::{Author, Policies, PolicyRecord, PolicyUpdate, Purge};
+pub use policies::{Author, Checkpoint, Policies, PolicyRecord, PolicyUpdate, Purge};
 use serde::{Deserialize, Serialize};
 pub use verify::{Peer, ServerRegion};
 
-use crate::error::{check_size, check_version};
-use crate::record::{Record, Revocations};
+use crate::error::{area_errors, check_size, check_version};
+use crate::record::{Record, RecordChanges, Revocations};
 use crate::statement::{self, Claims};
 use crate::text::Quoted;
 use crate::{Error, ErrorKind, Fingerprint, Region, Result, TenantSet};
 
 /// The most bytes in a bundle, as sent or as stored.
 pub const MAX_BUNDLE: usize = 64 << 20;
+
+area_errors! {
+    /// Why an update cannot be used.
+    Update: UpdateError {
+        NeedsWholeRecord { region: Region, error: Error } =>
+            Unavailable("the whole record of region '{region}' is needed: {error}"),
+    }
+}
 
 /// The changes to a bundle since a cursor, signed by the node's own region key.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,7 +52,20 @@ pub struct RegionUpdate {
     pub scope: Option<TenantSet>,
     /// Its signed [`Record`], if one is at hand.
     pub record: Option<String>,
+    /// In place of `record`, for a node that asked for it: what leads there from the record that the node holds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changes: Option<RecordChanges>,
 }
+
+impl RegionUpdate {
+    /// An entry with the whole record, if with any.
+    pub fn new(region: Region, key: Fingerprint, scope: Option<TenantSet>, record: Option<String>) -> Self {
+        Self { region, key, scope, record, changes: None }
+    }
+}
+
+/// A region's newest record, and its signed form if the node has that.
+type Newest = (Record, Option<String>);
 
 impl Claims for Update {
     const TYP: &'static str = "tenantry-bundle";
@@ -159,7 +180,8 @@ impl Bundle {
 
     /// The bundle after a signed [`Update`], and the errors of the records that were skipped.
     ///
-    /// An update from before this bundle's cursor is refused as [`Replayed`](ErrorKind::Replayed).
+    /// An update from before this bundle's cursor is refused as [`Replayed`](ErrorKind::Replayed). One whose changes do
+    /// not fit a held record is refused with [`UpdateError::NeedsWholeRecord`], so that the cursor does not pass it.
     pub fn apply(&self, signed: &str, now: u64) -> Result<(Self, Vec<Error>)> {
         let update: Update = statement::verify_pinned(signed, self.key)?;
         if update.cursor < self.cursor || update.since > self.cursor {
@@ -175,32 +197,59 @@ impl Bundle {
             }
         }
         let mut skipped = update.policies.map_or(Ok(Vec::new()), |policies| next.apply_policies(policies))?;
-        skipped.extend(update.regions.into_iter().filter_map(|change| next.apply_region(change, now).err()));
+        for RegionUpdate { region, key, scope, record, changes } in update.regions {
+            let own = region == self.region;
+            let (key, scope) = if own { (self.key, Some(TenantSet::All)) } else { (key, scope) };
+            let newest = match changes {
+                None => record.map(|signed| Ok((Record::verify(&signed, &region, key)?, Some(signed)))),
+                Some(changes) => {
+                    let needs_whole = |error| UpdateError::NeedsWholeRecord { region: region.clone(), error };
+                    Some(Ok(self.patched(&region, key, &changes).map_err(needs_whole)?))
+                }
+            };
+            skipped.extend(next.apply_region(region, key, scope, newest, now).err());
+        }
         Ok((next, skipped))
     }
 
+    fn patched(&self, region: &Region, key: Fingerprint, changes: &RecordChanges) -> Result<Newest> {
+        let none_held = || ErrorKind::Replayed.because("no earlier record is held");
+        if *region == self.region {
+            let signed = changes.apply_to_signed(self.own_record.as_ref().ok_or_else(none_held)?)?;
+            return Ok((Record::verify(&signed, region, key)?, Some(signed)));
+        }
+        let held = self.regions.get(region).filter(|known| known.key == key).and_then(|known| known.record.as_ref());
+        Ok((Record { region: region.clone(), ..changes.apply_to(held.ok_or_else(none_held)?)? }, None))
+    }
+
     /// Takes the region's scope even when its record is bad, so that a bad record cannot hold off a withdrawal.
-    fn apply_region(&mut self, change: RegionUpdate, now: u64) -> Result<()> {
-        let RegionUpdate { region, key, scope, record: signed } = change;
-        let own = region == self.region;
-        let (key, scope) = if own { (self.key, Some(TenantSet::All)) } else { (key, scope) };
+    fn apply_region(
+        &mut self,
+        region: Region,
+        key: Fingerprint,
+        scope: Option<TenantSet>,
+        newest: Option<Result<Newest>>,
+        now: u64,
+    ) -> Result<()> {
         let known = self.regions.get(&region);
         let mut record = known.and_then(|known| known.record.clone());
         if known.is_some_and(|known| known.key != key) {
             // A new key starts its own sequence and has its own CAs. Only the revocations carry over.
-            record = record.map(|old| Arc::new(Record { sequence: 0, cas: Vec::new(), ..Record::clone(&old) }));
+            record = record.map(|old| {
+                Arc::new(Record::new(region.clone(), 0, Vec::new(), old.revoked.clone(), old.max_message_age))
+            });
         }
 
-        let outcome = signed.map_or(Ok(()), |signed| {
-            let new = Record::verify(&signed, &region, key)?;
+        let outcome = newest.map_or(Ok(()), |newest| {
+            let (new, signed) = newest?;
             let (seen, revoked) = record.as_ref().map_or((0, None), |old| (old.sequence, Some(&old.revoked)));
             if new.sequence < seen {
                 let message = format!("its sequence {} is below {seen}, which was already seen", new.sequence);
                 return Err(ErrorKind::Replayed.because(message));
             }
             record = Some(Arc::new(new.remembering(revoked.unwrap_or(&Revocations::default()), now)));
-            if own {
-                self.own_record = Some(signed);
+            if region == self.region {
+                self.own_record = signed;
             }
             Ok(())
         });

@@ -87,6 +87,19 @@ impl fmt::Display for PolicyRecord {
     }
 }
 
+/// How far a region's own policies have come. A restored region learns from it whether it has them all back, also
+/// from a node that holds only some.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// The sum of the sequences of the region's policy records. None is ever deleted, so each change raises it.
+    pub total: u64,
+}
+
+impl Claims for Checkpoint {
+    const TYP: &'static str = "tenantry-checkpoint";
+    const LIMIT: usize = 1 << 10;
+}
+
 /// A region whose policies count, with the key that must have signed them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Author {
@@ -118,6 +131,9 @@ pub struct PolicyUpdate {
     /// With `only`, the shares that other tenants give to that tenant.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub extracts: Vec<PolicyRecord>,
+    /// The region's signed [`Checkpoint`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<Arc<str>>,
 }
 
 #[derive(Debug)]
@@ -150,6 +166,7 @@ pub struct Policies {
     tenants: HashTrieMapSync<Tenant, Layers>,
     others: Layers,
     purges: RedBlackTreeMapSync<Tenant, Purge>,
+    checkpoint: Option<Arc<str>>,
 }
 
 /// A region sends one content for each cursor, so the records themselves need no comparing.
@@ -218,12 +235,18 @@ impl Policies {
         self.tenants.values().chain([&self.others]).filter_map(|layers| layers.own.as_ref()?.signed.as_ref())
     }
 
+    /// The newest signed [`Checkpoint`] that the region has sent.
+    pub fn checkpoint(&self) -> Option<&Arc<str>> {
+        self.checkpoint.as_ref()
+    }
+
     /// The update that leads from the cursor `since` to these policies, for storing them.
     pub fn changes_since(&self, since: u64) -> PolicyUpdate {
         // A node that only lags must not look incomplete when it reads this back.
         let head = if self.incomplete { self.head } else { self.cursor };
         let (follows, only) = (self.follows.clone(), self.only.clone());
         let mut update = PolicyUpdate { since, cursor: self.cursor, head, follows, only, ..Default::default() };
+        update.checkpoint.clone_from(&self.checkpoint);
         let held = self.tenants.values().chain([&self.others]).flat_map(|layers| [&layers.own, &layers.followed]);
         for held in held.flatten().filter(|held| held.changed > since) {
             match &held.signed {
@@ -246,7 +269,7 @@ impl Policies {
         update: PolicyUpdate,
         read: impl Fn(&str) -> Result<PolicyRecord>,
     ) -> Result<Vec<Error>> {
-        let PolicyUpdate { since, cursor, head, follows, only, signed, extracts } = update;
+        let PolicyUpdate { since, cursor, head, follows, only, signed, extracts, checkpoint } = update;
         let starts_over = since == 0 && only != self.only;
         if head < self.head || !starts_over && (cursor < self.cursor || since > self.cursor || only != self.only) {
             return Err(ErrorKind::Replayed.because(format!(
@@ -265,6 +288,7 @@ impl Policies {
             }
         }
         (self.cursor, self.head, self.follows, self.received) = (cursor, head, follows, true);
+        self.checkpoint = checkpoint.or(self.checkpoint.take());
 
         let signed = signed.into_iter().map(|it| Ok(Held { record: read(&it)?, signed: Some(it), changed: cursor }));
         let extracts = extracts.into_iter().map(|record| Ok(Held { record, signed: None, changed: cursor }));

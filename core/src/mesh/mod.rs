@@ -13,7 +13,7 @@ pub use gossip::{Batch, Merged};
 use serde::{Deserialize, Serialize};
 
 use crate::bundle::{RegionUpdate, Update};
-use crate::record::{Record, next_sequence};
+use crate::record::{Addresses, Record, next_sequence};
 use crate::statement::{self, Claims};
 use crate::{Fingerprint, KeySigner, Region, Result, Tenant, TenantSet};
 
@@ -43,6 +43,16 @@ pub struct GlobalRecord {
     pub regions: BTreeMap<Region, Edge>,
     /// Its peers. A peering counts only while both ends list it.
     pub peers: BTreeMap<Region, Edge>,
+    /// Where it is reached. The first release gives none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub addresses: Option<Addresses>,
+}
+
+impl GlobalRecord {
+    /// A record with no grant and no peering.
+    pub fn new(global: Region, sequence: u64) -> Self {
+        Self { global, sequence, regions: BTreeMap::new(), peers: BTreeMap::new(), addresses: None }
+    }
 }
 
 impl Claims for GlobalRecord {
@@ -111,7 +121,7 @@ impl Member {
 
     fn update(&self, region: &Region, scope: Option<TenantSet>) -> RegionUpdate {
         let record = self.record.as_ref().filter(|_| scope.is_some()).map(|held| held.signed.to_string());
-        RegionUpdate { region: region.clone(), key: self.key, scope, record }
+        RegionUpdate::new(region.clone(), self.key, scope, record)
     }
 }
 

@@ -107,6 +107,13 @@ pub struct Rules {
     pub(super) shares: Vec<Share>,
 }
 
+impl Rules {
+    /// Whether a tenant's own administrator may replace `held` by these rules. Only groups and shares may differ.
+    pub fn may_replace_as_tenant(&self, held: &Self) -> bool {
+        *self == Self { groups: self.groups.clone(), shares: self.shares.clone(), ..held.clone() }
+    }
+}
+
 impl Default for Rules {
     fn default() -> Self {
         Self {

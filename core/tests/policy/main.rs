@@ -63,19 +63,10 @@ impl Mesh {
         let nodes = revoked.iter().map(|leaf| (leaf.uid().clone(), NOW + 2 * LIFETIME)).collect();
         let revoked = Revocations { nodes, ..Revocations::default() };
         let regions = (0..2).map(|index| {
-            let record = Record {
-                region: Self::REGIONS[index].parse().unwrap(),
-                sequence: 1,
-                cas: vec![self.cas[index].certificate().clone()],
-                revoked: revoked.clone(),
-                max_message_age: LIFETIME,
-            };
-            RegionUpdate {
-                region: record.region.clone(),
-                key: self.keys[index].public().fingerprint(),
-                scope: Some(west_scope.parse().unwrap()),
-                record: Some(record.sign(&self.keys[index]).unwrap()),
-            }
+            let (region, cas) = (Self::REGIONS[index].parse().unwrap(), vec![self.cas[index].certificate().clone()]);
+            let (record, key) = (Record::new(region, 1, cas, revoked.clone(), LIFETIME), &self.keys[index]);
+            let scope = Some(west_scope.parse().unwrap());
+            RegionUpdate::new(record.region.clone(), key.public().fingerprint(), scope, record.sign(key).ok())
         });
         let update = Update { since: 0, cursor: 1, regions: regions.collect(), policies: None };
         let empty = Bundle::new("east".parse().unwrap(), self.keys[0].public().fingerprint());

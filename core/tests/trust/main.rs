@@ -38,7 +38,7 @@ impl Issuer {
     fn new(name: &str) -> Self {
         let ca = RegionCa::generate(&parse(name), NOW, 365 * DAY).unwrap();
         let (cas, revoked) = (vec![ca.certificate().clone()], Revocations::default());
-        let record = Record { region: parse(name), sequence: 1, cas, revoked, max_message_age: DAY };
+        let record = Record::new(parse(name), 1, cas, revoked, DAY);
         Self { key: SigningKey::generate().unwrap(), ca, record }
     }
 
@@ -64,7 +64,7 @@ impl Issuer {
 
     fn entry(&self, scope: &str) -> RegionUpdate {
         let region = self.record.region.clone();
-        RegionUpdate { region, key: self.pin(), scope: Some(parse(scope)), record: Some(self.signed()) }
+        RegionUpdate::new(region, self.pin(), Some(parse(scope)), Some(self.signed()))
     }
 
     fn update(&self, since: u64, cursor: u64, regions: Vec<RegionUpdate>) -> String {

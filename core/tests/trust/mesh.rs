@@ -19,7 +19,7 @@ pub(crate) struct Global {
 
 impl Global {
     pub(crate) fn new(name: &str) -> Self {
-        let record = GlobalRecord { global: parse(name), sequence: 1, regions: [].into(), peers: [].into() };
+        let record = GlobalRecord::new(parse(name), 1);
         Self { key: SigningKey::generate().unwrap(), record }
     }
 

@@ -1,10 +1,16 @@
 //! A region's record: its signed list of CAs and revocations.
 
+mod patch;
+mod tokens;
+
 use std::collections::BTreeMap;
 
+pub use patch::{Patch, RecordChanges};
 use serde::{Deserialize, Serialize};
+pub use tokens::{MAX_VOIDED_TOKENS, VoidedTokens};
 
 use crate::cert::CaCertificate;
+use crate::foreign::ForeignCas;
 use crate::statement::{self, Claims};
 use crate::{ErrorKind, Fingerprint, KeySigner, Leaf, Region, Result, Tenant, Uid};
 
@@ -68,6 +74,17 @@ impl Revocations {
     }
 }
 
+/// Where a service is reached, in its own words.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Addresses {
+    /// Its URLs, any of which will do.
+    pub urls: Vec<String>,
+    /// Whether they are TLS-terminating proxies.
+    pub behind_proxy: bool,
+    /// When an operator last changed them, in milliseconds, or 0.
+    pub changed: u64,
+}
+
 /// A region's own statement of its CAs and revocations.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -81,6 +98,15 @@ pub struct Record {
     pub revoked: Revocations,
     /// The most seconds for which a message signed by one of the region's nodes verifies.
     pub max_message_age: u64,
+    /// Where the region is reached. The first release and host programs give none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub addresses: Option<Addresses>,
+    /// The standing tokens that were voided last. A record without this says nothing about tokens.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub voided_tokens: Option<VoidedTokens>,
+    /// The CAs of other PKIs whose leaves connect as agents of a tenant.
+    #[serde(default, skip_serializing_if = "ForeignCas::is_empty")]
+    pub foreign_cas: ForeignCas,
 }
 
 impl Claims for Record {
@@ -89,10 +115,16 @@ impl Claims for Record {
 }
 
 impl Record {
+    /// A record of CAs and revocations alone.
+    pub fn new(region: Region, sequence: u64, cas: Vec<CaCertificate>, revoked: Revocations, max_age: u64) -> Self {
+        let (addresses, voided_tokens, foreign_cas) = Default::default();
+        Self { region, sequence, cas, revoked, max_message_age: max_age, addresses, voided_tokens, foreign_cas }
+    }
+
     /// Signs the record with the region key.
     pub fn sign(&self, region_key: &dyn KeySigner) -> Result<String> {
         self.check_limits()?;
-        statement::sign_with_key(self, region_key)
+        statement::sign_with_key(&patch::Ordered::of(self)?, region_key)
     }
 
     /// Reads a record of `region` that the key with fingerprint `pin` signed.

@@ -1,0 +1,58 @@
+//! The standing tokens that a region has voided, so that a restore brings none of them back.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// The most tokens that a record lists.
+pub const MAX_VOIDED_TOKENS: usize = 1024;
+
+/// The standing tokens that were voided last. Times are in milliseconds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VoidedTokens {
+    /// Each token's id, with the time at which it was voided.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    ids: BTreeMap<String, u64>,
+    /// The list lacks tokens that were voided at or before this time.
+    #[serde(default)]
+    complete_after: u64,
+}
+
+impl VoidedTokens {
+    /// A list that knows nothing of what was voided until `time`.
+    pub fn starting_after(time: u64) -> Self {
+        Self { ids: BTreeMap::new(), complete_after: time }
+    }
+
+    /// The time of the latest change.
+    pub fn latest(&self) -> u64 {
+        self.ids.values().copied().fold(self.complete_after, u64::max)
+    }
+
+    /// When the token with this id was voided.
+    pub fn get(&self, id: &str) -> Option<u64> {
+        self.ids.get(id).copied()
+    }
+
+    /// Whether it lists every token that was voided after `time`.
+    pub fn is_complete_after(&self, time: u64) -> bool {
+        self.complete_after <= time
+    }
+
+    /// Lists tokens as voided at `time`. The oldest entries make room.
+    pub fn add(&mut self, ids: impl IntoIterator<Item = String>, time: u64) {
+        self.merge(&Self { ids: ids.into_iter().map(|id| (id, time)).collect(), complete_after: 0 });
+    }
+
+    /// Adds the entries of `other`.
+    pub fn merge(&mut self, other: &Self) {
+        for (id, &time) in &other.ids {
+            self.ids.entry(id.clone()).and_modify(|kept| *kept = time.max(*kept)).or_insert(time);
+        }
+        let mut times: Vec<_> = self.ids.values().copied().collect();
+        times.sort_unstable_by(|a, b| b.cmp(a));
+        let dropped = times.get(MAX_VOIDED_TOKENS).copied().unwrap_or(0);
+        self.complete_after = self.complete_after.max(other.complete_after).max(dropped);
+        self.ids.retain(|_, time| *time > dropped);
+    }
+}
