@@ -18,3 +18,13 @@ build/$(PREVIOUS)/target/debug/tenantry:
 
 test-previous: build/$(PREVIOUS)/target/debug/tenantry build
 	TENANTRY_PREVIOUS=$(abspath $<) $(PYTHON) -m pytest tests/trust/test_previous_release.py
+
+.PHONY: test-failover
+
+# `make test` runs the same with 600.
+test-failover: build
+	CERTIFICATES=10000 $(PYTHON) -m pytest tests/trust/test_failover.py
+
+lint::
+	test -z "$$(gofmt -l tests/trust/spiffe)"
+	cd tests/trust/spiffe && go vet

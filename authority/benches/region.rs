@@ -212,7 +212,8 @@ impl Region {
     fn fan_out(&self, nodes: &[Credential], victim: &Credential) -> Result<Duration> {
         let (bundle, record) = self.bundle(victim)?;
         let tls = trusting(&record.cas[0])?;
-        let position = Position { since: bundle.cursor(), sequence: record.sequence };
+        let position =
+            Position { since: bundle.cursor(), sequence: record.sequence, patches: true, ..Position::default() };
         let streams = in_parallel(
             nodes,
             |_| Ok(()),
@@ -291,7 +292,8 @@ fn main() -> Result<()> {
             &few,
             |_| small.client(),
             |client, node| {
-                let renew = statement::sign(&Renew { iat: now(), csr: None, position: Position::default() }, node)?;
+                let renew =
+                    statement::sign(&Renew { iat: now(), csr: None, jwt: None, position: Position::default() }, node)?;
                 Ok((0..25).try_for_each(|_| client.post("/v1/renew", &renew, 0).map(drop))?)
             },
         )?;

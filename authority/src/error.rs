@@ -11,7 +11,9 @@ use tenantry_core::record::MAX_CAS;
 use tenantry_core::text::{Quoted, timestamp};
 use tenantry_core::{Agent, ErrorKind, Fingerprint, Identity, Region, Tenant, TenantSet};
 
-use crate::Role;
+use tenantry_node::client::MAX_URLS;
+
+use crate::{PASSPHRASE_VARIABLE, Role};
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -37,7 +39,7 @@ pub(crate) enum Error {
     #[error("the store is damaged ({detail}); restore a backup into a new directory")]
     StoreDamaged { detail: String },
     #[error("it has format version {found}, and this release reads {supported}; upgrade Tenantry")]
-    StoreVersion { found: u32, supported: u32 },
+    StoreVersion { found: u64, supported: u64 },
     #[error("another process holds the store; try again")]
     StoreBusy,
     #[error("the store failed: {cause}; check its free space and permissions")]
@@ -45,9 +47,101 @@ pub(crate) enum Error {
     #[error("{} was deleted or replaced while in use, so changes are being lost; put it back or restore a backup, and \
              restart the service", path.display())]
     StoreReplaced { path: PathBuf },
+    #[error("the store has just moved to PostgreSQL; try again")]
+    StoreMoved,
+    #[error(
+        "a service of an earlier release serves this directory, and would ignore this; restart it with this release"
+    )]
+    EarlierReleaseServes,
+    #[error("a service has at most {MAX_URLS} URLs")]
+    TooManyUrls,
+    #[error("the database's URL {problem}")]
+    DatabaseUrl { problem: &'static str },
+    #[error("cannot reach the PostgreSQL database at {place}: {cause}; check that it runs, and its URL")]
+    DatabaseUnreachable { place: String, cause: String },
+    #[error("the PostgreSQL database at {place} refused: {cause}")]
+    DatabaseRefused { place: String, cause: String },
+    #[error("the PostgreSQL database at {place} holds no service; check its name, or restore a backup into it")]
+    DatabaseEmpty { place: String },
+    #[error(
+        "the PostgreSQL database at {place} already holds a service, which is left as it is; use an empty one, or \
+             if an interrupted `init` or `move` left that, drop the schema `tenantry`"
+    )]
+    DatabaseInUse { place: String },
+    #[error("the store is in PostgreSQL already; copy the database with its own tools, and then give the copy's URL")]
+    AlreadyInPostgres,
     /// What a request had read changed before it could write. The service decides the request again.
     #[error("the region changed while the request was being handled; try again")]
     Conflict,
+
+    // Private keys.
+    #[error("the passphrase in {} is wrong; name the right file with {PASSPHRASE_VARIABLE}", file.display())]
+    PassphraseWrong { file: PathBuf },
+    #[error("no passphrase for the service's keys: {cause}; {PASSPHRASE_VARIABLE} can name another file")]
+    PassphraseUnreadable { cause: tenantry_core::Error },
+    #[error("{} does not open the keys in the database; copy it again from the service's directory", path.display())]
+    KeyFileWrong { path: PathBuf },
+    #[error("the PKCS#11 URI {problem}")]
+    TokenUri { problem: &'static str },
+    #[error("cannot load the PKCS#11 module {}: {cause}; check module-path, and the module's own settings", path.display())]
+    TokenModule { path: PathBuf, cause: String },
+    #[error("{} PKCS#11 token matches {uri}; check that it is present, and name it by its token label or serial",
+            if *found == 0 { "no" } else { "more than one" })]
+    TokenNotFound { uri: String, found: usize },
+    #[error("the PKCS#11 token refused the PIN in {}; correct that file", file.display())]
+    PinWrong { file: PathBuf },
+    #[error("the PKCS#11 token lacks the service's key with the id {id}; check that it is the right token")]
+    KeyNotInToken { id: String },
+    #[error("the PKCS#11 token failed: {cause}")]
+    TokenFailed { cause: String },
+    #[error(
+        "the keys are in a PKCS#11 token, and cannot leave it; copy the token with its own tools, and give the copy's URI"
+    )]
+    KeysNotExtractable,
+
+    // Issuers of JWTs.
+    #[error("there is no issuer '{0}'; `tenantry issuer list` shows them")]
+    NoSuchIssuer(Agent),
+    #[error("issuer '{0}' exists with another rule; remove it first, or change only its keys")]
+    IssuerExists(Agent),
+    #[error("--iss and --audience each need 1 to {limit} bytes")]
+    ClaimOutOfRange { limit: usize },
+    #[error("the token's issuer is unknown here: it was removed, or lost in a restore; ask for `tenantry issuer add`")]
+    IssuerUnknown,
+    #[error(
+        "cannot discover the keys of issuer '{issuer}': {cause}; check --iss, --discovery-ca and --discovery-token-file"
+    )]
+    DiscoveryFailed { issuer: Agent, cause: tenantry_core::Error },
+    #[error("a workload enrols and renews only with a current JWT; give --jwt-file, with this release or a later one")]
+    JwtMissing,
+    #[error("{0} enrolled under another subject or rule than this JWT's; run `tenantry enroll --replace`")]
+    OtherWorkload(Identity),
+    #[error("{0} was revoked; its workloads enrol again once their issuer has been removed and added again")]
+    WorkloadBarred(Identity),
+
+    // Administrators.
+    #[error("an administrator is no broker, has no groups and shares no name; leave those out")]
+    AdministratorWithRole,
+    #[error("the request has neither a client certificate nor an 'Authorization: Tenantry' header")]
+    AdministratorMissing,
+    #[error("{0} is not an administrator; enrol one with a token from `tenantry token create --admin`")]
+    NotAnAdministrator(Identity),
+    #[error("the leaf of {0} has expired; run `tenantry refresh`")]
+    LeafExpired(Identity),
+    #[error("the request was signed for another region or route")]
+    SignedForOther,
+    #[error("the request comes from a web page, and a client certificate alone does not vouch for that")]
+    FromWebPage,
+    #[error("this request has been carried out already; look at its result before you repeat it")]
+    RequestRepeated,
+    #[error("name a tenant with either an agent or all, or a uid alone")]
+    TargetUnclear,
+    #[error("a tenant's administrators may make {limit} changes in {seconds} s; try again later")]
+    TooManyChanges { limit: u64, seconds: u64 },
+    #[error("a tenant's administrators may have {limit} nodes listed as revoked; use --all, or ask one of the region")]
+    TooManyRevocations { limit: usize },
+    #[error("the region's record is half full, and the rest is kept for its own administrators; ask one of them")]
+    RecordHalfFull,
 
     // Tokens.
     #[error("the token is unknown here: it is wrong, revoked or long past; ask for a new one")]
@@ -127,11 +221,22 @@ pub(crate) enum Error {
     // CAs, records and restores.
     #[error("{MAX_CAS} CAs have live leaves, which is the limit; wait for the oldest to lapse")]
     TooManyCas,
+    #[error("the CA is under a company's root, which must certify the next; run `tenantry region csr` and `adopt`")]
+    RotateUnderCompany,
+    #[error(
+        "the certificate is for the CA that signs now, but has another subject or key id, or ends earlier; have a \
+             new `tenantry region csr` signed"
+    )]
+    ChainDoesNotSucceed,
+    #[error("the bundle holds no record; name another node")]
+    BundleWithoutRecord,
+    #[error("the region may have been restored, and lost policies that this node holds; post them to /v1/policies")]
+    PoliciesUnknown,
     #[error("{0}; revoke a whole tenant with --all")]
     RecordTooLarge(tenantry_core::Error),
     #[error(
-        "the region was restored, and issues nothing until a global or its nodes have given it its newest record; \
-             to end the wait, run `tenantry region resume` there"
+        "the region was restored, and issues nothing until a global or its nodes have given it its newest record \
+             and policies; to end the wait, run `tenantry region resume` there"
     )]
     Recovering,
     #[error(
@@ -249,6 +354,20 @@ impl Error {
             | Self::TimeOutOfRange { .. }
             | Self::BackupExists { .. }
             | Self::BackupPathNotText
+            | Self::TooManyUrls
+            | Self::DatabaseUrl { .. }
+            | Self::DatabaseInUse { .. }
+            | Self::AlreadyInPostgres
+            | Self::TokenUri { .. }
+            | Self::KeysNotExtractable
+            | Self::NoSuchIssuer(_)
+            | Self::IssuerExists(_)
+            | Self::ClaimOutOfRange { .. }
+            | Self::AdministratorWithRole
+            | Self::TargetUnclear
+            | Self::RotateUnderCompany
+            | Self::ChainDoesNotSucceed
+            | Self::BundleWithoutRecord
             | Self::AgentMissing
             | Self::HostsDoNotFitRole
             | Self::TokenLimitsOutOfRange
@@ -269,9 +388,9 @@ impl Error {
             | Self::NoRoute { .. } => ErrorKind::InvalidArgument,
             Self::RequestNotText => ErrorKind::Malformed,
             Self::TooManyCas | Self::RecordTooLarge(_) | Self::RequestTooLarge { .. } => ErrorKind::TooLarge,
-            Self::StoreVersion { .. } => ErrorKind::UnsupportedVersion,
-            Self::TooManyLeaves { .. } => ErrorKind::TooLarge,
-            Self::NotABroker(_) => ErrorKind::WrongPurpose,
+            Self::StoreVersion { .. } | Self::EarlierReleaseServes => ErrorKind::UnsupportedVersion,
+            Self::TooManyLeaves { .. } | Self::TooManyRevocations { .. } | Self::RecordHalfFull => ErrorKind::TooLarge,
+            Self::NotABroker(_) | Self::NotAnAdministrator(_) => ErrorKind::WrongPurpose,
             Self::BodyNotSigned => ErrorKind::BadSignature,
             Self::PolicyOutOfScope { .. } => ErrorKind::OutOfScope,
             Self::KeyUnknown { .. }
@@ -282,29 +401,56 @@ impl Error {
             | Self::EndorsementMissing
             | Self::GrantMissing
             | Self::GlobalNameInUse(_)
+            | Self::AdministratorMissing
+            | Self::FromWebPage
             | Self::AuthorizationMissing => ErrorKind::Untrusted,
-            Self::NodeRevoked(_) | Self::KeyRevoked | Self::NameBarred(_) | Self::TenantRemoved { .. } => {
-                ErrorKind::Revoked
+            Self::NodeRevoked(_)
+            | Self::KeyRevoked
+            | Self::NameBarred(_)
+            | Self::WorkloadBarred(_)
+            | Self::TenantRemoved { .. } => ErrorKind::Revoked,
+            Self::TokenExpired { .. } | Self::NodeLapsed { .. } | Self::NodeSuperseded(_) | Self::LeafExpired(_) => {
+                ErrorKind::Expired
             }
-            Self::TokenExpired { .. } | Self::NodeLapsed { .. } | Self::NodeSuperseded(_) => ErrorKind::Expired,
             Self::BundleFromFuture | Self::ClockSkew { .. } => ErrorKind::Clock,
             Self::WrongRole { .. } | Self::TokenIsInvitation => ErrorKind::WrongPurpose,
-            Self::WrongAudience => ErrorKind::WrongDestination,
+            Self::WrongAudience | Self::SignedForOther => ErrorKind::WrongDestination,
             Self::TokenUnknown
             | Self::TokenSpent
             | Self::TokenForOtherAgent { .. }
             | Self::KeyInUse
+            | Self::IssuerUnknown
+            | Self::JwtMissing
+            | Self::OtherWorkload(_)
             | Self::NameInUse(_)
             | Self::GroupNotShared { .. }
             | Self::InvitationForOther { .. } => ErrorKind::Denied,
-            Self::RecordUnknown { .. } | Self::ReplyReplayed | Self::PolicyOlder { .. } => ErrorKind::Replayed,
+            Self::RecordUnknown { .. }
+            | Self::ReplyReplayed
+            | Self::PoliciesUnknown
+            | Self::RequestRepeated
+            | Self::PolicyOlder { .. } => ErrorKind::Replayed,
             Self::NoService { .. }
             | Self::StoreDamaged { .. }
             | Self::StoreFailed { .. }
+            | Self::DatabaseRefused { .. }
+            | Self::DatabaseEmpty { .. }
+            | Self::PassphraseWrong { .. }
+            | Self::PassphraseUnreadable { .. }
+            | Self::KeyFileWrong { .. }
+            | Self::TokenModule { .. }
+            | Self::TokenNotFound { .. }
+            | Self::PinWrong { .. }
+            | Self::KeyNotInToken { .. }
+            | Self::TokenFailed { .. }
             | Self::StoreReplaced { .. }
             | Self::CannotListen { .. } => ErrorKind::Io,
             Self::StoreBusy
             | Self::Conflict
+            | Self::StoreMoved
+            | Self::DatabaseUnreachable { .. }
+            | Self::DiscoveryFailed { .. }
+            | Self::TooManyChanges { .. }
             | Self::Recovering
             | Self::RequestIncomplete
             | Self::TooManyFailures { .. }

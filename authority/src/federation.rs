@@ -17,7 +17,6 @@ use zeroize::Zeroizing;
 use crate::error::{Error, Result};
 use crate::group_keys::KeyPage;
 use crate::policy::{PolicyOffer, PolicyPage};
-use crate::store::Tokens;
 use crate::tokens::{self, Grant, StoredToken};
 use crate::view::{Change, Link, View};
 use crate::{Authority, Role};
@@ -150,14 +149,13 @@ impl Authority {
     /// Joins a global with its invitation. Returns the global's name and the tenants that both ends allow, which are at
     /// most `tenants`.
     pub fn join(&self, invitation: &str, tenants: &TenantSet) -> tenantry_core::Result<(Region, TenantSet)> {
-        let view = self.read(|_, view| Ok(view.clone()))?;
+        let view = self.view()?;
         let role = view.state.role;
         let token = Token::parse_for(invitation, if role == Role::Region { Admits::Region } else { Admits::Global })?;
-        let (client, key) = (Client::new(&token.endpoint)?, token.endpoint.key);
+        let (client, key) = (Client::any_of(token.endpoints())?.for_secrets(), token.endpoint.key);
         if key == view.fingerprint() {
             return Err(Error::OwnInvitation.into());
         }
-        client.authenticate()?;
         let join = Join { secret: token.secret(), tenants: tenants.clone(), certificate: view.certificate() };
         let (_, signed) = view.call(&client, "/v1/join", &Zeroizing::new(wire::to_json(&join)?), 0)?;
         let record: GlobalRecord = statement::verify_pinned(&signed, key)?;
@@ -199,7 +197,7 @@ impl Authority {
     ) -> tenantry_core::Result<Option<TenantSet>> {
         self.change(|change| {
             let edge = edges(change.view.grants()?, role).get(name).cloned();
-            let invited = change.void_invitations(role, name)? && tenants.is_none();
+            let invited = change.void_invitations(role, name, u64::MAX)? && tenants.is_none();
             if edge.is_none() && !invited {
                 return Err(Error::NoSuchMember { role, name: name.clone() });
             }
@@ -224,7 +222,7 @@ impl Authority {
             }
             let old = change.edit(|_, mesh| Ok(mesh.drop_pin(region, millis)))?;
             let old = old.ok_or_else(|| Error::NotPinned(region.clone()))?;
-            change.void_invitations(Role::Region, region)?;
+            change.void_invitations(Role::Region, region, u64::MAX)?;
             if view.grants().is_ok_and(|own| own.regions.get(region).is_some_and(|edge| edge.key == old)) {
                 change.set_edge(Role::Region, region, None)?;
             }
@@ -248,9 +246,9 @@ impl Authority {
     }
 
     fn announce_leaving(&self, global: &Region) -> tenantry_core::Result<()> {
-        let view = self.read(|_, view| Ok(view.clone()))?;
+        let view = self.view()?;
         for link in view.state.links.iter().filter(|link| link.name == *global && link.leaving) {
-            view.sync(&Client::new(&link.endpoint)?, &Offer { leave: true, ..Offer::default() })?;
+            view.sync(&Client::any_of(view.endpoints_of(link))?, &Offer { leave: true, ..Offer::default() })?;
             self.change(|change| change.remove_link(link))?;
         }
         Ok(())
@@ -293,7 +291,7 @@ impl Change<'_> {
         }
         self.store.spend_token(&token)?;
         // An older invitation may carry more tenants than this one, and would let the caller widen its grant again.
-        self.store.delete_tokens(Tokens::Invitations { role: *role, name, before: Some(token.serial) })?;
+        self.void_invitations(*role, name, token.serial)?;
         // The caller dials from now on. If this global still had a link to it that was marked as leaving, announcing
         // that would end the new peering.
         self.edit(|state, _| {
@@ -306,8 +304,7 @@ impl Change<'_> {
 
     /// Sets or removes one of a global's own edges, and signs its next record.
     pub(crate) fn set_edge(&mut self, role: Role, name: &Region, edge: Option<Edge>) -> Result<()> {
-        let (view, millis) = (self.view.clone(), self.millis);
-        let mut record = view.grants()?.clone();
+        let mut record = self.view.grants()?.clone();
         let edges = if role == Role::Region { &mut record.regions } else { &mut record.peers };
         if edges.get(name) == edge.as_ref() {
             return Ok(());
@@ -322,7 +319,14 @@ impl Change<'_> {
                 edges.remove(name);
             }
         }
+        self.publish_grants(record)
+    }
+
+    /// Signs `record` as a global's next one.
+    pub(crate) fn publish_grants(&mut self, mut record: GlobalRecord) -> Result<()> {
+        let (view, millis) = (self.view.clone(), self.millis);
         record.sequence = next_sequence(record.sequence, millis);
+        record.addresses = Some(view.state.settings.addresses(view.state.addresses_changed));
         self.edit(|_, mesh| Ok(mesh.publish_global(record, &view.key, millis)?))?;
         self.recompute()
     }

@@ -17,14 +17,20 @@
 #![forbid(unsafe_code)]
 
 mod admin;
+pub mod api;
 mod audit;
+mod backup;
+mod change;
+mod company;
 mod error;
 mod federation;
+mod foreign;
 mod group_keys;
 mod issuer;
 mod keys;
 mod network;
 mod nodes;
+mod placement;
 mod policy;
 mod recovery;
 mod revoke;
@@ -34,13 +40,26 @@ mod status;
 mod store;
 mod tokens;
 mod view;
+mod workloads;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use admin::Authority;
+pub use backup::Restore;
+pub use keys::{Keys, PASSPHRASE_VARIABLE};
 pub use nodes::NodeInfo;
+pub use placement::Placement;
 pub use policy::{Applied, BrokerState, BrokerStatus, Preview, Removed, TenantInfo};
+pub use recovery::Resumed;
 pub use revoke::Target;
 pub use server::{Listen, Server, Signals};
 pub use settings::Settings;
 pub use status::{CaStatus, Census, Contact, PeerStatus, RegionStatus, Status};
 pub use tokens::{TokenInfo, TokenSpec};
 pub use view::Role;
+pub use workloads::{Issuer, IssuerKeys};
+
+/// Takes a lock, whether or not a thread has panicked under it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -4,24 +4,27 @@
 //! stored. Only the last step is a write transaction, so no request waits for another's signature. If the store or
 //! the issuing CA changed in between, the last step fails with [`Error::Conflict`] and the request is decided again.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tenantry_core::ca::{BACKDATE, LeafSpec};
+use tenantry_core::group_key::TenantGroup;
 use tenantry_core::text::timestamp;
-use tenantry_core::{Agent, Fingerprint, Groups, Identity, Leaf, PublicKey, Uid};
+use tenantry_core::{Agent, Fingerprint, Groups, Identity, Leaf, PublicKey, Tenant, Uid};
 use tenantry_node::audit::{Event, Kind};
 use tenantry_node::wire::Enforcement;
 
 use crate::error::{Error, Result};
-use crate::group_keys::{groups_of, groups_of_all};
+use crate::group_keys::groups_of;
 use crate::store::{Enrolment, Nodes, Store};
 use crate::tokens::{self, Grant, StoredToken};
 use crate::view::{Change, View};
+use crate::workloads::Attested;
 
 /// One enrolment.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct NodeInfo {
     /// Who it is.
@@ -36,6 +39,10 @@ pub struct NodeInfo {
     pub groups: Groups,
     /// Whether others may share its name.
     pub replica: bool,
+    /// Whether it administers its tenant, or the region if that is `_authority`. Its leaf then names `_authority`.
+    pub administrator: bool,
+    /// For a workload, the subject of its JWTs.
+    pub subject: Option<String>,
     /// The last second of its latest leaf.
     pub not_after: u64,
     /// When it was revoked.
@@ -75,6 +82,17 @@ impl NodeInfo {
         }
         Ok(())
     }
+
+    /// Like [`check_active`](Self::check_active), but a workload has no grace period, since its platform may have
+    /// deleted it.
+    pub(crate) fn check_present(&self, view: &View, now: u64) -> Result<()> {
+        self.check_active(view, now)?;
+        if self.subject.is_some() && self.not_after < now {
+            Err(Error::LeafExpired(self.identity.clone()))
+        } else {
+            Ok(())
+        }
+    }
 }
 
 /// The enrolment of the node whose key signed a request. The leaf is not verified: its UID only selects the row whose
@@ -91,6 +109,7 @@ pub(crate) struct Applicant {
     pub(crate) token: String,
     pub(crate) agent: Option<Agent>,
     pub(crate) key: PublicKey,
+    pub(crate) attested: Option<Attested>,
 }
 
 /// The decision to issue a leaf for `key` to `node`.
@@ -99,6 +118,8 @@ pub(crate) struct Approval {
     key: PublicKey,
     /// The token to spend. Without one, the node is registered already.
     token: Option<StoredToken>,
+    /// The groups of the key's earlier enrolment that this one lacks.
+    leaves: BTreeSet<TenantGroup>,
     event: Event,
 }
 
@@ -119,31 +140,41 @@ pub(crate) struct Issue {
 }
 
 pub(crate) fn approve_enrolment(store: &dyn Store, view: &View, applicant: &Applicant, now: u64) -> Result<Approval> {
-    let Applicant { token: digest, agent: asked, key } = applicant;
+    let Applicant { token: digest, agent: asked, key, attested } = applicant;
     let event = Event::new(Kind::Enrolled).token(tokens::id(digest));
     let holder = store.nodes(&view.state.name, Nodes::WithKey(key.fingerprint()))?.pop();
     let retry = holder.as_ref().filter(|node| {
+        // A workload's token is no secret, so its retry is decided in full, by its JWT.
         node.token == *digest
+            && node.subject.is_none()
             && node.key == key.fingerprint()
             && asked.as_ref().is_none_or(|asked| *asked == node.identity.agent)
             && !node.is_lapsed(view, now)
     });
     if let Some(node) = retry {
         node.check_active(view, now)?;
-        return Ok(Approval { node: node.clone(), key: *key, token: None, event });
+        return Ok(Approval::renewal(node.clone(), *key, event));
     }
 
-    let token = StoredToken::usable(store, digest, now)?;
-    let mut node = new_node(view, &token, asked.as_ref(), key)?;
+    // The store refuses an issuer's token that has changed since the JWT was checked.
+    let token = attested.as_ref().map_or_else(|| StoredToken::usable(store, digest, now), |it| Ok(it.token.clone()))?;
+    let mut node = new_node(view, &token, applicant)?;
+    let event = node.subject.iter().fold(event, |event, subject| event.reason(format!("by the JWT of {subject}")));
+    let earlier = holder.as_ref().map(|it| groups_of(&it.identity.tenant, &it.groups)).unwrap_or_default();
+    let leaves = &earlier - &groups_of(&node.identity.tenant, &node.groups);
+    let is_same = |holder: &NodeInfo| {
+        (&holder.identity, holder.key, &holder.subject, holder.administrator)
+            == (&node.identity, node.key, &node.subject, node.administrator)
+    };
     match holder {
         Some(holder) if holder.revoked.is_some() => return Err(Error::KeyRevoked),
         Some(holder) if holder.is_lapsed(view, now) => {}
         // The node enrolled with an earlier token and never got the reply, so it keeps that enrolment.
-        Some(holder) if holder.identity == node.identity && holder.key == node.key => node.uid = holder.uid,
+        Some(holder) if is_same(&holder) => node.uid = holder.uid,
         Some(_) => return Err(Error::KeyInUse),
         None => {}
     }
-    Ok(Approval { node, key: *key, token: Some(token), event })
+    Ok(Approval { node, key: *key, token: Some(token), leaves, event })
 }
 
 /// Approves a new leaf for the node that signed with the key of `leaf`, for the key `next` if that is given.
@@ -152,14 +183,23 @@ pub(crate) fn approve_renewal(
     view: &View,
     leaf: &Leaf,
     next: Option<&PublicKey>,
+    attested: Option<&Attested>,
     now: u64,
 ) -> Result<Approval> {
     let node = signer_of(store, view, leaf)?;
     node.check_active(view, now)?;
+    if let Some(subject) = &node.subject {
+        let Attested { token, workload } = attested.ok_or(Error::JwtMissing)?;
+        let has_same_rights =
+            token.issuer().is_some_and(|it| it.tenant == node.identity.tenant && it.groups == node.groups);
+        if workload.subject() != subject || token.digest != node.token || !has_same_rights {
+            return Err(Error::OtherWorkload(node.identity));
+        }
+    }
     let key = *next.unwrap_or(leaf.key());
     // This is also the one request that a replaced key may make: it repeats a rekey whose reply was lost.
     if key.fingerprint() == node.key {
-        return Ok(Approval { node, key, token: None, event: Event::new(Kind::Renewed) });
+        return Ok(Approval::renewal(node, key, Event::new(Kind::Renewed)));
     }
     if leaf.key().fingerprint() != node.key {
         return Err(Error::KeyReplaced(node.identity));
@@ -167,13 +207,22 @@ pub(crate) fn approve_renewal(
     if !store.nodes(&view.state.name, Nodes::WithKey(key.fingerprint()))?.is_empty() {
         return Err(Error::KeyInUse);
     }
-    Ok(Approval { node, key, token: None, event: Event::new(Kind::Rekeyed) })
+    Ok(Approval::renewal(node, key, Event::new(Kind::Rekeyed)))
 }
 
 /// The node that `token` makes. The applicant chooses only its key, and its name if the token fixes none.
-fn new_node(view: &View, token: &StoredToken, asked: Option<&Agent>, key: &PublicKey) -> Result<NodeInfo> {
-    let Grant::Node { tenant, agent: fixed, hosts, replicas, groups } = token.grant.clone() else {
-        return Err(Error::TokenIsInvitation);
+fn new_node(view: &View, token: &StoredToken, applicant: &Applicant) -> Result<NodeInfo> {
+    let (asked, workload) = (applicant.agent.as_ref(), applicant.attested.as_ref().map(|it| &it.workload));
+    let (tenant, fixed, hosts, replica, groups, administrator) = match (token.grant.clone(), workload) {
+        (Grant::Node { tenant, agent, hosts, replicas, groups, admin }, _) => {
+            (tenant, agent, hosts, replicas, groups, admin)
+        }
+        // A workload that restarts has a new key, and its replicas have the same subject, so all of them share a name.
+        (Grant::Workloads(issuer), Some(workload)) => {
+            (issuer.tenant, Some(workload.agent(asked)?), Vec::new(), true, issuer.groups, false)
+        }
+        (Grant::Workloads(_), None) => return Err(Error::JwtMissing),
+        (Grant::Service { .. }, _) => return Err(Error::TokenIsInvitation),
     };
     let agent = match (fixed, asked) {
         (Some(fixed), Some(asked)) if fixed != *asked => {
@@ -186,10 +235,12 @@ fn new_node(view: &View, token: &StoredToken, asked: Option<&Agent>, key: &Publi
     Ok(NodeInfo {
         identity: Identity { tenant, region: view.state.name.clone(), agent },
         uid: Uid::random()?,
-        key: key.fingerprint(),
+        key: applicant.key.fingerprint(),
         hosts,
         groups,
-        replica: replicas,
+        replica,
+        administrator,
+        subject: workload.map(|workload| workload.subject().to_owned()),
         not_after: 0,
         revoked: None,
         not_before: 0,
@@ -201,6 +252,10 @@ fn new_node(view: &View, token: &StoredToken, asked: Option<&Agent>, key: &Publi
 }
 
 impl Approval {
+    fn renewal(node: NodeInfo, key: PublicKey, event: Event) -> Self {
+        Self { node, key, token: None, leaves: BTreeSet::new(), event }
+    }
+
     pub(crate) fn sign(self, view: Arc<View>, now: u64) -> Result<SignedLeaf> {
         if view.state.recovery.is_some() {
             return Err(Error::Recovering);
@@ -208,7 +263,17 @@ impl Approval {
         let NodeInfo { identity, uid, hosts, groups, .. } = &self.node;
         // Leaves are backdated, so one that is issued just after its tenant was revoked would start before the
         // revocation's cut-off and count as revoked.
-        let cutoff = view.record()?.revoked.tenants.get(&identity.tenant).map(|it| it.cutoff + BACKDATE + 1);
+        let identity = &match self.node.administrator {
+            true => Identity { tenant: Tenant::authority(), ..identity.clone() },
+            false => identity.clone(),
+        };
+        let revoked = &view.record()?.revoked.tenants;
+        let cutoff = [&identity.tenant, &self.node.identity.tenant]
+            .into_iter()
+            .filter_map(|it| revoked.get(it))
+            .map(|it| it.cutoff)
+            .max()
+            .map(|cutoff| cutoff + BACKDATE + 1);
         let signed_at = cutoff.unwrap_or(0).max(now);
         let (issuer, lifetime) = (view.issuing_ca()?, view.state.settings.leaf_ttl);
         let leaf = issuer.ca.issue_in_groups(
@@ -219,28 +284,37 @@ impl Approval {
         let end = leaf.validity().not_after;
         let warning = (end < signed_at + lifetime)
             .then(|| format!("the leaf of {identity} is shortened to end with its CA, at {}", timestamp(end)));
-        let issue = Issue { leaf, chain: issuer.chain.clone(), warning };
+        let issue = Issue { leaf, chain: issuer.chain()?, warning };
         Ok(SignedLeaf { approval: self, view, signed_at, issue })
+    }
+}
+
+impl SignedLeaf {
+    pub(crate) fn tenant(&self) -> &Tenant {
+        &self.approval.node.identity.tenant
+    }
+
+    /// Whether storing it changes more than its node, because groups that the node leaves need new keys.
+    pub(crate) fn changes_groups(&self) -> bool {
+        !self.approval.leaves.is_empty()
     }
 }
 
 impl Change<'_> {
     pub(crate) fn store_leaf(&mut self, signed: SignedLeaf, remote: IpAddr) -> Result<Issue> {
-        let SignedLeaf { approval: Approval { node, token, event, .. }, view, signed_at, issue } = signed;
+        let SignedLeaf { approval: Approval { node, token, leaves, event, .. }, view, signed_at, issue } = signed;
         if !self.view.issues_like(&view, &node.identity.tenant)? {
             return Err(Error::Conflict);
         }
         let (leaf, lapsed_before) = (&issue.leaf, view.state.lapsed_before(self.now));
-        if token.is_some() {
-            // A key that enrols again replaces its earlier enrolment, and so leaves the groups that the new one lacks.
-            let earlier = groups_of_all(&self.nodes(Nodes::WithKey(node.key))?);
-            self.shut_out_of(&earlier - &groups_of(&node.identity.tenant, &node.groups))?;
+        if !leaves.is_empty() {
+            self.leaving_room(|change| change.shut_out_of(leaves))?;
         }
         match &token {
             Some(token) => self.store.enrol(&Enrolment { node: &node, leaf, token, now: signed_at, lapsed_before })?,
             None => self.store.renew(&node, leaf, self.now)?,
         }
-        self.audit(issue.warning.iter().fold(event.remote(remote).leaf(leaf), Event::reason));
+        self.audit(issue.warning.iter().fold(event.remote(remote).leaf(leaf).identity(&node.identity), Event::reason));
         Ok(issue)
     }
 }

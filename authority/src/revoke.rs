@@ -1,5 +1,6 @@
 //! Revoking nodes and tenants, and pruning what has expired.
 
+use tenantry_core::admin::Mandate;
 use tenantry_core::ca::BACKDATE;
 use tenantry_core::record::{Revocations, TenantRevocation};
 use tenantry_core::{Agent, Tenant, Uid};
@@ -12,7 +13,10 @@ use crate::nodes::NodeInfo;
 use crate::store::{Nodes, Tokens};
 use crate::view::Change;
 
-/// What to revoke. The tenant `_broker` stands for the region's brokers.
+/// The most revoked nodes of one tenant that the record lists before the tenant's own administrators can add no more.
+const TENANT_ENTRIES: usize = 2000;
+
+/// What to revoke. The tenant `_broker` stands for the region's brokers, and `_authority` for its administrators.
 #[derive(Clone, Debug)]
 pub enum Target {
     /// Every node that holds this name.
@@ -27,11 +31,15 @@ impl Change<'_> {
     /// The nodes that `target` names and that are not revoked yet. A target that names nothing at all is an error.
     pub(crate) fn targets(&self, target: &Target) -> Result<Vec<NodeInfo>> {
         self.view.record()?;
+        if let Target::Agent(tenant, _) | Target::Tenant(tenant) = target {
+            self.mandate.check_tenant(tenant.as_str())?;
+        }
         let mut found = self.nodes(match target {
             Target::Agent(tenant, agent) => Nodes::Named(tenant, agent),
             Target::Tenant(tenant) => Nodes::OfTenant(tenant),
             Target::Uid(uid) => Nodes::WithUid(uid),
         })?;
+        found.retain(|node| self.mandate.covers(node.identity.tenant.as_str()));
         if found.is_empty() {
             self.check_target_without_nodes(target)?;
         }
@@ -41,7 +49,8 @@ impl Change<'_> {
 
     /// Refuses a target that matches no node, unless there is still something to revoke for it.
     fn check_target_without_nodes(&self, target: &Target) -> Result<()> {
-        let tenants = self.store.tenants()?;
+        let mut tenants = self.store.tenants()?;
+        tenants.retain(|tenant| self.mandate.covers(tenant.as_str()));
         let similar_tenant = |typed: &Tenant| {
             let similar = tenants.iter().find(|it| *it != typed && it.as_str().eq_ignore_ascii_case(typed.as_str()));
             similar.map(|tenant| format!("tenant '{tenant}'"))
@@ -50,7 +59,7 @@ impl Change<'_> {
             // The tenant has tokens.
             Target::Tenant(tenant) if tenants.contains(tenant) => return Ok(()),
             // A restore may have lost the enrolment, whose leaf is still valid.
-            Target::Uid(_) if self.view.state.was_restored() => return Ok(()),
+            Target::Uid(_) if self.view.state.was_restored() && self.mandate == Mandate::Region => return Ok(()),
             Target::Tenant(tenant) => (format!("node or token of tenant '{tenant}'"), similar_tenant(tenant)),
             Target::Uid(uid) => (format!("UID {uid}"), None),
             Target::Agent(tenant, agent) => {
@@ -68,6 +77,11 @@ impl Change<'_> {
     }
 
     pub(crate) fn revoke(&mut self, target: &Target) -> Result<Vec<NodeInfo>> {
+        match target {
+            Target::Agent(tenant, agent) => self.store.hold_name(tenant, agent)?,
+            Target::Tenant(tenant) if self.mandate.covers(tenant.as_str()) => self.store.hold_tenant(tenant)?,
+            Target::Tenant(_) | Target::Uid(_) => {}
+        }
         let nodes = self.targets(target)?;
         let mut added = Revocations::default();
         if let Target::Tenant(tenant) = target {
@@ -78,15 +92,18 @@ impl Change<'_> {
                 .extend(nodes.iter().filter(|node| node.not_before > cutoff).map(|node| (node.uid.clone(), until)));
             added.tenants.insert(tenant.clone(), TenantRevocation { cutoff, until });
             self.store.revoke_nodes_of(tenant, self.now)?;
-            self.store.delete_tokens(Tokens::OfTenant(tenant))?;
+            self.void_tokens(&self.store.tokens(Tokens::OfTenant(tenant))?)?;
+            self.end_foreign_cas_of(tenant)?;
             self.audit(Event::new(Kind::Revoked).identity(format!("{tenant}|{}|*", self.view.state.name)));
         } else {
+            self.check_tenant_entries(nodes.len())?;
             for node in &nodes {
                 added.nodes.insert(node.uid.clone(), self.revoke_node(node)?);
             }
             if let Target::Uid(uid) = target
                 && nodes.is_empty()
                 && self.view.state.was_restored()
+                && self.mandate == Mandate::Region
             {
                 added.nodes.insert(uid.clone(), self.listed_until(self.last_leaf()?));
                 self.audit(Event::new(Kind::Revoked).uid(uid));
@@ -97,6 +114,13 @@ impl Change<'_> {
             self.publish(&added)?;
         }
         Ok(nodes)
+    }
+
+    fn check_tenant_entries(&self, added: usize) -> Result<()> {
+        let Mandate::Tenant(tenant) = &self.mandate else { return Ok(()) };
+        let listed = &self.view.record()?.revoked.nodes;
+        let entries = self.nodes(Nodes::OfTenant(tenant))?.iter().filter(|node| listed.contains_key(&node.uid)).count();
+        if entries + added > TENANT_ENTRIES { Err(Error::TooManyRevocations { limit: TENANT_ENTRIES }) } else { Ok(()) }
     }
 
     /// How long the record must list the revocation of a leaf that ends at `leaf_end`: until nothing that it signed
@@ -166,7 +190,7 @@ impl Change<'_> {
         // A member that the region forgets can no longer be revoked, so it must not keep a current key.
         self.shut_out_of(groups_of_all(&self.nodes(Nodes::MembersEndedBefore(horizon))?))?;
         self.store.prune_nodes(horizon)?;
-        self.store.delete_tokens(Tokens::EndedBefore(horizon))?;
+        self.store.prune_tokens(horizon)?;
         let Ok(record) = self.view.record() else { return Ok(()) };
         // A sequence number is the time at which its record was signed, in milliseconds.
         self.store.prune_merged(horizon.saturating_sub(settings.leaf_ttl) * 1000)?;

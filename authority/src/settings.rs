@@ -4,8 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
+use tenantry_core::record::Addresses;
 use tenantry_core::{Fingerprint, Region, Tenant, TenantSet};
-use tenantry_node::client::Url;
+use tenantry_node::client::{MAX_URLS, Url};
 
 use crate::error::{Error, Result};
 
@@ -13,12 +14,15 @@ const DAY: u64 = 86_400;
 /// The longest time that any setting may name.
 pub(crate) const LONGEST: u64 = 36_525 * DAY;
 
-/// A service's settings. A global uses only the first five.
+/// A service's settings. A global uses only the first six.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Settings {
     /// Where others reach the service.
     pub url: Url,
+    /// Further URLs, any of which will do too.
+    #[serde(default)]
+    pub more_urls: Vec<Url>,
     /// Whether the URL is a TLS-terminating proxy.
     pub behind_proxy: bool,
     /// Where it listens, if not on loopback at the URL's port.
@@ -50,6 +54,7 @@ impl Settings {
     pub fn new(url: Url) -> Self {
         Self {
             url,
+            more_urls: Vec::new(),
             behind_proxy: false,
             listen: None,
             root: None,
@@ -64,7 +69,19 @@ impl Settings {
         }
     }
 
+    /// Every URL.
+    pub fn urls(&self) -> impl Iterator<Item = &Url> {
+        std::iter::once(&self.url).chain(&self.more_urls)
+    }
+
+    pub(crate) fn addresses(&self, changed: u64) -> Addresses {
+        Addresses { urls: self.urls().map(Url::to_string).collect(), behind_proxy: self.behind_proxy, changed }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        if self.urls().count() > MAX_URLS {
+            return Err(Error::TooManyUrls);
+        }
         let times = [
             ("--leaf-ttl", self.leaf_ttl, 2),
             ("--grace", self.grace, 0),

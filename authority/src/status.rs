@@ -1,6 +1,7 @@
 //! A report on a service, from its store alone.
 
 use serde::{Deserialize, Serialize};
+use tenantry_core::admin::Mandate;
 use tenantry_core::{Fingerprint, Identity, PublicKey, Region, TenantSet};
 use tenantry_node::client::Url;
 use tenantry_node::now;
@@ -13,7 +14,7 @@ use crate::view::{Link, View};
 use crate::{Authority, BrokerStatus, NodeInfo, Role, Settings};
 
 /// The state of a region or a global. Times are Unix seconds.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Status {
     /// Which of the two it is.
@@ -28,6 +29,10 @@ pub struct Status {
     pub serving: bool,
     /// Whether it was restored, and issues nothing until it has its newest record.
     pub recovering: bool,
+    /// `sqlite` or `postgresql`.
+    pub store: String,
+    /// What protects its private keys: `file`, `passphrase` or `pkcs11`.
+    pub keys: String,
     /// Its settings.
     pub settings: Settings,
     /// A region's CAs, oldest first.
@@ -45,13 +50,15 @@ pub struct Status {
 }
 
 /// One CA.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CaStatus {
     /// The fingerprint of its key.
     pub key: Fingerprint,
     /// `retired`, `signing` or `next`.
-    pub state: &'static str,
+    pub state: String,
+    /// Whether a company has certified it.
+    pub adopted: bool,
     /// From when it signs, unless it is retired.
     pub signs_from: Option<u64>,
     /// Its last second.
@@ -59,7 +66,7 @@ pub struct CaStatus {
 }
 
 /// A summary of a region's nodes.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Census {
     /// How many have a current leaf.
@@ -75,7 +82,7 @@ pub struct Census {
 }
 
 /// A grant, a peering, or a global that was joined.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PeerStatus {
     /// What the other end is.
@@ -105,7 +112,7 @@ pub struct Contact {
 }
 
 /// One known region.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RegionStatus {
     /// Its name.
@@ -131,20 +138,22 @@ impl RegionStatus {
 impl Authority {
     /// The service's state, whether or not it is serving.
     pub fn status(&self) -> tenantry_core::Result<Status> {
-        let serving = self.is_served();
+        let serving = self.acting.is_some() || self.is_served();
         self.read(|store, view| {
             let regions = view.mesh.regions().iter().map(|(name, member)| {
                 let sequence = member.record.as_ref().map(|held| held.sequence);
                 let status = RegionStatus::new(name.clone(), member.key, member.scope.clone(), sequence);
                 RegionStatus { key: status.key.filter(|_| !member.dropped), conflict: member.conflict, ..status }
             });
-            Ok(Status {
+            let status = Status {
                 kind: view.state.role,
                 name: view.state.name.clone(),
                 key: view.fingerprint(),
                 public_key: *view.key.public(),
                 serving,
                 recovering: view.state.recovery.is_some(),
+                store: if store.is_shared() { "postgresql" } else { "sqlite" }.into(),
+                keys: view.state.custody.name().into(),
                 settings: view.state.settings.clone(),
                 cas: cas(view),
                 nodes: (view.state.role == Role::Region).then(|| census(store, view)).transpose()?,
@@ -152,8 +161,30 @@ impl Authority {
                 brokers: brokers(store, view, view.policies.cursor)?,
                 peers: peers(store, view)?,
                 regions: regions.collect(),
-            })
+            };
+            match self.mandate() {
+                Mandate::Region => Ok(status),
+                Mandate::Tenant(tenant) => {
+                    Ok(status.for_tenant(store.nodes(&view.state.name, Nodes::OfTenant(tenant))?))
+                }
+            }
         })
+    }
+}
+
+impl Status {
+    /// What the administrator of the tenant with these nodes may see.
+    fn for_tenant(mut self, mut nodes: Vec<NodeInfo>) -> Self {
+        let (total, now) = (nodes.len(), now());
+        nodes.retain(|node| node.revoked.is_none());
+        let (revoked, active) = ((total - nodes.len()) as u64, nodes.len() as u64);
+        nodes.retain(|node| node.not_after >= now);
+        nodes.sort_by_key(|node| node.not_after);
+        let (valid, brokers_behind) = (nodes.len() as u64, self.nodes.map(|it| it.brokers_behind).unwrap_or_default());
+        nodes.truncate(5);
+        self.settings.full_bundle_tenants = TenantSet::NONE;
+        let census = Census { valid, expired: active - valid, revoked, first_to_expire: nodes, brokers_behind };
+        Self { nodes: Some(census), peers: Vec::new(), regions: Vec::new(), ..self }
     }
 }
 
@@ -166,7 +197,13 @@ fn cas(view: &View) -> Vec<CaStatus> {
                 (if signing == Some(&ca.certificate) { "signing" } else { "next" }, Some(from))
             }
         };
-        CaStatus { key: ca.certificate.key(), state, signs_from, not_after: ca.certificate.validity().not_after }
+        CaStatus {
+            key: ca.certificate.key(),
+            state: state.into(),
+            adopted: ca.company_chain.is_some(),
+            signs_from,
+            not_after: ca.certificate.validity().not_after,
+        }
     });
     cas.collect()
 }

@@ -1,23 +1,22 @@
-//! A service's keys, settings and mesh in memory, and the one way to change them.
+//! A service's keys, settings and mesh in memory, as of one revision.
 
-use std::cell::RefCell;
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tenantry_core::ca::RegionCa;
+use tenantry_core::foreign::ForeignCas;
 use tenantry_core::mesh::{Edge, Mesh, Viewpoint};
 use tenantry_core::record::Record;
 use tenantry_core::root::Endorsement;
 use tenantry_core::{Fingerprint, KeySigner, Region, Tenant, TenantSet};
-use tenantry_node::audit::{Event, Kind};
 use tenantry_node::client::Endpoint;
-use tenantry_node::now_millis;
 
 use crate::Settings;
+pub(crate) use crate::change::{Change, Effects};
 use crate::error::{Error, Result};
-use crate::issuer::StoredCa;
-use crate::keys::StoredKey;
-use crate::recovery::Recovery;
+use crate::issuer::{IssuingCa, StoredCa};
+use crate::keys::{Custody, Keyring, StoredKey, Vault};
+use crate::recovery::{LostPeriod, Recovery};
 use crate::store::{PolicyHead, Store};
 
 /// Which of the two services a directory holds.
@@ -80,9 +79,49 @@ pub(crate) struct State {
     /// Nodes whose leaf ended before this time stay lapsed, whatever the grace period.
     #[serde(default)]
     pub(crate) lapsed_for_good_before: u64,
+    #[serde(default)]
+    pub(crate) custody: Custody,
+    /// The key of a request for a CA certificate that a company has yet to answer.
+    #[serde(default)]
+    pub(crate) requested_key: Option<StoredKey>,
+    #[serde(default)]
+    pub(crate) foreign_cas: ForeignCas,
+    /// When, in milliseconds, an operator last changed the URLs, or 0.
+    #[serde(default)]
+    pub(crate) addresses_changed: u64,
+    #[serde(default)]
+    pub(crate) lost: Option<LostPeriod>,
 }
 
 impl State {
+    pub(crate) fn new(role: Role, name: &Region, key: StoredKey, custody: Custody, settings: Settings) -> Self {
+        Self {
+            role,
+            name: name.clone(),
+            key,
+            settings,
+            cas: Vec::new(),
+            links: Vec::new(),
+            endorsement: None,
+            restore_cursor: 0,
+            last_revocation: 0,
+            recovery: None,
+            distrusted_at: 0,
+            earlier_grace_until: 0,
+            lapsed_for_good_before: 0,
+            custody,
+            requested_key: None,
+            foreign_cas: ForeignCas::default(),
+            addresses_changed: 0,
+            lost: None,
+        }
+    }
+
+    /// Every private key that signs.
+    pub(crate) fn keys(&self) -> Vec<&StoredKey> {
+        self.keyed_cas().map(|(_, key, _)| key).chain([&self.key]).chain(&self.requested_key).collect()
+    }
+
     /// A node whose leaf ended before the returned time is past its grace period.
     pub(crate) fn lapsed_before(&self, now: u64) -> u64 {
         now.saturating_sub(self.settings.grace).max(self.lapsed_for_good_before)
@@ -100,12 +139,6 @@ impl State {
     }
 }
 
-/// The CA that signs, with what follows a leaf in `cert.pem`.
-pub(crate) struct IssuingCa {
-    pub(crate) ca: RegionCa<Arc<dyn KeySigner>>,
-    pub(crate) chain: String,
-}
-
 /// One revision of a service.
 pub(crate) struct View {
     pub(crate) revision: u64,
@@ -113,31 +146,48 @@ pub(crate) struct View {
     pub(crate) key: Arc<dyn KeySigner>,
     pub(crate) mesh: Mesh,
     pub(crate) policies: PolicyHead,
+    pub(crate) vault: Arc<Vault>,
+    /// The vault that `key` and the issuing CA were opened from.
+    signing_vault: Arc<Vault>,
+    keyring: Arc<Keyring>,
     record: Option<Arc<Record>>,
     issuing_ca: Option<Arc<IssuingCa>>,
 }
 
 impl View {
-    /// The store's current revision. What has not changed since `known` is not read again.
-    pub(crate) fn load(store: &dyn Store, known: Option<&Arc<Self>>) -> Result<Arc<Self>> {
-        let revision = store.revision()?;
-        match known {
-            Some(known) if known.revision == revision => Ok(known.clone()),
-            _ => store.atomically(|| Self::read(store, known.map(Arc::as_ref))).map(Arc::new),
+    /// The store's current revision.
+    pub(crate) fn open(store: &dyn Store, keyring: &Arc<Keyring>) -> Result<Arc<Self>> {
+        store.atomically(|| Self::read(store, keyring, None)).map(Arc::new)
+    }
+
+    /// The same, without reading again what has not changed since `known`.
+    pub(crate) fn load(store: &dyn Store, known: &Arc<Self>) -> Result<Arc<Self>> {
+        match store.revision()?.cmp(&known.revision) {
+            Ordering::Equal => Ok(known.clone()),
+            Ordering::Greater => store.atomically(|| Self::read(store, &known.keyring, Some(known))).map(Arc::new),
+            // The database has gone back to an earlier state, as after a failover to a replica that lagged.
+            Ordering::Less => Self::open(store, &known.keyring),
         }
     }
 
-    fn read(store: &dyn Store, known: Option<&Self>) -> Result<Self> {
+    fn read(store: &dyn Store, keyring: &Arc<Keyring>, known: Option<&Self>) -> Result<Self> {
         let state = store.state()?;
         let mut mesh = known.map(|known| known.mesh.clone()).unwrap_or_default();
         store.mesh_entries(mesh.cursor())?.into_iter().for_each(|entry| mesh.load(entry));
 
-        let (key, issuing_ca) = match known.filter(|known| known.state == state) {
-            Some(known) => (known.key.clone(), known.issuing_ca.clone()),
+        let vault = keyring.vault(&state.custody);
+        // A service that cannot reach its keys where they have moved goes on with the signers that it has, and its
+        // health check says so.
+        let keeps_signers = |known: &&Self| {
+            let cannot_follow = || known.signing_vault.is_unlocked() && vault.unlock().is_err();
+            known.state.signs_like(&state) && (Arc::ptr_eq(&known.signing_vault, &vault) || cannot_follow())
+        };
+        let (key, issuing_ca, signing_vault) = match known.filter(keeps_signers) {
+            Some(known) => (known.key.clone(), known.issuing_ca.clone(), known.signing_vault.clone()),
             None => {
-                let key = state.key.signer()?;
-                let issuing_ca = state.issuing_ca(&key)?;
-                (key, issuing_ca.map(Arc::new))
+                let key = vault.signer(&state.key)?;
+                let issuing_ca = state.issuing_ca(&vault, &key)?;
+                (key, issuing_ca.map(Arc::new), vault.clone())
             }
         };
         let own = mesh.regions().get(&state.name).filter(|_| state.role == Role::Region);
@@ -146,7 +196,8 @@ impl View {
             same.map_or_else(|| Record::verify(&held.signed, &state.name, key.public().fingerprint()).map(Arc::new), Ok)
         });
         let record = record.transpose().map_err(Error::damaged)?;
-        Ok(Self { revision: store.revision()?, state, key, mesh, policies: store.policy_head()?, record, issuing_ca })
+        let (revision, policies, keyring) = (store.revision()?, store.policy_head()?, keyring.clone());
+        Ok(Self { revision, state, key, mesh, policies, vault, signing_vault, keyring, record, issuing_ca })
     }
 
     pub(crate) fn fingerprint(&self) -> Fingerprint {
@@ -156,6 +207,16 @@ impl View {
     pub(crate) fn endpoint(&self) -> Endpoint {
         let settings = &self.state.settings;
         Endpoint { url: settings.url.clone(), key: self.fingerprint(), behind_proxy: settings.behind_proxy }
+    }
+
+    /// Where this service dials the global of `link`: at the URLs that the global has signed, or else at the invitation's.
+    pub(crate) fn endpoints_of(&self, link: &Link) -> Vec<Endpoint> {
+        let addresses = self.mesh.globals().get(&link.endpoint.key).and_then(|it| it.record.addresses.as_ref());
+        let mut endpoints = addresses.map(|addresses| link.endpoint.at(addresses)).unwrap_or_default();
+        if !endpoints.contains(&link.endpoint) {
+            endpoints.push(link.endpoint.clone());
+        }
+        endpoints
     }
 
     /// Refuses a service of the other role.
@@ -188,63 +249,5 @@ impl View {
         let cutoff = |view: &Self| view.record().map(|record| record.revoked.tenants.get(tenant).map(|it| it.cutoff));
         let ours = State { last_revocation: other.state.last_revocation, ..self.state.clone() };
         Ok(ours == other.state && cutoff(self)? == cutoff(other)?)
-    }
-}
-
-/// One change, within a transaction.
-pub(crate) struct Change<'a> {
-    pub(crate) store: &'a dyn Store,
-    pub(crate) view: Arc<View>,
-    pub(crate) millis: u64,
-    pub(crate) now: u64,
-    /// These go to the audit log once the transaction is committed.
-    events: &'a RefCell<Vec<Event>>,
-}
-
-impl<'a> Change<'a> {
-    /// Runs `work` on the current revision. If it fails, nothing of it stays.
-    pub(crate) fn run<T>(
-        store: &'a dyn Store,
-        known: Option<&Arc<View>>,
-        events: &'a RefCell<Vec<Event>>,
-        work: impl FnOnce(&mut Self) -> Result<T>,
-    ) -> Result<T> {
-        let (millis, earlier) = (now_millis(), events.borrow().len());
-        let mut change = Self { store, view: View::load(store, known)?, millis, now: millis / 1000, events };
-        store.atomically(|| work(&mut change)).inspect_err(|_| events.borrow_mut().truncate(earlier))
-    }
-
-    pub(crate) fn audit(&self, event: Event) {
-        self.events.borrow_mut().push(event);
-    }
-
-    /// Audits a change to the service itself.
-    pub(crate) fn note(&self, action: &str, detail: impl std::fmt::Display) {
-        self.audit(Event::new(Kind::Changed).action(action).reason(detail));
-    }
-
-    /// Stores what `edit` does to the state and the mesh, as a new revision.
-    pub(crate) fn edit<T>(&mut self, edit: impl FnOnce(&mut State, &mut Mesh) -> Result<T>) -> Result<T> {
-        let (mut state, mut mesh) = (self.view.state.clone(), self.view.mesh.clone());
-        let outcome = edit(&mut state, &mut mesh)?;
-        let since = self.view.mesh.cursor();
-        if state != self.view.state || mesh.cursor() != since {
-            self.store.save_revision(self.view.revision + 1, &state, &mesh.entries(since).collect::<Vec<_>>())?;
-            self.view = View::load(self.store, Some(&self.view))?;
-            self.follow_author()?;
-        }
-        Ok(outcome)
-    }
-
-    /// Recomputes the scopes after a change of links, grants, pins or the root.
-    pub(crate) fn recompute(&mut self) -> Result<()> {
-        let (key, millis) = (self.view.fingerprint(), self.millis);
-        let problems = self.edit(|state, mesh| Ok(mesh.recompute(&state.viewpoint(key), millis)))?;
-        self.report(problems);
-        Ok(())
-    }
-
-    pub(crate) fn report(&self, problems: Vec<tenantry_core::Error>) {
-        problems.into_iter().for_each(|problem| self.audit(Event::new(Kind::Refused).action("merge").reason(problem)));
     }
 }

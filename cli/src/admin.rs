@@ -1,13 +1,14 @@
 //! `tenantry token`, `list` and `revoke`: who may join a region, and who has.
 
 use clap::ArgGroup;
-use tenantry_authority::{Authority, NodeInfo, Role, Target, TokenSpec};
+use tenantry_authority::api::{self, Administration};
+use tenantry_authority::{NodeInfo, TokenSpec};
 use tenantry_core::text::timestamp;
 use tenantry_core::{Agent, Group, Groups, Result, Tenant, Uid};
 use tenantry_node::now;
 
 use crate::args::{self, Limit, TokenSource, note, print, print_json, print_table};
-use crate::service::{Dir, trimmed, warn_of_case};
+use crate::service::{Administered, trimmed, warn_of_case};
 use crate::tenant;
 
 #[derive(clap::Subcommand)]
@@ -19,7 +20,7 @@ pub(crate) enum Command {
     #[command(after_help = "Example:\n  tenantry list --dir east --tenant acme")]
     List {
         #[command(flatten)]
-        dir: Dir,
+        service: Administered,
         /// Only this tenant's; _broker for brokers
         #[arg(long, value_parser = trimmed::<Tenant>)]
         tenant: Option<Tenant>,
@@ -45,7 +46,7 @@ pub(crate) enum Token {
     #[command(after_help = "Example:\n  tenantry token list --dir east")]
     List {
         #[command(flatten)]
-        dir: Dir,
+        service: Administered,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -55,7 +56,7 @@ pub(crate) enum Token {
     #[command(mut_arg("token_file", |arg| arg.required_unless_present("id")))]
     Revoke {
         #[command(flatten)]
-        dir: Dir,
+        service: Administered,
         /// The token's id, from `tenantry token list`
         id: Option<String>,
         #[command(flatten)]
@@ -64,16 +65,23 @@ pub(crate) enum Token {
 }
 
 #[derive(clap::Args)]
-#[command(group(ArgGroup::new("role").required(true).args(["tenant", "broker"])))]
+#[command(group(ArgGroup::new("role").required(true).multiple(true).args(["tenant", "broker", "admin", "issuer"])))]
 pub(crate) struct Create {
     #[command(flatten)]
-    dir: Dir,
+    service: Administered,
     /// Admit agents of this tenant
     #[arg(long, value_parser = tenant)]
     tenant: Option<Tenant>,
     /// Admit a broker
-    #[arg(long, requires = "host")]
+    #[arg(long, requires = "host", conflicts_with = "tenant")]
     broker: bool,
+    /// Admit an administrator of the region, or with --tenant, of that tenant
+    #[arg(long, conflicts_with_all = ["broker", "host", "group", "replicas"])]
+    admin: bool,
+    /// Print the token of this issuer of JWTs, which holds no secret and does not expire
+    #[arg(long, value_name = "NAME", value_parser = trimmed::<Agent>)]
+    #[arg(conflicts_with_all = ["tenant", "broker", "admin", "host", "agent", "group", "uses", "ttl", "replicas"])]
+    issuer: Option<Agent>,
     /// A DNS name or IP address at which the broker serves
     #[arg(long, num_args = 1.., value_delimiter = ',', conflicts_with = "tenant")]
     host: Vec<String>,
@@ -95,17 +103,20 @@ pub(crate) struct Create {
 }
 
 #[derive(clap::Args)]
-#[command(group(ArgGroup::new("whose").required(true).args(["tenant", "broker", "uid"])))]
+#[command(group(ArgGroup::new("whose").required(true).args(["tenant", "broker", "admin", "uid"])))]
 #[command(group(ArgGroup::new("which").required(true).args(["agent", "all", "uid"])))]
 pub(crate) struct Revoke {
     #[command(flatten)]
-    dir: Dir,
+    service: Administered,
     /// Among this tenant's agents
     #[arg(long, value_parser = tenant)]
     tenant: Option<Tenant>,
     /// Among the region's brokers
     #[arg(long)]
     broker: bool,
+    /// Among the administrators of the region. Those of a tenant are among its nodes
+    #[arg(long)]
+    admin: bool,
     /// The node with this name, and its replicas
     #[arg(long, value_parser = trimmed::<Agent>)]
     agent: Option<Agent>,
@@ -131,22 +142,9 @@ fn uid(text: &str) -> Result<Uid> {
 
 pub(crate) fn run(command: Command) -> Result<()> {
     match command {
-        Command::Token(Token::Create(create)) => {
-            let hosts = create.host.iter().map(|host| host.trim()).filter(|host| !host.is_empty());
-            let mut spec = create.tenant.map_or_else(|| TokenSpec::broker(hosts), TokenSpec::tenant);
-            (spec.agent, spec.replicas, spec.uses, spec.ttl) =
-                (create.agent, create.replicas, create.uses.0, create.ttl.0);
-            spec.groups = Groups::new(create.group)?;
-            let region = Authority::open(create.dir.dir)?;
-            warn_of_case("tenant", spec.tenant.as_str(), region.tenants()?.iter().map(Tenant::as_str));
-            let token = region.create_token(&spec)?;
-            if !spec.groups.is_empty() {
-                tenant::warn_about_groups(&region, &spec.tenant, &spec.groups)?;
-            }
-            print(token.as_str())
-        }
-        Command::Token(Token::List { dir, json }) => {
-            let tokens = Authority::open(dir.dir)?.tokens()?;
+        Command::Token(Token::Create(create)) => create.run(),
+        Command::Token(Token::List { service, json }) => {
+            let tokens = service.open()?.call(api::ListTokens {})?;
             if json {
                 return print_json(&tokens);
             }
@@ -156,12 +154,12 @@ pub(crate) fn run(command: Command) -> Result<()> {
             });
             print_table(["ID", "USES", "EXPIRES", "ADMITS"], rows)
         }
-        Command::Token(Token::Revoke { dir, id, token }) => {
+        Command::Token(Token::Revoke { service, id, token }) => {
             let token = id.map_or_else(|| token.read(), |id| Ok(id.into()))?;
-            print(format!("revoked token {}", Authority::open(dir.dir)?.revoke_token(&token)?))
+            print(format!("revoked token {}", service.open()?.call(api::RevokeToken { token })?.id))
         }
-        Command::List { dir, tenant, json } => {
-            let mut nodes = Authority::open(dir.dir)?.nodes()?;
+        Command::List { service, tenant, json } => {
+            let mut nodes = service.open()?.call(api::ListNodes {})?;
             if let Some(tenant) = tenant {
                 warn_of_case("tenant", tenant.as_str(), nodes.iter().map(|node| node.identity.tenant.as_str()));
                 nodes.retain(|node| node.identity.tenant == tenant);
@@ -189,26 +187,42 @@ fn print_nodes(nodes: Vec<NodeInfo>) -> Result<()> {
             state.into(),
             timestamp(node.not_after),
             node.hosts.join(","),
-            node.groups.to_string(),
+            if node.administrator { "(administrator)".into() } else { node.groups.to_string() },
         ]
     });
     print_table(["IDENTITY", "UID", "STATE", "EXPIRES", "HOSTS", "GROUPS"], rows)
 }
 
+impl Create {
+    fn run(self) -> Result<()> {
+        let region = self.service.open()?;
+        if let Some(issuer) = self.issuer {
+            return print(region.call(api::GetIssuerToken { issuer })?.token.as_str());
+        }
+        let hosts = self.host.iter().map(|host| host.trim()).filter(|host| !host.is_empty());
+        let mut spec = match self.tenant {
+            tenant if self.admin => TokenSpec::administrator(tenant),
+            tenant => tenant.map_or_else(|| TokenSpec::broker(hosts), TokenSpec::tenant),
+        };
+        (spec.agent, spec.replicas, spec.uses, spec.ttl) = (self.agent, self.replicas, self.uses.0, self.ttl.0);
+        spec.groups = Groups::new(self.group)?;
+        if let Administration::Local(region) = &region {
+            warn_of_case("tenant", spec.tenant.as_str(), region.tenants()?.iter().map(Tenant::as_str));
+        }
+        let token = region.call(spec.clone())?.token;
+        if !spec.groups.is_empty() {
+            tenant::warn_about_groups(&region, &spec.tenant, &spec.groups)?;
+        }
+        print(token.as_str())
+    }
+}
+
 impl Revoke {
     fn run(self) -> Result<()> {
-        let tenant = self.tenant.unwrap_or_else(Tenant::broker);
-        let target = match (self.uid, self.agent) {
-            (Some(uid), _) => Target::Uid(uid),
-            (None, Some(agent)) => Target::Agent(tenant, agent),
-            (None, None) => Target::Tenant(tenant),
-        };
-        let region = self.dir.open(Role::Region)?;
-        let (verb, nodes) = if self.dry_run {
-            ("would revoke", region.would_revoke(&target)?)
-        } else {
-            ("revoked", region.revoke(&target)?)
-        };
+        let Self { service, tenant, broker, admin, agent, all, uid, dry_run } = self;
+        let tenant = tenant.or(broker.then(Tenant::broker)).or(admin.then(Tenant::authority));
+        let nodes = service.open()?.call(api::Revoke { tenant, agent, all, uid, dry_run })?;
+        let verb = if dry_run { "would revoke" } else { "revoked" };
         if nodes.is_empty() {
             note("no enrolled node that matches was left to revoke");
         }

@@ -6,6 +6,7 @@ use tenantry_authority::{Authority, Role};
 use tenantry_core::{ErrorKind, Region, Result, TenantSet};
 
 use crate::args::{self, Limit, print};
+use crate::placement;
 use crate::service::{self, Dir, trimmed, warn_of_case};
 
 #[derive(clap::Subcommand)]
@@ -49,6 +50,9 @@ pub(crate) enum Command {
     /// Drop the key pinned for a region, with its grant and its open invitations, so that its new key is accepted
     #[command(after_help = "Example:\n  tenantry global drop --dir g1 --region east")]
     Drop(service::DropPin),
+    /// Move the store to PostgreSQL, or the key into a token or under a passphrase, while the global runs
+    #[command(after_help = "Example:\n  tenantry global move --dir g1 --store postgres://tenantry@db.example.com/g1")]
+    Move(placement::Move),
     /// Change settings
     #[command(after_help = "Example:\n  tenantry global set --dir g1 --listen 0.0.0.0:8443")]
     Set(service::Set),
@@ -76,10 +80,8 @@ impl Whom {
 
 pub(crate) fn run(command: Command) -> Result<()> {
     match command {
-        Command::Init(init) => {
-            Authority::init_global(&init.dir.dir, &init.name, init.settings())?;
-            print(format!("made global {}; start it with `tenantry global serve`", init.name))
-        }
+        Command::Init(init) => init.run(Role::Global, |_| {}),
+        Command::Move(to) => to.run(Role::Global),
         Command::Serve(serve) => serve.run(Role::Global),
         Command::Invite { dir, whom, tenants, ttl } => {
             let (role, name) = whom.get();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tenantry_core::text::timestamp;
 use tenantry_core::{Agent, ErrorKind, Result};
-use tenantry_node::{Node, Options};
+use tenantry_node::{Enrolment, Node, Options};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{self, TokenSource, note, print};
@@ -26,6 +26,10 @@ pub(crate) enum Command {
         agent: Option<Agent>,
         #[command(flatten)]
         token: TokenSource,
+        /// With the token of an issuer: the file in which the platform keeps the workload's JWT. Each renewal reads it
+        /// again [env: TENANTRY_JWT_FILE]
+        #[arg(long, value_name = "FILE")]
+        jwt_file: Option<PathBuf>,
         /// Enrol with a new key, in place of an identity that is revoked, lapsed or damaged
         #[arg(long)]
         replace: bool,
@@ -59,9 +63,9 @@ pub(crate) fn open(dir: &Path) -> Result<Node> {
 
 pub(crate) fn run(command: Command) -> Result<()> {
     match command {
-        Command::Enroll { dir, agent, token, replace } => {
-            let enroll = if replace { tenantry_node::enroll_again } else { tenantry_node::enroll };
-            print(enroll(&dir, &token.read()?, agent.as_ref())?)
+        Command::Enroll { dir, agent, token, jwt_file, replace } => {
+            let enrolment = Enrolment::new(&dir, &token.read()?, agent.as_ref(), jwt_file.as_deref())?;
+            print(if replace { enrolment.replace() } else { enrolment.run() }?)
         }
         Command::Refresh { dir, renew, rekey, watch: true, exec } => watch(&dir, renew, rekey, exec),
         Command::Refresh { dir, renew, rekey, watch: false, .. } => {

@@ -11,7 +11,9 @@ mod export;
 mod global;
 mod identity;
 mod inspect;
+mod issuer;
 mod messages;
+mod placement;
 mod proxy;
 mod region;
 mod root;
@@ -48,6 +50,9 @@ enum Command {
     /// Give tenants limits, groups and shares; suspend and remove them
     #[command(subcommand)]
     Tenant(tenant::Command),
+    /// Let workloads enrol with their platform's JWTs, and no shared secret
+    #[command(subcommand)]
+    Issuer(issuer::Command),
     #[command(flatten)]
     Identity(identity::Command),
     /// Show the state of an identity, a region or a global
@@ -86,11 +91,18 @@ enum Command {
     Dev(dev::Args),
 }
 
-/// Parses the command line. A usage error quotes the argument at fault, which must not reveal a misplaced token.
+/// Parses the command line. A usage error quotes the argument at fault, which must not reveal a misplaced token,
+/// password or PIN.
 fn parse_arguments() -> Command {
     Command::try_parse().unwrap_or_else(|error| {
         if error.context().any(|(_, value)| value.to_string().contains(tenantry_node::token::PREFIX)) {
             let message = "a token stands where none is expected; give it as --token TOKEN, in quotes\n";
+            clap::Error::raw(error.kind(), message).exit();
+        }
+        if error.context().any(|(_, value)| {
+            ["postgres://", "postgresql://", "pkcs11:"].iter().any(|it| value.to_string().contains(it))
+        }) {
+            let message = "a URL stands where none is expected; give it as --store URL or --keys URI, in quotes\n";
             clap::Error::raw(error.kind(), message).exit();
         }
         error.exit()
@@ -104,6 +116,7 @@ fn main() -> ExitCode {
         Command::Region(command) => region::run(command),
         Command::Admin(command) => admin::run(command),
         Command::Tenant(command) => tenant::run(command),
+        Command::Issuer(command) => issuer::run(command),
         Command::Identity(command) => identity::run(command),
         Command::Status(args) => status::run(args),
         Command::Explain(args) => explain::run(args),

@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use tenantry_authority::{Authority, Role, Settings};
+use tenantry_authority::{Authority, Restore, Resumed, Role, Settings};
 use tenantry_core::root::Endorsement;
 use tenantry_core::text::timestamp;
 use tenantry_core::{ErrorKind, Region, Result, TenantSet};
 
 use crate::args::{self, print, read_file};
-use crate::identity;
+use crate::placement;
 use crate::service::{self, Dir, trimmed};
 
 #[derive(clap::Subcommand)]
@@ -35,7 +35,28 @@ pub(crate) enum Command {
         #[arg(long)]
         now: bool,
     },
-    /// Copy the region, private keys included, to a new file
+    /// Move the store to PostgreSQL, or the keys into a token or under a passphrase, while the region runs
+    #[command(
+        after_help = "Examples:\n  tenantry region move --dir east --store postgres://tenantry@db.example.com/east\n  \
+                            tenantry region move --dir east --passphrase-file /run/secrets/east"
+    )]
+    Move(placement::Move),
+    /// Print a request for the next CA's certificate, for the company's own PKI to sign
+    #[command(after_help = "Example:\n  tenantry region csr --dir east > east.csr")]
+    Csr {
+        #[command(flatten)]
+        dir: Dir,
+    },
+    /// Sign from now on with the CA that the company's PKI has certified
+    #[command(after_help = "Example:\n  tenantry region adopt --dir east east-chain.pem")]
+    Adopt {
+        #[command(flatten)]
+        dir: Dir,
+        /// The PEM certificate that answers `region csr`, with any intermediates above it
+        #[arg(value_name = "CHAIN")]
+        file: PathBuf,
+    },
+    /// Copy the region to a new file. That holds its private keys, unless a token does
     #[command(after_help = "Example:\n  tenantry region backup --dir east east.backup")]
     Backup {
         #[command(flatten)]
@@ -43,23 +64,29 @@ pub(crate) enum Command {
         /// The file to write
         file: PathBuf,
     },
-    /// Make a region out of a backup, in a new directory. Its tokens are void
+    /// Make a region out of a backup, in a new directory
     #[command(after_help = "Example:\n  tenantry region restore --dir east east.backup")]
     Restore {
         #[command(flatten)]
         dir: Dir,
         /// The backup
         file: PathBuf,
+        /// Restore into this empty PostgreSQL database
+        #[arg(long, value_name = "URL")]
+        store: Option<String>,
+        /// The file of the keys' passphrase, in place of the one that the backup names
+        #[arg(long, value_name = "FILE")]
+        passphrase_file: Option<PathBuf>,
     },
     /// Let a restored region issue without waiting for a global or its nodes to bring its newest record
     #[command(after_help = "Example:\n  tenantry region resume --dir east --from ids/mq")]
     Resume {
         #[command(flatten)]
         dir: Dir,
-        /// The identity directory of a node that holds the newest record
+        /// A directory with the bundle.json and policies.jsonl of a current node, best of a broker. It needs no key
         #[arg(long, value_name = "DIR", required_unless_present = "without_record")]
         from: Vec<PathBuf>,
-        /// Resume with none. Nodes revoked since the backup can renew until a record arrives
+        /// Resume with none, and void every token. Nodes revoked since the backup can renew until a record arrives
         #[arg(long, conflicts_with = "from")]
         without_record: bool,
     },
@@ -134,11 +161,15 @@ impl Issuing {
 
 pub(crate) fn run(command: Command) -> Result<()> {
     match command {
-        Command::Init { service, issuing } => {
-            let mut settings = service.settings();
-            issuing.apply(&mut settings);
-            Authority::init_region(&service.dir.dir, &service.name, settings)?;
-            print(format!("made region {}; start it with `tenantry region serve`", service.name))
+        Command::Init { service, issuing } => service.run(Role::Region, |settings| issuing.apply(settings)),
+        Command::Move(to) => to.run(Role::Region),
+        Command::Csr { dir } => print(dir.open(Role::Region)?.request_ca()?.trim_end()),
+        Command::Adopt { dir, file } => {
+            let region = dir.open(Role::Region)?;
+            let end = timestamp(read_file(&file, |chain| region.adopt_ca(chain))?);
+            print(format!(
+                "the adopted CA signs until {end}; each node's cert.pem leads to the root from its next renewal"
+            ))
         }
         Command::Serve(serve) => serve.run(Role::Region),
         Command::Rotate { dir, now: false } => {
@@ -149,17 +180,20 @@ pub(crate) fn run(command: Command) -> Result<()> {
             print("a new CA signs, and every earlier one is distrusted")
         }
         Command::Backup { dir, file } => dir.open(Role::Region)?.backup(&file),
-        Command::Restore { dir, file } => {
-            Authority::restore(&dir.dir, &file)?;
+        Command::Restore { dir, file, store, passphrase_file } => {
+            let mut how = Restore::default();
+            (how.store, how.passphrase_file) = (store, passphrase_file);
+            Authority::restore_with(&dir.dir, &file, how)?;
             print("restored; once it serves, a global or its nodes bring its newest record, and it issues again")
         }
         Command::Resume { dir, from, .. } => {
-            let records = from.iter().map(|node| own_record(node)).collect::<Result<Vec<_>>>()?;
-            let region = dir.open(Role::Region)?;
-            region.resume(&records)?;
-            from.iter().try_for_each(|node| {
-                let bundle = identity::open(node)?.snapshot().bundle.clone();
-                region.recover_policies(&bundle.policies().own_records().cloned().collect::<Vec<_>>())
+            let bundles = from.iter().map(|node| tenantry_node::read_bundle(node)).collect::<Result<Vec<_>>>()?;
+            print(match dir.open(Role::Region)?.resume(&bundles)? {
+                Resumed::WasNotWaiting => "the region was not waiting",
+                Resumed::Recovered => "the region issues again, and its standing tokens work",
+                Resumed::WithoutTokens => {
+                    "the region issues again, but lacks its newest record or policies, so its tokens and issuers are void"
+                }
             })
         }
         Command::Join(join) => join.run(Role::Region),
@@ -189,11 +223,6 @@ fn warn_unless_trusted(region: &Authority, author: &Region) -> Result<()> {
         ));
     }
     Ok(())
-}
-
-fn own_record(node: &std::path::Path) -> Result<String> {
-    let none = || ErrorKind::Io.because(format!("{} holds no record; name another node", node.display()));
-    identity::open(node)?.snapshot().bundle.own_record().map(str::to_owned).ok_or_else(none)
 }
 
 fn leave(region: &Authority, global: Option<Region>) -> Result<()> {

@@ -5,11 +5,13 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use tenantry_authority::api::Administration;
 use tenantry_authority::{Authority, Listen, Role, Settings, Signals};
 use tenantry_core::{Error, Fingerprint, Region, Result, TenantSet};
 use tenantry_node::client::Url;
 
 use crate::args::{self, Limit, TokenSource, print, tenants_in_words};
+use crate::placement;
 
 /// Parses a name or a key without the white space that copying and pasting leaves around it.
 pub(crate) fn trimmed<T: FromStr<Err = Error>>(text: &str) -> Result<T> {
@@ -42,32 +44,74 @@ impl Dir {
     pub(crate) fn open(&self, role: Role) -> Result<Authority> {
         Authority::open_as(&self.dir, role)
     }
+
+    /// Opens the directory without reading its store.
+    pub(crate) fn open_unread(&self) -> Result<Authority> {
+        Authority::open(&self.dir)
+    }
+}
+
+/// The service that a command administers.
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub(crate) struct Administered {
+    /// The service's directory
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// In place of --dir: over the network, as the administrator whose identity directory this is
+    #[arg(long = "as", value_name = "ID")]
+    identity: Option<PathBuf>,
+}
+
+impl Administered {
+    pub(crate) fn open(&self) -> Result<Administration> {
+        match (&self.identity, &self.dir) {
+            (Some(identity), _) => Administration::remote(identity),
+            (None, dir) => {
+                Authority::open(dir.as_ref().expect("clap requires one of the two")).map(Administration::Local)
+            }
+        }
+    }
+}
+
+/// Gives a service these URLs, of which there is at least one. A repeated one counts once.
+fn set_urls(settings: &mut Settings, urls: &[Url]) {
+    let mut distinct =
+        urls.iter().enumerate().filter(|(index, url)| !urls[..*index].contains(url)).map(|it| it.1.clone());
+    if let Some(first) = distinct.next() {
+        (settings.url, settings.more_urls) = (first, distinct.collect());
+    }
 }
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub(crate) struct Init {
     #[command(flatten)]
-    pub(crate) dir: Dir,
+    dir: Dir,
     /// Its name, unique in the mesh
     #[arg(long, value_parser = trimmed::<Region>)]
-    pub(crate) name: Region,
-    /// Where others reach it: https://HOST:PORT
-    #[arg(long)]
-    url: Url,
+    name: Region,
+    /// Where others reach it: https://HOST:PORT. Repeat it for several servers
+    #[arg(long, required = true, num_args = 1..)]
+    url: Vec<Url>,
     /// The URL is a TLS-terminating proxy, whose certificate callers check against their system roots
     #[arg(long)]
     behind_proxy: bool,
     #[command(flatten)]
     options: Options,
+    #[command(flatten)]
+    placement: placement::Flags,
 }
 
 impl Init {
-    pub(crate) fn settings(&self) -> Settings {
-        let mut settings = Settings::new(self.url.clone());
+    pub(crate) fn run(self, role: Role, edit: impl FnOnce(&mut Settings)) -> Result<()> {
+        let mut settings = Settings::new(self.url[0].clone());
+        set_urls(&mut settings, &self.url);
         settings.behind_proxy = self.behind_proxy;
         self.options.apply(&mut settings);
-        settings
+        edit(&mut settings);
+        Authority::init(&self.dir.dir, role, &self.name, settings, &self.placement.placement())?;
+        print(format!("made {0} {1}; start it with `tenantry {0} serve`", role.name(), self.name))
     }
 }
 
@@ -105,6 +149,9 @@ pub(crate) struct Serve {
     /// Serve /metrics and /healthz here, over plain HTTP
     #[arg(long, value_name = "IP:PORT", value_parser = listen_address)]
     metrics: Option<SocketAddr>,
+    /// The file of the keys' passphrase, in place of the one that the service has recorded
+    #[arg(long, value_name = "FILE")]
+    passphrase_file: Option<PathBuf>,
 }
 
 impl Serve {
@@ -112,7 +159,11 @@ impl Serve {
         let signals = Signals::catch()?;
         let mut listen = Listen::default();
         (listen.address, listen.metrics) = (self.listen, self.metrics);
-        let server = self.dir.open(role)?.serve(listen)?;
+        let server = self
+            .passphrase_file
+            .into_iter()
+            .fold(self.dir.open(role)?, Authority::with_passphrase_file)
+            .serve(listen)?;
         server.metrics_address().inspect(|address| tracing::info!("metrics are at http://{address}/metrics"));
         tracing::info!("the {} is listening on {}", role.name(), server.address());
         signals.wait();
@@ -125,10 +176,10 @@ impl Serve {
 pub(crate) struct Set {
     #[command(flatten)]
     pub(crate) dir: Dir,
-    /// The URL for new tokens. Those who have joined keep dialling the old one
-    #[arg(long)]
-    url: Option<Url>,
-    /// Whether that URL is a TLS-terminating proxy
+    /// Where others reach it. Repeat it for several servers. Those who have joined learn the list from its record
+    #[arg(long, num_args = 1..)]
+    url: Vec<Url>,
+    /// Whether the URLs are TLS-terminating proxies
     #[arg(long, value_name = "BOOL")]
     behind_proxy: Option<bool>,
     #[command(flatten)]
@@ -141,7 +192,7 @@ pub(crate) struct Set {
 impl Set {
     pub(crate) fn apply(&self, settings: &mut Settings) {
         self.options.apply(settings);
-        settings.url = self.url.as_ref().unwrap_or(&settings.url).clone();
+        set_urls(settings, &self.url);
         settings.behind_proxy = self.behind_proxy.unwrap_or(settings.behind_proxy);
         settings.root = settings.root.filter(|_| !self.no_root);
     }

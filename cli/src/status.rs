@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::json;
-use tenantry_authority::{Authority, Census, PeerStatus, RegionStatus, Role, Status};
+use tenantry_authority::api::{Administration, GetStatus, ListBrokers, Report};
+use tenantry_authority::{Authority, Census, PeerStatus, RegionStatus, Role};
 use tenantry_core::text::timestamp;
 use tenantry_core::{ErrorKind, Fingerprint, Groups, Identity, Result, Uid};
 use tenantry_node::client::Url;
@@ -18,8 +19,11 @@ use crate::{identity, root, tenant};
 #[command(after_help = "Examples:\n  tenantry status --dir east\n  tenantry status --dir ids/a1 --json")]
 pub(crate) struct Args {
     /// The directory of an identity, a region, a global or a root
-    #[arg(long)]
-    dir: PathBuf,
+    #[arg(long, required_unless_present = "administrator")]
+    dir: Option<PathBuf>,
+    /// In place of --dir: show the region over the network, as the administrator whose identity directory this is
+    #[arg(long = "as", value_name = "ID", conflicts_with = "dir")]
+    administrator: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -39,6 +43,7 @@ struct NodeStatus {
     groups: Groups,
     key: Fingerprint,
     url: Url,
+    urls: Vec<Url>,
     not_after: u64,
     expires_in: i64,
     healthy: bool,
@@ -46,27 +51,23 @@ struct NodeStatus {
     regions: Vec<RegionStatus>,
 }
 
-#[derive(Serialize)]
-struct ServiceStatus<'a> {
-    #[serde(flatten)]
-    status: &'a Status,
-    healthy: bool,
-    problem: Option<&'a str>,
-}
-
-pub(crate) fn run(Args { dir, json, check, check_brokers }: Args) -> Result<()> {
-    let region = check_brokers.then(|| Authority::open_as(&dir, Role::Region)).transpose()?;
-    let health = if Authority::exists(&dir) {
-        service(&Authority::open(&dir)?, json)?
-    } else if tenantry_node::is_enrolled(&dir) {
-        node(&dir, json)?
-    } else {
-        root(&dir, json)?
+pub(crate) fn run(Args { dir, administrator, json, check, check_brokers }: Args) -> Result<()> {
+    let dir = dir.unwrap_or_default();
+    let administration = match administrator {
+        Some(identity) => Some(Administration::remote(&identity)?),
+        None if check_brokers => Some(Administration::Local(Authority::open_as(&dir, Role::Region)?)),
+        None => Authority::exists(&dir).then(|| Authority::open(&dir)).transpose()?.map(Administration::Local),
+    };
+    let health = match &administration {
+        Some(administration) => service(&administration.call(GetStatus {})?, json)?,
+        None if tenantry_node::is_enrolled(&dir) => node(&dir, json)?,
+        None => root(&dir, json)?,
     };
     if check {
         health?;
     }
-    region.map_or(Ok(()), |region| tenant::check_brokers(&region.brokers(region.policy_cursor()?)?))
+    let region = administration.filter(|_| check_brokers);
+    region.map_or(Ok(()), |region| tenant::check_brokers(&region.call(ListBrokers { cursor: None })?.brokers))
 }
 
 /// Prints a root's status, and returns its health.
@@ -102,6 +103,7 @@ fn node(dir: &Path, json: bool) -> Result<Result<()>> {
         groups: leaf.groups().clone(),
         key: leaf.key().fingerprint(),
         url: node.url(),
+        urls: node.client()?.endpoints().iter().map(|endpoint| endpoint.url.clone()).collect(),
         not_after: leaf.validity().not_after,
         expires_in: leaf.validity().not_after.cast_signed() - now().cast_signed(),
         healthy: health.is_ok(),
@@ -116,23 +118,24 @@ fn node(dir: &Path, json: bool) -> Result<Result<()>> {
     if !status.groups.is_empty() {
         field("groups", &status.groups)?;
     }
-    field("region", &status.url)?;
+    status.urls.iter().try_for_each(|url| field("region", url))?;
     field("expires", when(status.not_after))?;
     field("health", status.problem.as_deref().unwrap_or("ok"))?;
     print_regions(&status.regions).map(|()| health)
 }
 
 /// Prints a service's status, and returns its health.
-fn service(authority: &Authority, json: bool) -> Result<Result<()>> {
-    let (status, health) = (&authority.status()?, authority.health());
-    let problem = health.as_ref().err().map(ToString::to_string);
+fn service(report: &Report, json: bool) -> Result<Result<()>> {
+    let Report { status, problem, .. } = report;
+    let health = problem.as_ref().map_or(Ok(()), |problem| Err(ErrorKind::Unavailable.because(problem)));
     if json {
-        let report = ServiceStatus { status, healthy: health.is_ok(), problem: problem.as_deref() };
-        return print_json(&report).map(|()| health);
+        return print_json(report).map(|()| health);
     }
     field(status.kind.name(), &status.name)?;
-    field("url", &status.settings.url)?;
+    status.settings.urls().try_for_each(|url| field("url", url))?;
     field("state", problem.as_deref().unwrap_or("serving"))?;
+    field("store", &status.store)?;
+    field("keys", &status.keys)?;
     field("key", status.key)?;
     field("public key", status.public_key)?;
     status.settings.root.map_or(Ok(()), |root| field("root", root))?;
@@ -143,10 +146,10 @@ fn service(authority: &Authority, json: bool) -> Result<Result<()>> {
     }
     let brokers = status.brokers.iter().map(|it| [it.identity.agent.to_string(), it.state.describe().into()]);
     section(["BROKER", "TENANT POLICY"], brokers)?;
-    let cas = status
-        .cas
-        .iter()
-        .map(|ca| [short(ca.key), ca.state.into(), ca.signs_from.map_or("-".into(), timestamp), when(ca.not_after)]);
+    let cas = status.cas.iter().map(|ca| {
+        let state = if ca.adopted { format!("{}, under a company root", ca.state) } else { ca.state.clone() };
+        [short(ca.key), state, ca.signs_from.map_or("-".into(), timestamp), when(ca.not_after)]
+    });
     section(["CA", "STATE", "SIGNS FROM", "EXPIRES"], cas)?;
     let peers = status.peers.iter().map(|peer| {
         [format!("{} {}", peer.kind.name(), peer.name), tenants_in_words(&peer.tenants), contact(peer, status.serving)]

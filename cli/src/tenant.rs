@@ -6,12 +6,13 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use tenantry_authority::{Applied, Authority, BrokerState, BrokerStatus, Role};
+use tenantry_authority::api::{self, Administration, Governance};
+use tenantry_authority::{Applied, Authority, BrokerState, BrokerStatus};
 use tenantry_core::policy::{PolicyFile, Subject};
 use tenantry_core::{ErrorKind, Groups, Result, Tenant};
 
 use crate::args::{self, note, print, print_json, print_table, read_file};
-use crate::service::{Dir, trimmed, warn_of_case};
+use crate::service::{Administered, trimmed, warn_of_case};
 
 /// How often `--wait` looks at what the brokers have said.
 const POLL: Duration = Duration::from_millis(25);
@@ -26,7 +27,7 @@ pub(crate) enum Command {
     #[command(after_help = "Example:\n  tenantry tenant list --dir east")]
     List {
         #[command(flatten)]
-        dir: Dir,
+        service: Administered,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -35,7 +36,7 @@ pub(crate) enum Command {
     #[command(after_help = "Example:\n  tenantry tenant show --dir east acme > acme.toml")]
     Show {
         #[command(flatten)]
-        dir: Dir,
+        service: Administered,
         /// The tenant, or '*'
         #[arg(value_parser = trimmed::<Subject>)]
         tenant: Subject,
@@ -62,7 +63,7 @@ pub(crate) enum Command {
     #[command(after_help = "Example:\n  tenantry tenant unset --dir east acme")]
     Unset {
         #[command(flatten)]
-        dir: Dir,
+        service: Administered,
         /// The tenant, or '*'
         #[arg(value_parser = trimmed::<Subject>)]
         tenant: Subject,
@@ -74,7 +75,7 @@ pub(crate) enum Command {
 #[derive(clap::Args)]
 pub(crate) struct Apply {
     #[command(flatten)]
-    dir: Dir,
+    service: Administered,
     /// Policy files, one for each tenant
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -82,7 +83,7 @@ pub(crate) struct Apply {
     #[arg(long)]
     dry_run: bool,
     /// Also list the operations in this broker's audit log that the change would deny. It may be repeated
-    #[arg(long, value_name = "AUDIT_LOG", requires = "dry_run")]
+    #[arg(long, value_name = "AUDIT_LOG", requires = "dry_run", conflicts_with = "identity")]
     against: Vec<PathBuf>,
     #[command(flatten)]
     wait: Wait,
@@ -91,7 +92,7 @@ pub(crate) struct Apply {
 #[derive(clap::Args)]
 pub(crate) struct Named {
     #[command(flatten)]
-    dir: Dir,
+    service: Administered,
     /// The tenant
     #[arg(value_parser = tenant)]
     tenant: Tenant,
@@ -117,26 +118,32 @@ fn tenant(text: &str) -> Result<Tenant> {
 pub(crate) fn run(command: Command) -> Result<()> {
     match command {
         Command::Apply(apply) => apply.run(),
-        Command::List { dir, json } => list(&dir.open(Role::Region)?, json),
-        Command::Show { dir, tenant } => show(&dir.open(Role::Region)?, &tenant),
-        Command::Suspend(Named { dir, tenant, wait }) => {
-            let region = dir.open(Role::Region)?;
-            let state = if region.set_suspended(&tenant, true)? { "is suspended" } else { "was already suspended" };
+        Command::List { service, json } => list(&service.open()?, json),
+        Command::Show { service, tenant } => show(&service.open()?, &tenant),
+        Command::Suspend(Named { service, tenant, wait }) => {
+            let region = service.open()?;
+            let changed = region.call(api::SuspendTenant { tenant: tenant.clone(), suspended: true })?.changed;
+            let state = if changed { "is suspended" } else { "was already suspended" };
             print(format!("tenant {tenant} {state}"))?;
             wait.run(&region)
         }
-        Command::Resume(Named { dir, tenant, wait }) => {
-            let region = dir.open(Role::Region)?;
+        Command::Resume(Named { service, tenant, wait }) => {
+            let region = service.open()?;
             resume(&region, &tenant).and_then(|()| wait.run(&region))
         }
-        Command::Remove { named: Named { dir, tenant, wait }, purge, yes } => {
-            let region = dir.open(Role::Region)?;
+        Command::Remove { named: Named { service, tenant, wait }, purge, yes } => {
+            let region = service.open()?;
             remove(&region, &tenant, purge, yes).and_then(|()| wait.run(&region))
         }
-        Command::Unset { dir, tenant, wait } => {
-            let region = dir.open(Role::Region)?;
-            let done = if region.unset_policy(&tenant)? { "no longer has a" } else { "had no" };
-            let governing = region.policy_of(&tenant)?.map_or("no policy".into(), |record| record.to_string());
+        Command::Unset { service, tenant, wait } => {
+            let region = service.open()?;
+            let done = if region.call(api::UnsetPolicy { tenant: tenant.clone() })?.changed {
+                "no longer has a"
+            } else {
+                "had no"
+            };
+            let governing =
+                governance(&region, &tenant)?.record.map_or("no policy".into(), |record| record.to_string());
             print(format!("tenant {tenant} {done} policy of this region; {governing} governs it"))?;
             wait.run(&region)
         }
@@ -145,24 +152,21 @@ pub(crate) fn run(command: Command) -> Result<()> {
 
 impl Apply {
     fn run(self) -> Result<()> {
-        let region = self.dir.open(Role::Region)?;
+        let region = self.service.open()?;
         let files = self.read_files()?;
-        let enrolled = region.tenants()?;
-        let mut by_lower_case = HashMap::<_, Vec<_>>::new();
-        for tenant in &enrolled {
-            by_lower_case.entry(tenant.as_str().to_ascii_lowercase()).or_default().push(tenant.as_str());
+        if let Administration::Local(region) = &region {
+            warn_of_cases(region, &files)?;
         }
-        for name in files.iter().map(|file| file.subject.as_str()) {
-            warn_of_case("tenant", name, by_lower_case.get(&name.to_ascii_lowercase()).into_iter().flatten().copied());
-        }
-
-        let applied = region.apply_policies(&files, self.dry_run)?;
+        let texts = files.iter().map(|file| file.text.clone()).collect();
+        let applied = region.call(api::ApplyPolicies { files: texts, dry_run: self.dry_run })?;
         applied.iter().try_for_each(report)?;
         if !self.dry_run {
             return self.wait.run(&region);
         }
-        if !self.against.is_empty() {
-            against::report(&region, &files, &self.against)?;
+        if let Administration::Local(region) = &region
+            && !self.against.is_empty()
+        {
+            against::report(region, &files, &self.against)?;
         }
         print("nothing was applied, since this is a dry run")
     }
@@ -190,6 +194,22 @@ impl Apply {
     }
 }
 
+fn warn_of_cases(region: &Authority, files: &[PolicyFile]) -> Result<()> {
+    let enrolled = region.tenants()?;
+    let mut by_lower_case = HashMap::<_, Vec<_>>::new();
+    for tenant in &enrolled {
+        by_lower_case.entry(tenant.as_str().to_ascii_lowercase()).or_default().push(tenant.as_str());
+    }
+    for name in files.iter().map(|file| file.subject.as_str()) {
+        warn_of_case("tenant", name, by_lower_case.get(&name.to_ascii_lowercase()).into_iter().flatten().copied());
+    }
+    Ok(())
+}
+
+fn governance(region: &Administration, tenant: &Subject) -> Result<Governance> {
+    region.call(api::ShowTenant { tenant: tenant.clone() })
+}
+
 fn report(applied: &Applied) -> Result<()> {
     let Applied { subject, previous, changed, difference, suspended_by, removed_guests, .. } = applied;
     let heading = match previous {
@@ -212,8 +232,8 @@ fn report(applied: &Applied) -> Result<()> {
     Ok(())
 }
 
-fn list(region: &Authority, json: bool) -> Result<()> {
-    let tenants = region.list_tenants()?;
+fn list(region: &Administration, json: bool) -> Result<()> {
+    let tenants = region.call(api::ListTenants {})?;
     if json {
         return print_json(&tenants);
     }
@@ -221,33 +241,35 @@ fn list(region: &Authority, json: bool) -> Result<()> {
     let rows = tenants.into_iter().map(|it| {
         let (policy, region) =
             (or_dash(it.policy.map(|it| it.to_string())), or_dash(it.region.map(|it| it.to_string())));
-        [it.tenant.to_string(), it.state.into(), policy, region, it.groups.to_string(), it.shares.to_string()]
+        [it.tenant.to_string(), it.state, policy, region, it.groups.to_string(), it.shares.to_string()]
     });
     print_table(["TENANT", "STATE", "POLICY", "SIGNED BY", "GROUPS", "SHARES"], rows)
 }
 
-fn show(region: &Authority, tenant: &Subject) -> Result<()> {
+fn show(region: &Administration, tenant: &Subject) -> Result<()> {
     let refuse = |why: String| Err(ErrorKind::InvalidArgument.because(why));
-    let Some(record) = region.policy_of(tenant)? else {
+    let Governance { record, text, suspended_by } = governance(region, tenant)?;
+    let Some(record) = record else {
         return refuse(format!("tenant '{tenant}' has no policy; `tenantry tenant list` shows those that have"));
     };
-    let Some(text) = region.policy_text(&record)? else {
+    let Some(text) = text else {
         return refuse(format!("tenant '{tenant}' was removed by region '{}', and has no policy", record.region));
     };
     note(format!("this is {record}"));
-    if let Some(by) = tenant.tenant().map(|tenant| region.suspended_by(tenant)).transpose()?.flatten() {
+    if let Some(by) = suspended_by {
         note(format!("the tenant is suspended by region '{by}'"));
     }
     print(text.trim_end())
 }
 
-fn resume(region: &Authority, tenant: &Tenant) -> Result<()> {
-    let changed = region.set_suspended(tenant, false)?;
-    if let Some(by) = region.suspended_by(tenant)? {
+fn resume(region: &Administration, tenant: &Tenant) -> Result<()> {
+    let changed = region.call(api::SuspendTenant { tenant: tenant.clone(), suspended: false })?.changed;
+    let Governance { record, suspended_by, .. } = governance(region, &Subject::Tenant(tenant.clone()))?;
+    if let Some(by) = suspended_by {
         let message = format!("tenant '{tenant}' stays suspended by region '{by}'; resume it there");
         return Err(ErrorKind::Denied.because(message));
     }
-    if let Some(tombstone) = region.policy_of(&Subject::Tenant(tenant.clone()))?.filter(|record| record.removed) {
+    if let Some(tombstone) = record.filter(|record| record.removed) {
         let by = tombstone.region;
         return Err(
             ErrorKind::Denied.because(format!("tenant '{tenant}' was removed by region '{by}'; apply a new policy"))
@@ -256,14 +278,14 @@ fn resume(region: &Authority, tenant: &Tenant) -> Result<()> {
     print(format!("tenant {tenant} {}", if changed { "is resumed" } else { "was not suspended" }))
 }
 
-fn remove(region: &Authority, tenant: &Tenant, purge: bool, yes: bool) -> Result<()> {
+fn remove(region: &Administration, tenant: &Tenant, purge: bool, yes: bool) -> Result<()> {
     if !yes {
         let messages = if purge { " and deletes its messages" } else { "" };
         return Err(ErrorKind::InvalidArgument.because(format!(
             "removing '{tenant}' revokes its nodes and tokens{messages}, and cannot be undone; add --yes, or suspend it"
         )));
     }
-    let removed = region.remove_tenant(tenant, purge)?;
+    let removed = region.call(api::RemoveTenant { tenant: tenant.clone(), purge })?;
     removed.nodes.iter().try_for_each(|node| print(format!("revoked {} {}", node.identity, node.uid)))?;
     removed
         .hosts
@@ -275,9 +297,9 @@ fn remove(region: &Authority, tenant: &Tenant, purge: bool, yes: bool) -> Result
 
 impl Wait {
     /// Without `--wait`, it only warns of the brokers that would ignore the change however long one waited.
-    fn run(self, region: &Authority) -> Result<()> {
-        let (wanted, started) = (region.policy_cursor()?, Instant::now());
-        let mut brokers = region.brokers(wanted)?;
+    fn run(self, region: &Administration) -> Result<()> {
+        let (api::Brokers { cursor, mut brokers }, started) =
+            (region.call(api::ListBrokers { cursor: None })?, Instant::now());
         let Some(seconds) = self.wait else {
             warn_of_ignoring(&brokers);
             return Ok(());
@@ -285,7 +307,7 @@ impl Wait {
         // A broker that has never reported may be starting, so it too is given the whole time.
         while started.elapsed().as_secs() < seconds && !brokers.iter().all(|broker| broker.state.is_current()) {
             std::thread::sleep(POLL);
-            brokers = region.brokers(wanted)?;
+            brokers = region.call(api::ListBrokers { cursor: Some(cursor) })?.brokers;
         }
         brokers.iter().try_for_each(|broker| print(describe(broker)))?;
         if brokers.is_empty() {
@@ -301,13 +323,13 @@ fn warn_of_ignoring(brokers: &[BrokerStatus]) {
 }
 
 /// Warns of groups that the tenant's policy does not define, and of brokers at which no group binds an agent.
-pub(crate) fn warn_about_groups(region: &Authority, tenant: &Tenant, groups: &Groups) -> Result<()> {
-    let record = region.policy_of(&Subject::Tenant(tenant.clone()))?;
+pub(crate) fn warn_about_groups(region: &Administration, tenant: &Tenant, groups: &Groups) -> Result<()> {
+    let record = governance(region, &Subject::Tenant(tenant.clone()))?.record;
     let rules = record.as_ref().and_then(|record| record.rules());
     for group in groups.iter().filter(|group| rules.is_none_or(|rules| !rules.groups().contains_key(*group))) {
         note(format!("warning: no policy of tenant '{tenant}' defines group '{group}', so it has no rights yet"));
     }
-    region.brokers(0).map(|brokers| warn_of_ignoring(&brokers))
+    region.call(api::ListBrokers { cursor: Some(0) }).map(|it| warn_of_ignoring(&it.brokers))
 }
 
 fn describe(broker: &BrokerStatus) -> String {

@@ -11,7 +11,7 @@ use x509_parser::extensions::ParsedExtension;
 use x509_parser::x509::AttributeTypeAndValue;
 
 use crate::ca::{self, RegionCa};
-use crate::cert::{self, MAX_CHAIN, certificates_from_pem};
+use crate::cert::{self, CaCertificate, MAX_CHAIN, certificates_from_pem};
 use crate::error::area_errors;
 use crate::text::{self, Excerpt, timestamp};
 use crate::{KeySigner, PublicKey, Region, Result};
@@ -71,6 +71,22 @@ pub struct Adopted<K: KeySigner> {
     pub chain: String,
 }
 
+impl<K: KeySigner> Adopted<K> {
+    /// Whether the leaves of `earlier`, a certificate of the same key, verify under this CA too.
+    pub fn succeeds(&self, earlier: &CaCertificate) -> bool {
+        let name = |ca: &CaCertificate| cert::parse(ca.der()).map(|it| (it.subject().as_raw().to_vec(), key_id(&it)));
+        name(earlier) == name(self.ca.certificate())
+    }
+}
+
+/// A leaf names its issuer's key by this identifier, and OpenSSL refuses an issuer that has another.
+fn key_id(certificate: &X509Certificate<'_>) -> Option<Vec<u8>> {
+    certificate.extensions().iter().find_map(|extension| match extension.parsed_extension() {
+        ParsedExtension::SubjectKeyIdentifier(id) => Some(id.0.to_vec()),
+        _ => None,
+    })
+}
+
 /// Checks the PEM certificates that answer a [`request`]. They may come in any order, and with or without the root.
 pub fn adopt<K: KeySigner>(region: &Region, key: K, file: &[u8], now: u64) -> Result<Adopted<K>> {
     let mut ders = certificates_from_pem(file)?;
@@ -96,11 +112,8 @@ pub fn adopt<K: KeySigner>(region: &Region, key: K, file: &[u8], now: u64) -> Re
         let (kind, value) = copy(attribute).ok_or(ChainError::UnusableSubject)?;
         params.distinguished_name.push(kind, value);
     }
-    // A leaf names its issuer's key by this identifier, and OpenSSL refuses an issuer that has another.
-    for extension in path[0].extensions() {
-        if let ParsedExtension::SubjectKeyIdentifier(id) = extension.parsed_extension() {
-            params.key_identifier_method = KeyIdMethod::PreSpecified(id.0.to_vec());
-        }
+    if let Some(id) = key_id(&path[0]) {
+        params.key_identifier_method = KeyIdMethod::PreSpecified(id);
     }
     let twin = ca::self_sign(&params, &key)?;
     if cert::parse(twin.der())?.subject().as_raw() != path[0].subject().as_raw() {

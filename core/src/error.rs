@@ -116,6 +116,8 @@ pub enum Cause {
     Ticket(TicketError),
     /// A broker refuses a request that policy allows, or ends a connection.
     Broker(crate::policy::BrokerError),
+    /// An administrator is refused.
+    Admin(crate::admin::AdminError),
     /// A company's chain cannot be adopted.
     Company(crate::company::ChainError),
     /// A workload's JWT is refused.

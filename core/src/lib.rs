@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod admin;
 pub mod blazingmq;
 pub mod bundle;
 pub mod ca;

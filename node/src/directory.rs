@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 use tenantry_core::bundle::MAX_BUNDLE;
 use tenantry_core::cert::certificates_from_pem;
 use tenantry_core::record::Record;
-use tenantry_core::{Bundle, Credential, ErrorKind, Leaf, Region, Result, SigningKey};
+use tenantry_core::{Bundle, Credential, ErrorKind, Leaf, Result, SigningKey};
 use zeroize::Zeroizing;
 
-use crate::client::Endpoint;
 use crate::files::{self, Access, Lock, MAX_TEXT, PUBLIC, SECRET};
+use crate::home::Home;
 use crate::wire::{self, Issued};
 use crate::{log, now};
 
@@ -29,31 +29,12 @@ pub(crate) const ENROL_KEY: &str = "enrol-key.pem";
 pub(crate) const NEXT_KEY: &str = "next-key.pem";
 const CA: &str = "ca.pem";
 const HOME: &str = "node.json";
-const BUNDLE: &str = "bundle.json";
+pub(crate) const BUNDLE: &str = "bundle.json";
 const RETIRED: &str = "retired-keys.json";
 const LOCK: &str = ".lock";
 
 /// Longer than another process's request to a stalled region.
 const LOCK_PATIENCE: Duration = Duration::from_secs(40);
-
-/// The region that a node belongs to.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Home {
-    version: u32,
-    pub(crate) region: Region,
-    #[serde(flatten)]
-    pub(crate) endpoint: Endpoint,
-}
-
-impl Home {
-    pub(crate) fn new(region: Region, endpoint: Endpoint) -> Self {
-        Self { version: 1, region, endpoint }
-    }
-
-    pub(crate) fn empty_bundle(&self) -> Bundle {
-        Bundle::new(self.region.clone(), self.endpoint.key)
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 struct RetiredKeys {
@@ -131,10 +112,14 @@ impl Directory {
             log::warn(&format!("{} is missing; nobody is trusted until a refresh", self.0.join(BUNDLE).display()));
             return Ok(home.empty_bundle());
         }
-        self.read(BUNDLE, MAX_BUNDLE, Bundle::from_json).map_err(|error| match error.kind() {
+        Self::read_bundle(&self.0.join(BUNDLE)).map_err(|error| match error.kind() {
             ErrorKind::Malformed => error.kind().because(format!("{error}; delete it and run `tenantry refresh`")),
             _ => error,
         })
+    }
+
+    pub(crate) fn read_bundle(path: &Path) -> Result<Bundle> {
+        Bundle::from_json(&files::read(path, MAX_BUNDLE)?).map_err(|error| error.context(path.display()))
     }
 
     pub(crate) fn key(&self, name: &str) -> Result<Arc<SigningKey>> {

@@ -7,7 +7,8 @@ use std::path::Path;
 use tenantry_core::{Bundle, ErrorKind, Identity, Leaf, Result, ca};
 
 use crate::client::Endpoint;
-use crate::directory::{Directory, ENROL_KEY, Home, own_record};
+use crate::directory::{Directory, ENROL_KEY, own_record};
+use crate::home::Home;
 use crate::wire::Issued;
 use crate::{files, is_enrolled, now};
 

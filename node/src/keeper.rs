@@ -145,22 +145,22 @@ impl<'a> Keeper<'a> {
     }
 
     fn client(&mut self) -> Result<&Client> {
-        let endpoint = self.node.endpoint();
-        if let Some(client) = self.client.take().filter(|client| *client.endpoint() == endpoint) {
+        let endpoints = self.node.endpoints();
+        if let Some(client) = self.client.take().filter(|client| client.endpoints() == endpoints) {
             return Ok(self.client.insert(client));
         }
-        let (node, waiting, dialled) = (self.node.clone(), self.waiting.clone(), endpoint.clone());
+        let (node, waiting, dialled) = (self.node.clone(), self.waiting.clone(), endpoints.clone());
         let interrupt = move || {
             node.reload();
             let mut waiting = waiting.lock().unwrap_or_else(PoisonError::into_inner);
             let give_up = waiting.as_mut().is_some_and(|waiting| {
                 waiting.given_up = waiting.renewals.is_over() && node.is_due()
-                    || node.endpoint() != dialled
+                    || node.endpoints() != dialled
                     || node.enforcement() != waiting.enforces;
                 waiting.given_up
             });
             give_up || node.is_stopped()
         };
-        Ok(self.client.insert(Client::interruptible(&endpoint, Arc::new(interrupt))?))
+        Ok(self.client.insert(Client::interruptible(endpoints, Arc::new(interrupt))?))
     }
 }

@@ -15,6 +15,8 @@ mod enrol;
 pub mod files;
 mod fork;
 mod groups;
+mod handback;
+mod home;
 pub mod hosted;
 mod keeper;
 mod log;
@@ -30,7 +32,8 @@ pub mod wire;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use enrol::{enroll, enroll_again, enroll_named, is_enrolled};
+pub use enrol::{Enrolment, enroll, enroll_again, enroll_named, is_enrolled};
+pub use handback::read_bundle;
 pub use keeper::Backoff;
 pub use log::set_logger;
 pub use node::{Node, Options, Snapshot};

@@ -85,9 +85,14 @@ impl Node {
         self.shared.directory.path()
     }
 
-    /// The region's URL.
+    /// The URL at which the node dials its region first.
     pub fn url(&self) -> Url {
-        self.shared.endpoint().url
+        self.shared.endpoints().swap_remove(0).url
+    }
+
+    /// A client for the region, which fails over between its URLs.
+    pub fn client(&self) -> Result<Client> {
+        self.shared.client()
     }
 
     /// Fails, saying why, if the leaf is expired or revoked, the region is unreachable, or the directory is damaged.
@@ -138,7 +143,7 @@ impl Node {
         let snapshot = self.snapshot();
         let wanted = Identity { agent: agent.clone(), ..snapshot.credential.leaf().identity().clone() };
         let request = statement::sign(&Lookup { iat: now(), agent: agent.clone() }, &snapshot.credential)?;
-        let client = Client::new(&self.shared.endpoint())?;
+        let client = self.client()?;
         let Found { mut leaves } = wire::from_json("the region's reply", client.post("/v1/lookup", &request, 0)?)?;
 
         let holds =

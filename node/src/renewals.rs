@@ -66,7 +66,7 @@ fn ask(node: &Arc<Shared>, leaves: &[Expiring]) -> Result<Vec<Peer>> {
     let claims = AskRenewals { iat: now(), digest: Fingerprint::of(body.as_bytes()) };
     let statement = statement::sign(&claims, &node.snapshot().credential)?;
     let asker = node.clone();
-    let client = Client::interruptible(&node.endpoint(), Arc::new(move || asker.is_stopped()))?;
+    let client = Client::interruptible(node.endpoints(), Arc::new(move || asker.is_stopped()))?;
     let Found { leaves } = wire::from_json("the region's reply", client.upload("/v1/renewals", &statement, &body, 0)?)?;
     let bundle = node.snapshot().bundle.clone();
     Ok(leaves.into_iter().filter_map(|leaf| bundle.verify_leaf(leaf, now()).ok()).collect())

@@ -9,10 +9,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use arc_swap::{ArcSwap, ArcSwapOption, Guard};
 use tenantry_core::ca::{self, BACKDATE};
 use tenantry_core::text::timestamp;
-use tenantry_core::{Bundle, Error, ErrorKind, Fingerprint, Leaf, Result, statement};
+use tenantry_core::{Bundle, Cause, Error, ErrorKind, Fingerprint, Leaf, Result, statement};
 
 use crate::client::{Client, Endpoint};
-use crate::directory::{Directory, Home, NEXT_KEY, Stamp, own_record};
+use crate::directory::{Directory, NEXT_KEY, Stamp, own_record};
+use crate::handback::hand_back;
+use crate::home::Home;
 use crate::policies::Journal;
 use crate::wire::{self, Enforcement, Issued, Poll, Position, Renew};
 use crate::{Snapshot, enrol, fork, groups, keeper, log, now, now_millis};
@@ -117,8 +119,25 @@ impl Shared {
         self.snapshot.load_full()
     }
 
-    pub(crate) fn endpoint(&self) -> Endpoint {
-        self.home.load().endpoint.clone()
+    /// Where the region is dialled, in order. There is at least one.
+    pub(crate) fn endpoints(&self) -> Vec<Endpoint> {
+        let snapshot = self.snapshot.load();
+        self.home.load().endpoints(&snapshot.bundle, snapshot.credential.leaf().uid())
+    }
+
+    pub(crate) fn client(&self) -> Result<Client> {
+        Client::any_of(self.endpoints())
+    }
+
+    /// Notes in `node.json` that the region has answered at this endpoint.
+    pub(crate) fn move_to(self: &Arc<Self>, answered: &Endpoint) -> Result<()> {
+        let _lock = self.directory.lock()?;
+        let home = self.directory.home()?;
+        if home.endpoint.key == answered.key {
+            self.directory.write_home(&home.moved_to(answered, &self.snapshot().bundle))?;
+            self.reload();
+        }
+        Ok(())
     }
 
     /// What the broker in this process enforces, and the highest policy cursor that it has acted on.
@@ -237,15 +256,23 @@ impl Shared {
         });
     }
 
-    /// Sends a request. A region that was restored from backup first asks for its own newest record.
-    fn ask(&self, client: &Client, snapshot: &Snapshot, route: &str, request: &str, wait: u64) -> Result<String> {
-        match (client.post(route, request, wait), snapshot.bundle.own_record()) {
-            (Err(error), Some(record)) if error.kind() == ErrorKind::Replayed => {
-                let sender = Poll::new(now(), 0, Position::default());
-                client.upload("/v1/record", &statement::sign(&sender, &snapshot.credential)?, record, 0)?;
-                client.post(route, request, wait)
+    /// Runs `exchange` with what the node says of itself, and again if the region or the reply calls for that.
+    ///
+    /// A region that was restored from backup first asks for what it has lost. A record that came as changes and does
+    /// not fit is asked for whole.
+    fn ask<T>(client: &Client, snapshot: &Snapshot, exchange: impl Fn(Position) -> Result<T>) -> Result<T> {
+        let mut position = Position { patches: true, ..position(&snapshot.bundle) };
+        loop {
+            match exchange(position) {
+                Err(error) if position.patches && matches!(error.cause(), Some(Cause::Update(_))) => {
+                    position.patches = false
+                }
+                Err(error) if !position.handed_back && error.kind() == ErrorKind::Replayed => {
+                    hand_back(client, snapshot)?;
+                    position.handed_back = true;
+                }
+                outcome => return outcome,
             }
-            (outcome, _) => outcome,
         }
     }
 
@@ -254,17 +281,24 @@ impl Shared {
         let snapshot = self.snapshot();
         let fetched = snapshot.bundle.policies().cursor();
         let enforces = self.enforcement().map(|(enforces, cursor)| (enforces, cursor.min(fetched)));
-        let poll = Poll { enforces, ..poll_from(&snapshot.bundle, wait) };
-        let reply = self.ask(client, &snapshot, "/v1/bundle", &statement::sign(&poll, &snapshot.credential)?, wait)?;
-        if !reply.is_empty() {
-            // The bundle changes in memory first, so that a revocation neither waits for a lock nor fails with the disk.
-            self.advance(enrol::apply(&snapshot.bundle, &reply)?);
+        let updated = Self::ask(client, &snapshot, |position| {
+            let poll = Poll { enforces, ..poll_from(&snapshot.bundle, wait, position) };
+            let reply = client.post("/v1/bundle", &statement::sign(&poll, &snapshot.credential)?, wait)?;
+            (!reply.is_empty()).then(|| enrol::apply(&snapshot.bundle, &reply)).transpose()
+        })?;
+        // The bundle changes in memory first, so that a revocation neither waits for a lock nor fails with the disk.
+        let has_changed = updated.map(|bundle| self.advance(bundle)).is_some();
+        if self.read_only || self.is_stopped() {
+            return Ok(has_changed);
         }
-        if !self.read_only && !self.is_stopped() && self.is_unsaved() {
+        if self.is_unsaved() {
             let _lock = self.directory.lock()?;
             self.save()?;
         }
-        Ok(!reply.is_empty())
+        if self.home.load().should_move_to(client.endpoint(), &self.snapshot().bundle) {
+            self.move_to(client.endpoint())?;
+        }
+        Ok(has_changed)
     }
 
     /// Whether the leaf is past its half-life by the wall clock, or a rekey was left unfinished.
@@ -294,10 +328,13 @@ impl Shared {
         let rekey = renewal == Renewal::Rekey || self.directory.has(NEXT_KEY);
         let key = if rekey { self.directory.pending_key(NEXT_KEY)? } else { current.key().clone() };
         let csr = rekey.then(|| ca::request(&key)).transpose()?;
-        let request = statement::sign(&Renew { iat: now(), csr, position: position(&snapshot.bundle) }, current)?;
-        let reply = self.ask(client, &snapshot, "/v1/renew", &request, 0)?;
-        let issued: Issued = wire::from_json("the region's reply", reply)?;
-        let bundle = enrol::accept(&issued, &snapshot.bundle, &key)?;
+        let jwt = self.home.load().jwt()?;
+        let (issued, bundle) = Self::ask(client, &snapshot, |position| {
+            let request =
+                statement::sign(&Renew { iat: now(), csr: csr.clone(), jwt: jwt.clone(), position }, current)?;
+            let issued: Issued = wire::from_json("the region's reply", client.post("/v1/renew", &request, 0)?)?;
+            enrol::accept(&issued, &snapshot.bundle, &key).map(|bundle| (issued, bundle))
+        })?;
         self.advance(bundle);
         self.save()?;
         self.directory.install(&issued, Some(current), &self.snapshot().bundle)?;
@@ -318,7 +355,7 @@ impl Shared {
             }
             return self.health();
         }
-        let client = Client::new(&self.endpoint())?;
+        let client = self.client()?;
         let renew = |renewal| self.renew(&client, renewal).inspect(|()| self.note_renewal(Ok(())));
         if renewal != Renewal::IfDue || self.needs_renewal() {
             renew(renewal)?;
@@ -374,7 +411,7 @@ impl Shared {
         let polled = match polled {
             _ if self.read_only => Ok(()),
             Some(outcome) if self.threaded => outcome,
-            _ => Client::new(&self.endpoint()).and_then(|client| self.poll(&client, 0)).map(drop),
+            _ => self.client().and_then(|client| self.poll(&client, 0)).map(drop),
         };
         match (check_own_leaf(&self.snapshot()), polled) {
             (Err(leaf), Err(region)) if leaf.kind() != region.kind() => {
@@ -398,12 +435,18 @@ pub(crate) fn check_own_leaf(snapshot: &Snapshot) -> Result<()> {
     snapshot.bundle.verify_leaf(snapshot.credential.leaf().clone(), now()).map(drop)
 }
 
-pub(crate) fn poll_from(bundle: &Bundle, wait: u64) -> Poll {
-    Poll { policies: Some(bundle.policies().into()), ..Poll::new(now(), wait, position(bundle)) }
+pub(crate) fn poll_from(bundle: &Bundle, wait: u64, position: Position) -> Poll {
+    Poll { policies: Some(bundle.policies().into()), ..Poll::new(now(), wait, position) }
 }
 
-fn position(bundle: &Bundle) -> Position {
-    Position { since: bundle.cursor(), sequence: own_record(bundle).map_or(0, |record| record.sequence) }
+pub(crate) fn position(bundle: &Bundle) -> Position {
+    let sequence = own_record(bundle).map_or(0, |record| record.sequence);
+    Position {
+        since: bundle.cursor(),
+        sequence,
+        policy_cursor: Some(bundle.policies().cursor()),
+        ..Position::default()
+    }
 }
 
 /// The seconds from a leaf's issue to its end.

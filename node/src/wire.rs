@@ -1,5 +1,7 @@
 //! What nodes and services say to each other over HTTPS. docs/identity.md describes the routes.
 
+use std::sync::Arc;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tenantry_core::bundle::Policies;
@@ -44,6 +46,9 @@ pub struct Enrol {
     /// Whether the reply's update is to hold tenant policies, which a node of the first release does not ask for.
     #[serde(default)]
     pub policies: bool,
+    /// The workload's JWT, with the token of an issuer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub jwt: Option<Zeroizing<String>>,
 }
 
 /// `POST /v1/renew`, signed by the node. The reply is [`Issued`].
@@ -53,6 +58,9 @@ pub struct Renew {
     pub iat: u64,
     /// A PEM certificate request for a new key, to rekey.
     pub csr: Option<String>,
+    /// A current JWT, from a node that enrolled with one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub jwt: Option<Zeroizing<String>>,
     /// How much the node knows.
     #[serde(flatten)]
     pub position: Position,
@@ -121,6 +129,24 @@ pub struct Position {
     pub since: u64,
     /// The sequence of its own region's record. A region that does not know it was restored, and asks for it back.
     pub sequence: u64,
+    /// Whether a record may come as changes to the one that the node holds.
+    #[serde(default)]
+    pub patches: bool,
+    /// The cursor of its policies. A region that has lost that cursor in a restore asks for its policies back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub policy_cursor: Option<u64>,
+    /// Whether the node has just handed back all that it holds.
+    #[serde(default)]
+    pub handed_back: bool,
+}
+
+/// `POST /v1/policies`: policies that a region signed, and may have lost in a restore.
+#[derive(Serialize, Deserialize)]
+pub struct LostPolicies {
+    /// The newest checkpoint that the node holds.
+    pub checkpoint: Option<Arc<str>>,
+    /// Some of the region's own policies.
+    pub signed: Vec<Arc<str>>,
 }
 
 /// `POST /v1/lookup`, signed by the node. The reply is [`Found`].

@@ -14,7 +14,7 @@ pub(crate) use relay::KeyPage;
 pub(crate) use requests::Decided;
 use tenantry_core::group_key::{PublishedKey, Seed, TenantGroup};
 use tenantry_core::record::{Revocations, next_sequence};
-use tenantry_core::{Fingerprint, Groups, PublicKey, Tenant, statement};
+use tenantry_core::{Fingerprint, Groups, PublicKey, SigningKey, Tenant, statement};
 
 use crate::NodeInfo;
 use crate::error::{Error, Result};
@@ -34,14 +34,16 @@ impl View {
         Ok(store.publications(Publications::One(self.fingerprint(), group))?.pop().map(|it| it.claims))
     }
 
+    fn group_key(&self, store: &dyn Store, fingerprint: Fingerprint) -> Result<Option<GroupKey>> {
+        let Some(StoredGroupKey { group, seed, number, .. }) = store.group_key(fingerprint)? else { return Ok(None) };
+        let seed = <[u8; 32]>::try_from(&self.vault.decrypt(fingerprint, &seed)?[..]).map_err(Error::damaged)?;
+        Ok(Some(GroupKey { group, seed: Seed(seed.into()), number }))
+    }
+
     /// The region's current key for a group, with its fingerprint.
-    fn current_group_key(
-        &self,
-        store: &dyn Store,
-        group: &TenantGroup,
-    ) -> Result<Option<(Fingerprint, StoredGroupKey)>> {
+    fn current_group_key(&self, store: &dyn Store, group: &TenantGroup) -> Result<Option<(Fingerprint, GroupKey)>> {
         let Some(public) = self.own_publication(store, group)?.and_then(|it| it.key) else { return Ok(None) };
-        let key = store.group_key(public.fingerprint())?;
+        let key = self.group_key(store, public.fingerprint())?;
         Ok(Some((
             public.fingerprint(),
             key.ok_or_else(|| Error::damaged(format!("the key of group '{group}' is missing")))?,
@@ -49,7 +51,15 @@ impl View {
     }
 }
 
-impl StoredGroupKey {
+/// One of a region's private keys for a group, present or past.
+pub(crate) struct GroupKey {
+    group: TenantGroup,
+    seed: Seed,
+    /// Which of the seed's keys it is.
+    number: u64,
+}
+
+impl GroupKey {
     fn first(group: TenantGroup) -> Result<Self> {
         Ok(Self { group, seed: Seed::generate()?, number: 0 })
     }
@@ -58,8 +68,8 @@ impl StoredGroupKey {
         Self { number: self.number + 1, ..self }
     }
 
-    fn public(&self) -> Result<PublicKey> {
-        Ok(*self.seed.key(self.number)?.public())
+    pub(crate) fn private(&self) -> tenantry_core::Result<SigningKey> {
+        self.seed.key(self.number)
     }
 }
 
@@ -68,7 +78,7 @@ impl Change<'_> {
     pub(crate) fn ensure_group_keys(&mut self, groups: &BTreeSet<TenantGroup>) -> Result<()> {
         for group in groups {
             if self.view.current_group_key(self.store, group)?.is_none() {
-                self.start_using(&StoredGroupKey::first(group.clone())?)?;
+                self.start_using(&GroupKey::first(group.clone())?)?;
                 self.note("make group key", group);
             }
         }
@@ -112,10 +122,11 @@ impl Change<'_> {
         // Each key that was replaced since the backup was followed by the next one of its seed.
         let mut replaced: Vec<_> = lost.group_keys.keys().copied().collect();
         while let Some(fingerprint) = replaced.pop() {
-            let Some(next) = self.store.group_key(fingerprint)?.map(StoredGroupKey::next) else { continue };
-            let fingerprint = next.public()?.fingerprint();
-            if self.store.add_group_key(fingerprint, &next)? && lost.group_keys.contains_key(&fingerprint) {
-                replaced.push(fingerprint);
+            let Some(next) = self.view.group_key(self.store, fingerprint)?.map(GroupKey::next) else { continue };
+            let fingerprint = next.private()?.public().fingerprint();
+            if self.store.group_key(fingerprint)?.is_none() {
+                self.save_group_key(&next)?;
+                replaced.extend(lost.group_keys.contains_key(&fingerprint).then_some(fingerprint));
             }
         }
         // A region that is still waiting hands out no key, and reseeds when the wait ends.
@@ -126,7 +137,7 @@ impl Change<'_> {
     pub(crate) fn reseed_group_keys(&mut self) -> Result<()> {
         for Publication { claims, .. } in self.store.publications(Publications::SignedBy(self.view.fingerprint()))? {
             if claims.key.is_some() {
-                self.start_using(&StoredGroupKey::first(claims.group)?)?;
+                self.start_using(&GroupKey::first(claims.group)?)?;
             }
         }
         Ok(())
@@ -157,9 +168,15 @@ impl Change<'_> {
         if group_keys.is_empty() { Ok(()) } else { self.publish(&Revocations { group_keys, ..Revocations::default() }) }
     }
 
-    fn start_using(&mut self, key: &StoredGroupKey) -> Result<()> {
-        let public = key.public()?;
-        self.store.add_group_key(public.fingerprint(), key)?;
+    fn save_group_key(&self, key: &GroupKey) -> Result<PublicKey> {
+        let public = *key.private()?.public();
+        let (fingerprint, group, number) = (public.fingerprint(), key.group.clone(), key.number);
+        let seed = self.view.vault.encrypt(fingerprint, &*key.seed.0)?;
+        self.store.save_group_key(&StoredGroupKey { fingerprint, group, seed, number }).map(|()| public)
+    }
+
+    fn start_using(&mut self, key: &GroupKey) -> Result<()> {
+        let public = self.save_group_key(key)?;
         self.publish_group_key(&key.group, Some(public), 0)
     }
 
@@ -181,7 +198,7 @@ impl Change<'_> {
     /// Starts a new revision, which wakes the links to globals and the long polls of other services.
     fn announce_publications(&mut self) -> Result<()> {
         self.store.save_revision(self.view.revision + 1, &self.view.state, &[])?;
-        self.view = View::load(self.store, Some(&self.view))?;
+        self.view = View::load(self.store, &self.view)?;
         Ok(())
     }
 }

@@ -8,11 +8,11 @@ use tenantry_core::policy::{Rules, Subject};
 use tenantry_core::seal::MAX_RECIPIENTS;
 use tenantry_core::{Fingerprint, Group, Identity, Leaf, MAX_GROUPS_IN_LEAF, Tenant};
 
-use super::groups_of;
+use super::{GroupKey, groups_of};
 use crate::NodeInfo;
 use crate::error::{Error, Result};
 use crate::nodes::signer_of;
-use crate::store::{Publication, Publications, Store, StoredGroupKey};
+use crate::store::{Publication, Publications, Store};
 use crate::view::View;
 
 /// The answer to a request, or the groups whose keys the region must make before it can answer.
@@ -23,8 +23,8 @@ pub(crate) enum Decided<T> {
 
 /// The private keys that a member is to get.
 pub(crate) struct Handout {
-    pub(crate) current: Vec<StoredGroupKey>,
-    pub(crate) earlier: Vec<StoredGroupKey>,
+    pub(crate) current: Vec<GroupKey>,
+    pub(crate) earlier: Vec<GroupKey>,
 }
 
 impl View {
@@ -83,7 +83,7 @@ impl View {
         let Some(current) = current else { return Ok(Decided::NeedsKeys(groups)) };
         let mut earlier = Vec::new();
         for fingerprint in wanted.iter().filter(|wanted| current.iter().all(|(current, _)| current != *wanted)) {
-            earlier.extend(store.group_key(*fingerprint)?.filter(|key| groups.contains(&key.group)));
+            earlier.extend(self.group_key(store, *fingerprint)?.filter(|key| groups.contains(&key.group)));
         }
         // One message is sealed to one key of each group, so this bounds only the work that a request can cause.
         earlier.truncate(MAX_GROUPS_IN_LEAF);
@@ -96,7 +96,7 @@ impl View {
             return Err(Error::Recovering);
         }
         let node = signer_of(store, self, leaf)?;
-        node.check_active(self, now).map(|()| node)
+        node.check_present(self, now).map(|()| node)
     }
 
     /// A tenant's groups are known to itself, to the guests of its shares, and to those who are told every policy.

@@ -1,6 +1,6 @@
 //! Whether each of a region's brokers enforces its newest policies, by what the broker last said.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tenantry_core::{Identity, Tenant, Uid};
 use tenantry_node::now;
 use tenantry_node::wire::Enforcement;
@@ -11,7 +11,7 @@ use crate::view::View;
 use crate::{Authority, Role};
 
 /// One broker that has a current leaf.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct BrokerStatus {
     /// Who it is.
@@ -25,7 +25,7 @@ pub struct BrokerStatus {
 }
 
 /// How a broker stands with tenant policy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum BrokerState {
@@ -57,7 +57,7 @@ impl BrokerState {
             Self::Lagging => {
                 "lags: it has yet to enforce the newest policies; check that it runs and reaches the region"
             }
-            Self::Ahead => "has policies that a restore lost; run `tenantry region resume --from` its directory",
+            Self::Ahead => "has policies that a restore lost; check that it runs, so that it hands them back",
             Self::NotEnforcing => "does not enforce policy; set its broker_security_enabled to true",
             Self::TooOld => "is too old to enforce policy, or has never run; upgrade it, start it or revoke it",
         }
@@ -86,7 +86,7 @@ pub(crate) fn brokers(store: &dyn Store, view: &View, wanted: u64) -> Result<Vec
 impl Authority {
     /// The cursor of the region's newest policies. It is 0 until there is one.
     pub fn policy_cursor(&self) -> tenantry_core::Result<u64> {
-        Ok(self.store()?.policy_head()?.cursor)
+        Ok(self.stores.with(|store| store.policy_head())?.cursor)
     }
 
     /// The region's brokers. One lags if it lacks a change up to the [policy cursor](Self::policy_cursor) `wanted`.

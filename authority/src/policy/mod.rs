@@ -10,7 +10,7 @@ mod updates;
 pub(crate) use brokers::brokers;
 pub use brokers::{BrokerState, BrokerStatus};
 pub(crate) use relay::{PolicyOffer, PolicyPage, Sender};
-use tenantry_core::bundle::{Author, PolicyRecord, PolicyUpdate};
+use tenantry_core::bundle::{Author, Checkpoint, PolicyRecord, PolicyUpdate};
 use tenantry_core::policy::Subject;
 use tenantry_core::record::next_sequence;
 use tenantry_core::{Bundle, Fingerprint, TenantSet, statement};
@@ -96,6 +96,10 @@ struct Batch<'a> {
     view: &'a View,
     head: PolicyHead,
     millis: u64,
+    /// Whether a policy of the region's own has changed.
+    own_changed: bool,
+    /// How much the records that it has signed have added to the total of its policies.
+    added: u64,
 }
 
 impl Batch<'_> {
@@ -119,6 +123,7 @@ impl Batch<'_> {
             Some(TenantSet::All) => vec!["*"],
             Some(TenantSet::Only(guests)) => guests.iter().map(|guest| guest.as_str()).collect(),
         };
+        self.own_changed |= author == self.view.fingerprint() && self.view.state.role == Role::Region;
         let (tenant, sequence, changed) = (record.tenant.clone(), record.sequence, self.advance());
         self.store
             .save_policy(&StoredPolicy { author, tenant, sequence, changed, source, signed: signed.into() }, &guests)
@@ -132,7 +137,9 @@ impl Batch<'_> {
 
     /// Signs and stores the region's next record about a subject.
     fn publish(&mut self, mut record: PolicyRecord) -> Result<()> {
-        record.sequence = next_sequence(record.sequence, self.millis);
+        let earlier = record.sequence;
+        record.sequence = next_sequence(earlier, self.millis);
+        self.added += record.sequence - earlier;
         let signed = statement::sign_with_key(&record, &self.view.key)?;
         self.hold(self.view.fingerprint(), &record, &signed, None)
     }
@@ -142,14 +149,26 @@ impl Change<'_> {
     /// Stores what `work` does to the policies, as a new revision.
     fn edit_policies<T>(&mut self, work: impl FnOnce(&mut Batch<'_>) -> Result<T>) -> Result<T> {
         let view = self.view.clone();
-        let mut batch = Batch { store: self.store, view: &view, head: view.policies.clone(), millis: self.millis };
+        let (store, head, millis) = (self.store, view.policies.clone(), self.millis);
+        let mut batch = Batch { store, view: &view, head, millis, own_changed: false, added: 0 };
         let outcome = work(&mut batch)?;
+        if batch.own_changed {
+            let checkpoint = Checkpoint { total: store.policy_total(view.fingerprint())? };
+            batch.head.checkpoint = Some(statement::sign_with_key(&checkpoint, &view.key)?.into());
+        }
         if batch.head != view.policies {
-            self.store.set_policy_head(&batch.head)?;
-            self.store.save_revision(view.revision + 1, &view.state, &[])?;
-            self.view = View::load(self.store, Some(&view))?;
+            let mut state = view.state.clone();
+            state.recovery.iter_mut().for_each(|recovery| recovery.added += batch.added);
+            store.set_policy_head(&batch.head)?;
+            store.save_revision(view.revision + 1, &state, &[])?;
+            self.view = View::load(store, &view)?;
         }
         Ok(outcome)
+    }
+
+    /// Moves a restored region's cursor past those that it gave out after its backup, so that nodes take its updates.
+    pub(crate) fn pass_lost_cursors(&mut self) -> Result<()> {
+        self.edit_policies(|batch| Ok((batch.head.cursor > 0).then(|| batch.advance()))).map(drop)
     }
 
     /// Drops the policies of a region that is no longer followed, or whose key has been replaced.

@@ -63,13 +63,17 @@ impl PolicyPage {
         to: Fingerprint,
         tenants: &TenantSet,
     ) -> Result<Self> {
-        let authors = &offer.authors[..offer.authors.len().min(2)];
-        Self::read(store, Policies::SignedBy(authors), offer.since, |it| it.author == to || is_carried(it, tenants))
+        let (Some(first), Some(last)) = (offer.authors.first(), offer.authors.last()) else {
+            return Ok(Self { cursor: store.policy_head()?.cursor, signed: Vec::new() });
+        };
+        Self::read(store, Policies::SignedBy(*first, *last), offer.since, |it| {
+            it.author == to || is_carried(it, tenants)
+        })
     }
 
     /// What a region sends to a global.
     pub(crate) fn of_region(store: &dyn Store, since: u64, key: Fingerprint) -> Result<Self> {
-        Self::read(store, Policies::SignedBy(&[key]), since, |_| true)
+        Self::read(store, Policies::SignedBy(key, key), since, |_| true)
     }
 }
 
@@ -117,8 +121,8 @@ impl View {
 pub(crate) enum Sender {
     Region(Fingerprint),
     Global(Fingerprint),
-    /// An operator, from a node's directory.
-    Operator,
+    /// A node, or an operator with a node's files, after a restore.
+    Node,
 }
 
 impl Batch<'_> {
@@ -133,7 +137,7 @@ impl Batch<'_> {
         }
         let source = match from {
             Sender::Region(key) | Sender::Global(key) => Some(key),
-            Sender::Operator => None,
+            Sender::Node => None,
         };
         match self.store.policy(key, &record.tenant)?.map(|held| held.sequence) {
             Some(seen) if seen > record.sequence => Ok(Err(Error::PolicyOlder { record: record.to_string(), seen })),

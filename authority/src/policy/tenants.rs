@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use tenantry_core::admin::Mandate;
 use tenantry_core::bundle::{PolicyRecord, Purge};
 use tenantry_core::policy::{PolicyFile, Rules, Subject};
 use tenantry_core::record::next_sequence;
 use tenantry_core::{Bundle, Region, Tenant, TenantSet};
 
-use super::relay::Sender;
 use super::{Batch, all_records};
 use crate::error::{Error, Result};
 use crate::store::{Policies, Store};
@@ -17,7 +17,7 @@ use crate::view::{Change, View};
 use crate::{Authority, NodeInfo, Role, Target};
 
 /// What applying one file changes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Applied {
     /// Whom the file is for.
@@ -45,7 +45,7 @@ pub struct Preview {
 }
 
 /// What removing a tenant ended.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Removed {
     /// Its nodes.
@@ -55,13 +55,13 @@ pub struct Removed {
 }
 
 /// A tenant that a region knows of, or the `*` policy.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TenantInfo {
     /// Its name.
     pub tenant: Subject,
     /// `active`, `suspended` or `removed`.
-    pub state: &'static str,
+    pub state: String,
     /// Whether this region or the followed one has suspended it.
     pub suspended: bool,
     /// Whether a tombstone governs it.
@@ -82,7 +82,7 @@ impl Authority {
     /// Signs the files as the region's policies, all or none. With `dry_run`, nothing changes.
     pub fn apply_policies(&self, files: &[PolicyFile], dry_run: bool) -> tenantry_core::Result<Vec<Applied>> {
         if dry_run {
-            return self.read(|store, view| compare(store, view, files));
+            return self.read(|store, view| compare(store, view, self.mandate(), files));
         }
         self.change(|change| change.apply_policies(files))
     }
@@ -109,7 +109,7 @@ impl Authority {
     /// The policy of `record` as a file. That is the one that was applied here, comments included, while it still says
     /// the same, and otherwise one in a standard layout.
     pub fn policy_text(&self, record: &PolicyRecord) -> tenantry_core::Result<Option<String>> {
-        let applied = self.store()?.policy_text(&record.tenant)?;
+        let applied = self.stores.with(|store| store.policy_text(&record.tenant))?;
         let says =
             |text: &String, rules: &Rules| PolicyFile::parse(text.as_bytes()).is_ok_and(|file| file.rules == *rules);
         Ok(record
@@ -166,11 +166,6 @@ impl Authority {
     pub fn remove_tenant(&self, tenant: &Tenant, purge: bool) -> tenantry_core::Result<Removed> {
         self.change(|change| change.remove_tenant(tenant, purge))
     }
-
-    /// Takes back policies that the region signed and lost in a restore.
-    pub fn recover_policies(&self, signed: &[Arc<str>]) -> tenantry_core::Result<()> {
-        self.change(|change| change.merge_policies(signed, Sender::Operator))
-    }
 }
 
 impl View {
@@ -191,7 +186,11 @@ fn describe(bundle: &Bundle, tenant: Subject) -> TenantInfo {
     let suspended = tenant.tenant().is_some_and(|tenant| bundle.suspended_by(tenant.as_str()).is_some());
     TenantInfo {
         tenant,
-        state: [(removed, "removed"), (suspended, "suspended")].iter().find(|it| it.0).map_or("active", |it| it.1),
+        state: [(removed, "removed"), (suspended, "suspended")]
+            .iter()
+            .find(|it| it.0)
+            .map_or("active", |it| it.1)
+            .into(),
         suspended,
         removed,
         policy: record.filter(|_| !removed).map(|record| record.tenant.clone()),
@@ -211,8 +210,12 @@ fn named_guests(rules: &Rules) -> BTreeSet<&Tenant> {
     named.flatten().collect()
 }
 
-fn compare(store: &dyn Store, view: &View, files: &[PolicyFile]) -> Result<Vec<Applied>> {
+fn compare(store: &dyn Store, view: &View, mandate: &Mandate, files: &[PolicyFile]) -> Result<Vec<Applied>> {
     view.require(Role::Region)?;
+    for PolicyFile { subject, rules, .. } in files.iter().filter(|_| *mandate != Mandate::Region) {
+        let held = store.policy(view.fingerprint(), subject)?.map(|stored| stored.record()).transpose()?;
+        mandate.check_policy(subject, held.as_ref().and_then(PolicyRecord::rules), rules)?;
+    }
     let mut applied = BTreeSet::new();
     if let Some(file) = files.iter().find(|file| !applied.insert(file.subject.clone())) {
         return Err(Error::PolicyGivenTwice(file.subject.clone()));
@@ -259,7 +262,7 @@ impl Batch<'_> {
 
 impl Change<'_> {
     fn apply_policies(&mut self, files: &[PolicyFile]) -> Result<Vec<Applied>> {
-        let applied = compare(self.store, &self.view, files)?;
+        let applied = compare(self.store, &self.view, &self.mandate, files)?;
         files.iter().try_for_each(|file| self.store.set_policy_text(&file.subject, Some(&file.text)))?;
         let changed = || files.iter().zip(&applied).filter(|(_, applied)| applied.changed);
         self.edit_policies(|batch| {

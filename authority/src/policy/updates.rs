@@ -22,10 +22,13 @@ pub(crate) fn partners(store: &dyn Store, tenant: &Tenant) -> Result<TenantSet> 
 ///
 /// An agent of the tenant `only` gets that tenant's policies and the `*` ones, and of others only the shares that they
 /// give it. With no such tenant the node gets every policy.
+///
+/// With `even_if_empty`, a node that lacks no policy is still brought up to the region's cursor and checkpoint.
 pub(crate) fn update_for_node(
     store: &dyn Store,
     position: &PolicyPosition,
     only: Option<&Tenant>,
+    even_if_empty: bool,
 ) -> Result<Option<PolicyUpdate>> {
     store.atomically(|| {
         let head = store.policy_head()?;
@@ -33,14 +36,15 @@ pub(crate) fn update_for_node(
         let since = if starts_over { 0 } else { position.since };
         let (policies, more) = page(store, only.map_or(Policies::All, Policies::Concerning), since, |_| true)?;
         let is_news = !policies.is_empty() || since < head.follows_since || (starts_over && head.cursor > 0);
+        let is_news = is_news || even_if_empty && since < head.cursor;
         // After a restore a node may be ahead of its region, and then keeps what it has.
         if !(is_news || position.incomplete) || head.cursor < position.since {
             return Ok(None);
         }
 
         let cursor = policies.last().filter(|_| more).map_or(head.cursor, |last| last.changed);
-        let (head, follows, only) = (head.cursor, head.follows, only.cloned());
-        let mut update = PolicyUpdate { since, cursor, head, follows, only, ..PolicyUpdate::default() };
+        let (head, follows, checkpoint, only) = (head.cursor, head.follows, head.checkpoint, only.cloned());
+        let mut update = PolicyUpdate { since, cursor, head, follows, only, checkpoint, ..PolicyUpdate::default() };
         for policy in policies {
             match update.only.as_ref().filter(|guest| policy.tenant.tenant().is_some_and(|owner| owner != *guest)) {
                 None => update.signed.push(policy.signed),

@@ -9,8 +9,8 @@ use tenantry_node::wire::{self, GroupKeyRequest, GroupKeys, GroupLookup};
 use super::Service;
 use super::http::{Request, check_clock};
 use crate::error::{Error, Result};
-use crate::group_keys::Decided;
-use crate::store::{Store, StoredGroupKey};
+use crate::group_keys::{Decided, GroupKey};
+use crate::store::Store;
 use crate::view::View;
 
 impl Service {
@@ -25,15 +25,15 @@ impl Service {
         let (leaf, GroupKeyRequest { iat, wanted }) = statement::read_self_signed(request.text().await?.trim())?;
         check_clock(iat)?;
         let handout = self.decide(|store, view| view.hand_out(store, &leaf, &wanted, now())).await?;
-        let wrap = |keys: &[StoredGroupKey]| -> tenantry_core::Result<Vec<_>> {
-            keys.iter().map(|key| WrappedKey::new(&key.seed.key(key.number)?, leaf.key())).collect()
+        let wrap = |keys: &[GroupKey]| -> tenantry_core::Result<Vec<_>> {
+            keys.iter().map(|key| WrappedKey::new(&key.private()?, leaf.key())).collect()
         };
         Ok(wire::to_json(&GroupKeys { current: wrap(&handout.current)?, earlier: wrap(&handout.earlier)? })?.into())
     }
 
     /// Decides on one state of the store, so that a member cannot get the key that its own revocation brought.
     async fn decide<T>(&self, decide: impl Fn(&dyn Store, &View) -> Result<Decided<T>>) -> Result<T> {
-        let attempt = || self.read(|store| store.atomically(|| decide(store, &*self.refresh_view(store)?)));
+        let attempt = || self.read_current(|store, view| decide(store, view));
         match attempt()? {
             Decided::Answer(answer) => return Ok(answer),
             Decided::NeedsKeys(groups) => self.write(move |change| change.ensure_group_keys(&groups)).await?,

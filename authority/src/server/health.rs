@@ -23,6 +23,8 @@ pub(super) struct WriterHealth {
     pub(super) last_turn: Instant,
     /// Why the last write failed, until one succeeds.
     pub(super) failure: Option<Error>,
+    /// Whether the keys signed when they were last tried.
+    pub(super) keys: Result<()>,
 }
 
 impl Service {
@@ -35,18 +37,25 @@ impl Service {
         match (&writer.failure, writer.last_turn.elapsed()) {
             (Some(failure), _) => Err(failure.clone()),
             (None, idle) if idle >= STALLED => Err(Error::WriterStalled { seconds: idle.as_secs() }),
-            (None, _) => Ok(()),
+            (None, _) => writer.keys.clone(),
         }
     }
 }
 
 impl Authority {
     /// Asks the running service, over its own listener, whether it can do its job. Fails if it says no, if nothing
-    /// serves the directory, or if no answer comes within five seconds.
+    /// serves the directory, or if no answer comes within five seconds. If the store is in PostgreSQL and nothing serves
+    /// this copy of the directory, it asks at the service's URLs.
     pub fn health(&self) -> tenantry_core::Result<()> {
-        let view = self.read(|_, view| Ok(view.clone()))?;
+        if let Some(acting) = &self.acting {
+            return Ok(acting.health.clone()?);
+        }
+        let view = self.view()?;
+        let public = view.endpoint().at(&view.state.settings.addresses(0));
         if !self.is_served() {
-            return Err(Error::NotServing(view.state.role).into());
+            let elsewhere =
+                self.stores.is_shared().then(|| Client::any_of(public)?.post("/v1/health", "", 0).map(drop));
+            return elsewhere.unwrap_or_else(|| Err(Error::NotServing(view.state.role).into()));
         }
         let recorded = fs::read_to_string(self.address_file()).ok().and_then(|text| text.trim().parse().ok());
         let address = dialable(recorded.unwrap_or_else(|| view.state.settings.address()));
@@ -54,7 +63,7 @@ impl Authority {
         let deadline = Instant::now() + PROBE_TIMEOUT;
         // Every release answers this route, so a failure here means that the process does not answer at all.
         let greet = |endpoint: Endpoint| {
-            let client = Client::direct(&endpoint, Arc::new(move || Instant::now() >= deadline))?;
+            let client = Client::direct(vec![endpoint], Arc::new(move || Instant::now() >= deadline))?;
             client.post("/v1/hello", r#"{"nonce": "health"}"#, 0).map(|_| client)
         };
         // The public URL serves a caller in another container, which cannot reach the listener's own address.

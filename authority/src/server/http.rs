@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::{Body, Bytes, Incoming};
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue, ORIGIN, RETRY_AFTER};
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tenantry_core::{ErrorKind, statement};
@@ -22,9 +22,9 @@ use tokio_rustls::TlsAcceptor;
 
 use super::connections::{Connections, METRICS_CONNECTIONS};
 use super::{Service, lock};
-use crate::Role;
 use crate::error::{Error, Result};
 use crate::network::Network;
+use crate::{Role, api};
 
 /// The time allowed for each of a handshake, the head of a request, and a small body.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,9 +45,15 @@ const FAILURE_ADDRESSES: usize = 10_000;
 pub(super) struct Request {
     inner: hyper::Request<Incoming>,
     pub(super) remote: IpAddr,
+    /// The certificate whose key the client proved in the handshake, if any. Nothing else about it has been checked.
+    pub(super) certificate: Option<Bytes>,
 }
 
 impl Request {
+    pub(super) fn is_from_page(&self) -> bool {
+        self.inner.headers().contains_key(ORIGIN)
+    }
+
     /// The body of an ordinary request.
     pub(super) async fn text(self) -> Result<String> {
         self.read(MAX_REQUEST, TIMEOUT).await
@@ -179,9 +185,10 @@ impl Service {
 
 async fn serve_socket(service: Arc<Service>, tcp: TcpStream, remote: IpAddr, tls: Option<TlsAcceptor>) {
     let _ = tcp.set_nodelay(true);
-    let Some(tls) = tls else { return serve_connection(service, tcp, remote, false).await };
+    let Some(tls) = tls else { return serve_connection(service, tcp, remote, None, false).await };
     if let Ok(Ok(stream)) = timeout(TIMEOUT, tls.accept(tcp)).await {
-        serve_connection(service, stream, remote, true).await;
+        let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).map(|it| it.to_vec().into());
+        serve_connection(service, stream, remote, certificate, true).await;
     }
 }
 
@@ -189,11 +196,12 @@ async fn serve_connection(
     service: Arc<Service>,
     stream: impl AsyncRead + AsyncWrite + Unpin,
     remote: IpAddr,
+    certificate: Option<Bytes>,
     api: bool,
 ) {
     let respond = hyper::service::service_fn(|inner| {
-        let service = service.clone();
-        async move { Ok::<_, Infallible>(respond(&service, Request { inner, remote }, api).await) }
+        let (service, certificate) = (service.clone(), certificate.clone());
+        async move { Ok::<_, Infallible>(respond(&service, Request { inner, remote, certificate }, api).await) }
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(TIMEOUT).max_buf_size(MAX_REQUEST);
@@ -233,6 +241,15 @@ async fn respond(service: &Arc<Service>, request: Request, api: bool) -> Respons
         (Method::POST, "/v1/group-keys", Some(Role::Region)) => (JSON, service.group_keys(request).await),
         (Method::POST, "/v1/renewals", Some(Role::Region)) => (JSON, service.renewals(request).await),
         (Method::POST, "/v1/record", Some(Role::Region)) => (JSON, service.record(request).await),
+        (Method::POST, "/v1/policies", Some(Role::Region)) => (JSON, service.policies(request).await),
+        (Method::GET, "/v1/openapi.json", Some(Role::Region)) => {
+            (JSON, Ok(Bytes::from_static(api::DESCRIPTION.as_bytes())))
+        }
+        // These routes audit their own refusals, with the administrator's name.
+        (Method::POST, path, Some(Role::Region)) if path.starts_with(api::PREFIX) => {
+            let outcome = service.administer(path, request).await;
+            return outcome.map_or_else(|error| failure(&error), |body| reply(StatusCode::OK, JSON, body));
+        }
         (Method::POST, "/v1/join", Some(Role::Global)) => (JOSE, service.join(request).await),
         (Method::POST, "/v1/sync", Some(Role::Global)) => (JSON, service.sync(request).await),
         (method, path, _) => return failure(&Error::NoRoute { method: method.to_string(), path: path.into() }),

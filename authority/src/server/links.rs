@@ -13,6 +13,7 @@ use tenantry_node::client::Client;
 use tenantry_node::wire::MAX_WAIT;
 use tenantry_node::{Backoff, now};
 
+use super::region::COLLECT_RECORDS;
 use super::{Service, spawn};
 use crate::Role;
 use crate::error::Result;
@@ -152,10 +153,10 @@ impl PolicyCursors {
 
 impl Session {
     fn new(service: &Arc<Service>, link: &Link) -> Result<Self> {
-        let waiting_on = Arc::new(AtomicU64::new(0));
+        let (waiting_on, endpoints) = (Arc::new(AtomicU64::new(0)), service.view().endpoints_of(link));
         let (service, revision) = (service.clone(), waiting_on.clone());
         let interrupt = move || service.is_stopped() || ![0, service.view().revision].contains(&revision.load(SeqCst));
-        let client = Client::interruptible(&link.endpoint, Arc::new(interrupt))?;
+        let client = Client::interruptible(endpoints, Arc::new(interrupt))?;
         Ok(Self {
             client,
             waiting_on,
@@ -189,7 +190,8 @@ impl Session {
         let (group_keys, pushed_keys) = self.group_keys.offer(service, &view, link)?;
         // Only a request that carries no changes is a long poll, because a long poll can be interrupted at any time.
         let is_empty = records.is_empty() && policies.signed.is_empty() && group_keys.signed.is_empty();
-        let wait = if is_empty && self.told == view.revision { MAX_WAIT } else { 0 };
+        let is_recovering = view.state.recovery.is_some();
+        let wait = if is_empty && self.told == view.revision && !is_recovering { MAX_WAIT } else { 0 };
         let misses = view.mesh.misses(&view.state.viewpoint(view.fingerprint()));
         let offer = Offer {
             since: self.since,
@@ -217,18 +219,24 @@ impl Session {
         let stuck = !misses.is_empty() && misses == self.wanted && !offer.records.is_empty();
         let news = !records.is_empty();
         self.policies.note_answer(&view, &link, policies.as_ref(), pushed_policies);
+        let relays_policies = policies.is_some();
         let policies = policies.map(|page| page.signed).unwrap_or_default();
+        // A restored region waits for the last page of its policies, and for nodes that have a newer record than the global.
+        let has_all = is_recovering && policies.is_empty() && service.started.elapsed() >= COLLECT_RECORDS;
         self.group_keys = KeyCursors { pushed: pushed_keys, since: group_keys.as_ref().map(|page| page.cursor) };
         let group_keys = group_keys.map(|page| page.signed).unwrap_or_default();
-        if news || !policies.is_empty() || !group_keys.is_empty() || view.state.recovery.is_some() {
+        if news || !policies.is_empty() || !group_keys.is_empty() || has_all {
             service.write_blocking(move |change| {
                 change.merge(&records, link.endpoint.key)?;
                 change.merge_policies(&policies, Sender::Global(link.endpoint.key))?;
                 change.merge_group_keys(&group_keys, None, &TenantSet::All)?;
-                change.end_recovery(&format!("global {}", link.name))
+                if has_all && relays_policies {
+                    change.note_checkpoint(0)?;
+                }
+                if has_all { change.resume_unless_awaiting(&format!("global {}", link.name), false) } else { Ok(()) }
             })?;
         }
-        if stuck || (news && service.view().revision == view.revision) {
+        if stuck || is_recovering || (news && service.view().revision == view.revision) {
             thread::sleep(2 * TICK);
         }
         (self.since, self.pushed, self.wanted, self.told) = (cursor, pushed, misses, view.revision);

@@ -1,5 +1,6 @@
 //! A running service: HTTPS in front, one thread that writes the store behind.
 
+mod admin;
 mod connections;
 mod global;
 mod group_keys;
@@ -11,12 +12,14 @@ mod region;
 mod renewals;
 mod signals;
 mod tls;
+mod updates;
+mod workloads;
 mod writer;
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -25,17 +28,22 @@ use tenantry_core::ErrorKind;
 use tenantry_node::audit::Event;
 use tenantry_node::files::Lock;
 use tokio::runtime::Runtime;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use self::connections::Connections;
 use self::health::WriterHealth;
-use crate::Authority;
 use crate::audit::ServiceLog;
 use crate::error::{Error, Result};
-use crate::store::Store;
+use crate::store::postgres::Address;
+use crate::store::{Pool, Store, sqlite};
 use crate::view::View;
+use crate::{Authority, lock};
 
 const SERVE_LOCK: &str = ".serve.lock";
+/// The name of the threads that answer requests.
+const WORKERS: &str = "tenantry-https";
+/// How many requests of administrators are carried out at once.
+const ADMINISTRATORS: usize = 4;
 
 /// Where a service listens.
 #[derive(Debug, Default)]
@@ -69,7 +77,9 @@ struct Service {
     /// The newest committed revision.
     current: watch::Sender<Arc<Current>>,
     jobs: mpsc::Sender<writer::Job>,
-    reader: Mutex<Box<dyn Store>>,
+    authority: Authority,
+    discovery: workloads::Discovery,
+    administrators: Semaphore,
     audit: ServiceLog,
     connections: Arc<Connections>,
     counters: metrics::Counters,
@@ -82,12 +92,12 @@ struct Service {
 /// A revision, with what is derived from it on demand.
 struct Current {
     view: Arc<View>,
-    updates: region::Updates,
+    updates: updates::Updates,
 }
 
 impl Current {
     fn new(view: Arc<View>) -> Arc<Self> {
-        Arc::new(Self { view, updates: region::Updates::default() })
+        Arc::new(Self { view, updates: updates::Updates::default() })
     }
 }
 
@@ -105,14 +115,23 @@ impl Service {
         self.read(|store| self.refresh_view(store)).map(drop)
     }
 
-    /// Like [`catch_up`](Self::catch_up), inside [`read`](Self::read), whose lock keeps revisions in order.
+    /// Like [`catch_up`](Self::catch_up), as the first thing in a [`read`](Self::read).
     fn refresh_view(&self, store: &dyn Store) -> Result<Arc<View>> {
         let known = self.view();
-        let view = View::load(store, Some(&known))?;
+        let view = View::load(store, &known)?;
         if !Arc::ptr_eq(&view, &known) {
-            self.current.send_replace(Current::new(view.clone()));
+            // Another thread may have taken up a later revision meanwhile.
+            self.current.send_if_modified(|current| {
+                let is_news = Arc::ptr_eq(&current.view, &known) || view.revision > current.view.revision;
+                is_news.then(|| *current = Current::new(view.clone())).is_some()
+            });
         }
         Ok(view)
+    }
+
+    /// Runs `work` on one state of the store, with the revision that belongs to it.
+    fn read_current<T>(&self, work: impl FnOnce(&dyn Store, &Arc<View>) -> Result<T>) -> Result<T> {
+        self.read(|store| store.atomically(|| work(store, &self.refresh_view(store)?)))
     }
 
     /// Counts an event in the metrics, and audits it.
@@ -121,9 +140,10 @@ impl Service {
         self.audit.record(event);
     }
 
-    /// Reads what is committed. In WAL mode that waits for no writer.
+    /// Reads what is committed, which waits for no writer.
     fn read<T>(&self, work: impl FnOnce(&dyn Store) -> Result<T>) -> Result<T> {
-        work(&**lock(&self.reader))
+        let stores = &self.authority.stores;
+        waiting_if(stores.is_shared(), || stores.with(work))
     }
 
     fn is_stopped(&self) -> bool {
@@ -132,31 +152,44 @@ impl Service {
 }
 
 impl Authority {
-    /// Starts the service, and returns once it listens. Only one at a time can serve a directory.
+    /// Starts the service, and returns once it listens. Only one at a time can serve a directory, but with
+    /// PostgreSQL, any number can serve copies of it.
     pub fn serve(&self, listen: Listen) -> tenantry_core::Result<Server> {
         let lock = self.lock_serving(Duration::from_millis(500))?;
-        let store = self.store()?;
+        let mut authority = self.clone();
+        authority.stores = Pool::new(self.dir(), true).into();
+        let store = authority.stores.connect()?;
         store.check_integrity().map_err(|error| error.context(self.dir().display()))?;
-        let view = View::load(&*store, None)?;
+        let view = View::open(&*store, &self.keyring)?;
+        view.check_keys()?;
+        // A full disk must not keep a region from starting, since it can still serve its bundle.
+        store.upgrade().unwrap_or_else(|error| tracing::warn!("the store keeps its earlier format: {error}"));
+        self.warn_of_database()?;
         let settings = view.state.settings.clone();
 
         let (jobs, queue) = mpsc::channel();
         let service = Arc::new(Service {
             current: watch::Sender::new(Current::new(view)),
             jobs,
-            reader: self.store()?.into(),
+            authority,
+            discovery: workloads::Discovery::default(),
+            administrators: Semaphore::new(ADMINISTRATORS),
             audit: ServiceLog::open(self.dir())?,
             connections: Connections::new(connections::capacity()),
             counters: metrics::Counters::new()?,
             failures: http::Failures::default(),
-            writer_health: WriterHealth { last_turn: Instant::now(), failure: None }.into(),
+            writer_health: WriterHealth { last_turn: Instant::now(), failure: None, keys: Ok(()) }.into(),
             started: tokio::time::Instant::now(),
             stopped: false.into(),
         });
         let mut writer = writer::Writer::new(service.clone(), store)?;
         writer.maintain();
 
-        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().map_err(Error::cannot_start)?;
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .thread_name(WORKERS)
+            .enable_all()
+            .build()
+            .map_err(Error::cannot_start)?;
         let entered = runtime.enter();
         let listener = http::bind(listen.socket, listen.address.unwrap_or_else(|| settings.address()))?;
         let plain = listen.metrics.map(|address| http::bind(None, address)).transpose()?;
@@ -183,13 +216,24 @@ impl Authority {
         Ok(server)
     }
 
+    fn warn_of_database(&self) -> Result<()> {
+        let Some(address) = Address::read(self.dir())? else { return Ok(()) };
+        if address.is_exposed() {
+            tracing::warn!("nothing proves that the database at {address} is the real one; use sslmode=verify-full");
+        }
+        if self.dir().join(sqlite::FILE).exists() {
+            tracing::warn!("{} is left from a move, and may hold keys; run the `move` again", sqlite::FILE);
+        }
+        Ok(())
+    }
+
     /// Whether a process holds the lock that serving takes.
     pub(crate) fn is_served(&self) -> bool {
         self.dir().join(SERVE_LOCK).exists()
             && matches!(self.lock_serving(Duration::ZERO), Err(Error::AlreadyServing { .. }))
     }
 
-    fn lock_serving(&self, timeout: Duration) -> Result<Lock> {
+    pub(crate) fn lock_serving(&self, timeout: Duration) -> Result<Lock> {
         Lock::acquire(&self.dir().join(SERVE_LOCK), timeout).map_err(|error| match error.kind() {
             ErrorKind::Unavailable => Error::AlreadyServing { dir: self.dir().into() },
             _ => error.into(),
@@ -225,6 +269,8 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<
     thread::Builder::new().name(name.into()).spawn(work).map_err(Error::cannot_start)
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// Runs `work`. If it `waits` for a network, other tasks of the runtime go on meanwhile, on another thread.
+fn waiting_if<T>(waits: bool, work: impl FnOnce() -> T) -> T {
+    let is_own = || thread::current().name() == Some(WORKERS);
+    if waits && is_own() { tokio::task::block_in_place(work) } else { work() }
 }

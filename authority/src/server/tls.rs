@@ -3,10 +3,15 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use rustls::server::{ClientHello, NoClientAuth, ResolvesServerCert};
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
-use rustls::{SignatureAlgorithm, SignatureScheme};
+use rustls::{DigitallySignedStruct, DistinguishedName, SignatureAlgorithm, SignatureScheme};
 use tenantry_core::ca::{LeafSpec, RegionCa};
+use tenantry_core::cert::certificates_from_pem;
 use tenantry_core::{Identity, KeySigner, Tenant, Uid};
 use tenantry_node::{now, tls};
 use tokio_rustls::TlsAcceptor;
@@ -18,7 +23,52 @@ use crate::view::View;
 pub(super) fn acceptor(service: &Arc<Service>) -> Result<TlsAcceptor> {
     let view = service.view();
     let own = OwnCertificate { service: service.clone(), made: (view.clone(), certify(&view)?).into() };
-    Ok(Arc::new(tls::server(Arc::new(NoClientAuth), Arc::new(own))?).into())
+    Ok(Arc::new(tls::server(Arc::new(AnyKey(tls::provider().signature_verification_algorithms)), Arc::new(own))?)
+        .into())
+}
+
+/// Lets a client prove the key of any certificate, or of none. Only the routes for administrators look at it, and they
+/// judge the key by the region's own row for it.
+#[derive(Debug)]
+struct AnyKey(WebPkiSupportedAlgorithms);
+
+type Checked<T> = std::result::Result<T, rustls::Error>;
+type Der<'a> = CertificateDer<'a>;
+
+impl ClientCertVerifier for AnyKey {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(&self, _: &Der<'_>, _: &[Der<'_>], _: UnixTime) -> Checked<ClientCertVerified> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        text: &[u8],
+        der: &Der<'_>,
+        by: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        verify_tls12_signature(text, der, by, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        text: &[u8],
+        der: &Der<'_>,
+        by: &DigitallySignedStruct,
+    ) -> Checked<HandshakeSignatureValid> {
+        verify_tls13_signature(text, der, by, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
 }
 
 /// A certificate for the service's key. A region's CA signs it, so that `curl --cacert ca.pem` works. A global has no
@@ -27,12 +77,15 @@ fn certify(view: &View) -> Result<Arc<CertifiedKey>> {
     let name = &view.state.name;
     let identity =
         Identity { tenant: Tenant::authority(), region: name.clone(), agent: view.state.role.name().parse()? };
-    let (uid, hosts) = (Uid::random()?, [view.state.settings.url.host().to_owned()]);
+    let (uid, hosts) =
+        (Uid::random()?, view.state.settings.urls().map(|url| url.host().to_owned()).collect::<Vec<_>>());
     let lifetime = view.state.settings.ca_ttl;
     let spec = LeafSpec { identity: &identity, uid: &uid, key: view.key.public(), hosts: &hosts, lifetime };
-    let leaf = view.issuing_ca().and_then(|issuer| Ok(issuer.ca.issue(spec, now())?));
-    let leaf = leaf.or_else(|_| RegionCa::generate(name, now(), lifetime)?.issue(spec, now()))?;
-    Ok(Arc::new(CertifiedKey::new(vec![leaf.der().to_vec().into()], Arc::new(HandshakeKey(view.key.clone())))))
+    let issued = view.issuing_ca().and_then(|issuer| Ok(issuer.ca.issue(spec, now())?.to_pem() + &issuer.chain()?));
+    let chain =
+        issued.or_else(|_| RegionCa::generate(name, now(), lifetime)?.issue(spec, now()).map(|it| it.to_pem()))?;
+    let chain = certificates_from_pem(chain.as_bytes())?.into_iter().map(Into::into).collect();
+    Ok(Arc::new(CertifiedKey::new(chain, Arc::new(HandshakeKey(view.key.clone())))))
 }
 
 /// Makes the certificate again whenever the service's CAs or settings change.

@@ -3,19 +3,17 @@
 //! It commits all waiting changes with one sync and only then answers them. Between commits it takes up what other
 //! processes wrote, rolls CAs over and prunes.
 
-use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use tenantry_node::audit::Event;
 use tenantry_node::now;
 use tokio::sync::oneshot;
 
 use super::{Service, lock};
 use crate::error::{Error, Result};
 use crate::store::Store;
-use crate::view::{Change, View};
+use crate::view::{Change, Effects, View};
 
 /// How soon a change by another process is noticed.
 const TICK: Duration = Duration::from_millis(20);
@@ -32,7 +30,7 @@ type Answer = Box<dyn FnOnce(Result<()>)>;
 pub(super) struct Batch<'a> {
     store: &'a dyn Store,
     view: &'a Arc<View>,
-    events: &'a RefCell<Vec<Event>>,
+    effects: &'a Effects,
 }
 
 impl Service {
@@ -71,7 +69,7 @@ fn job<T: Send + 'static>(
         catch_unwind(AssertUnwindSafe(|| work(change))).unwrap_or_else(panicked)
     };
     let job: Job = Box::new(move |batch| {
-        let outcome = batch.and_then(|batch| Change::run(batch.store, Some(batch.view), batch.events, guarded));
+        let outcome = batch.and_then(|batch| Change::run(batch.store, batch.view, batch.effects, guarded));
         Box::new(move |committed| drop(sender.send(outcome.and_then(|value| committed.map(|()| value)))))
     });
     (job, receiver)
@@ -105,6 +103,7 @@ impl Writer {
             }
             if flushed.elapsed() >= FLUSH {
                 self.service.audit.flush();
+                self.check_keys();
                 flushed = Instant::now();
             }
         }
@@ -117,7 +116,7 @@ impl Writer {
     }
 
     pub(super) fn maintain(&mut self) {
-        if let Err(error) = self.store.check_attached() {
+        if let Err(error) = self.reconnect().and_then(|()| self.store.check_attached()) {
             return self.note(Some(error));
         }
         let prune_time = self.prune_time();
@@ -129,6 +128,7 @@ impl Writer {
         }
         let (job, mut outcome) = job(move |change| {
             change.roll(prune_time)?;
+            change.announce_addresses()?;
             if prune { change.prune(prune_time) } else { Ok(()) }
         });
         self.commit(vec![job]);
@@ -140,20 +140,44 @@ impl Writer {
         }
     }
 
-    fn commit(&self, jobs: Vec<Job>) {
-        let (store, events) = (&*self.store, RefCell::default());
-        let (mut jobs, mut answers) = (jobs.into_iter(), Vec::new());
-        let committed = store.write(|| {
-            store.check_attached()?;
-            let view = View::load(store, Some(&self.service.view()))?;
-            jobs.try_for_each(|job| {
-                answers.push(job(Ok(Batch { store, view: &view, events: &events })));
-                let ended = || Error::StoreFailed { cause: "it ended the transaction".into() };
-                store.in_transaction().then_some(()).ok_or_else(ended)
+    /// Replaces a connection that has closed, or whose store has moved.
+    fn reconnect(&mut self) -> Result<()> {
+        if !self.store.is_usable() {
+            self.store = self.service.authority.stores.connect()?;
+        }
+        Ok(())
+    }
+
+    fn check_keys(&self) {
+        let outcome = self.service.view().check_keys();
+        let before = std::mem::replace(&mut lock(&self.service.writer_health).keys, outcome.clone());
+        if let (Ok(()), Err(error)) = (before, outcome) {
+            tracing::error!("{error}");
+        }
+    }
+
+    fn commit(&mut self, jobs: Vec<Job>) {
+        let (mut jobs, mut answers, effects) = (jobs.into_iter(), Vec::new(), Effects::default());
+        let service = self.service.clone();
+        let mut write = |store: &dyn Store| {
+            store.write(|| {
+                store.check_attached()?;
+                let view = View::load(store, &service.view())?;
+                jobs.try_for_each(|job| {
+                    answers.push(job(Ok(Batch { store, view: &view, effects: &effects })));
+                    let ended = || Error::StoreFailed { cause: "it ended the transaction".into() };
+                    store.in_transaction().then_some(()).ok_or_else(ended)
+                })
             })
-        });
+        };
+        let mut committed = self.reconnect().and_then(|()| write(&*self.store));
+        // The store has moved while this waited for its lock, and no job has run yet.
+        if matches!(committed, Err(Error::StoreMoved)) {
+            committed = self.reconnect().and_then(|()| write(&*self.store));
+        }
+        effects.destroy_unused_keys(&*self.store);
         match &committed {
-            Ok(()) => events.take().into_iter().for_each(|event| self.service.record_event(event)),
+            Ok(()) => effects.take_events().into_iter().for_each(|event| self.service.record_event(event)),
             Err(error) => {
                 answers.extend(jobs.map(|job| job(Err(error.clone()))));
                 self.note(Some(error.clone()));
@@ -164,7 +188,10 @@ impl Writer {
     }
 
     fn follow(&self) {
-        if let Err(error) = self.service.catch_up() {
+        // A pause between attempts to reconnect is left to `maintain`.
+        if self.store.is_usable()
+            && let Err(error) = self.service.refresh_view(&*self.store)
+        {
             self.note(Some(error));
         }
     }

@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 
-use tenantry_core::group_key::{PublishedKey, Seed, TenantGroup};
+use tenantry_core::group_key::{PublishedKey, TenantGroup};
 use tenantry_core::{Fingerprint, Tenant};
+use zeroize::Zeroizing;
 
 use crate::error::Result;
 
 /// One of a region's private keys for a group, present or past.
 pub(crate) struct StoredGroupKey {
+    /// That of its public half.
+    pub(crate) fingerprint: Fingerprint,
     pub(crate) group: TenantGroup,
-    pub(crate) seed: Seed,
+    /// The seed, encrypted unless the service keeps its keys in the clear.
+    pub(crate) seed: Zeroizing<Vec<u8>>,
     /// Which of the seed's keys it is.
     pub(crate) number: u64,
 }
@@ -43,8 +47,10 @@ pub(crate) trait GroupKeyStore {
     /// The private key whose public half has this fingerprint.
     fn group_key(&self, fingerprint: Fingerprint) -> Result<Option<StoredGroupKey>>;
 
-    /// Stores a private key, and says whether it is new.
-    fn add_group_key(&self, fingerprint: Fingerprint, key: &StoredGroupKey) -> Result<bool>;
+    fn group_keys(&self) -> Result<Vec<StoredGroupKey>>;
+
+    /// Stores a private key, or its seed under another encryption.
+    fn save_group_key(&self, key: &StoredGroupKey) -> Result<()>;
 
     fn delete_group_keys(&self, tenant: &Tenant) -> Result<()>;
 

@@ -5,16 +5,21 @@
 
 mod group_keys;
 mod policies;
+mod pool;
+pub(crate) mod postgres;
+mod sql;
 pub(crate) mod sqlite;
 
 use std::path::Path;
 
 use tenantry_core::mesh::Entry;
+use tenantry_core::record::Patch;
 use tenantry_core::{Agent, Fingerprint, Leaf, Region, Tenant, Uid};
 
 pub(crate) use self::group_keys::{GroupKeyStore, Publication, Publications, StoredGroupKey};
 pub(crate) use self::policies::{Policies, PolicyHead, PolicyStore, StoredPolicy};
-use crate::Role;
+pub(crate) use self::pool::Pool;
+use self::sql::{Copying, Database, TABLES};
 use crate::error::Result;
 use crate::nodes::NodeInfo;
 use crate::status::Contact;
@@ -23,9 +28,40 @@ use crate::view::State;
 
 /// One connection to a service's database.
 pub(crate) trait Store:
-    Transactions + ServiceStore + TokenStore + NodeStore + PolicyStore + GroupKeyStore + Send
+    Connection + ServiceStore + TokenStore + NodeStore + PolicyStore + GroupKeyStore + Copying
 {
-    /// Reads all of the database, and fails if it is damaged.
+}
+
+impl<D: Database> Store for D {}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Transaction {
+    /// It writes, and other such transactions wait for it. Its commit is durable.
+    Exclusive,
+    /// It enrols or renews one node, and changes nothing else. In PostgreSQL these run side by side.
+    Issuing,
+    /// It sees one state of the database. Inside another transaction it is a savepoint.
+    Nested,
+}
+
+/// What each database does in its own way.
+pub(crate) trait Connection: Send {
+    fn begin(&self, transaction: Transaction) -> Result<()>;
+
+    fn commit(&self, transaction: Transaction) -> Result<()>;
+
+    fn roll_back(&self, transaction: Transaction) -> Result<()>;
+
+    /// Whether a transaction is open. A database may end one by itself, on a full disk for example.
+    fn in_transaction(&self) -> bool;
+
+    /// Whether servers on other machines may use the store too.
+    fn is_shared(&self) -> bool;
+
+    /// Whether the connection still leads to the service's store. If not, a new one may.
+    fn is_usable(&self) -> bool;
+
+    /// Fails if the database is damaged, as far as it can tell.
     fn check_integrity(&self) -> Result<()>;
 
     /// Fails if what this connection commits would not be there at the next start. It is cheap.
@@ -35,27 +71,22 @@ pub(crate) trait Store:
     /// groups.
     fn bar_first_release(&self) -> Result<()>;
 
-    /// Writes a consistent copy to the empty file `to`.
+    /// Whether the store has this release's format, which no earlier release opens.
+    fn is_current(&self) -> Result<bool>;
+
+    /// Gives the store this release's format. No service of an earlier release may be running on it.
+    fn upgrade(&self) -> Result<()>;
+
+    /// Overwrites what is left in the database's files of values that were deleted or replaced.
+    fn erase_deleted(&self) -> Result<()>;
+
+    /// Writes a consistent copy to the empty file `to`, as a SQLite store.
     fn copy_to(&self, to: &Path) -> Result<()>;
 }
 
-#[derive(Clone, Copy)]
-pub(crate) enum Transaction {
-    /// It writes, and other writers wait for it. Its commit is durable.
-    Exclusive,
-    /// It sees one state of the database. Inside another transaction it is a savepoint.
-    Nested,
-}
-
-pub(crate) trait Transactions {
-    fn begin(&self, transaction: Transaction) -> Result<()>;
-
-    fn commit(&self, transaction: Transaction) -> Result<()>;
-
-    fn roll_back(&self, transaction: Transaction) -> Result<()>;
-
-    /// Whether a transaction is open. A database may end one by itself, on a full disk for example.
-    fn in_transaction(&self) -> bool;
+/// Copies every row into an empty store. The caller holds a transaction on each.
+fn copy(from: &dyn Store, to: &dyn Store) -> Result<()> {
+    TABLES.iter().try_for_each(|table| from.export(table, &mut |cells| to.import(table, cells)))
 }
 
 /// The service's own state, and what it knows of the mesh.
@@ -92,41 +123,41 @@ pub(crate) trait ServiceStore {
 
     /// Deletes the marks below `sequence`, except the newest of them, which then stands for all older ones.
     fn prune_merged(&self, sequence: u64) -> Result<()>;
+
+    /// Keeps what changed in a region's record at the cursor `changed`. Older patches go once all exceed `budget` bytes.
+    fn add_patch(&self, region: &Region, changed: u64, patch: &Patch, budget: usize) -> Result<()>;
+
+    /// The patches that are kept of a region's record after the cursor `since` and up to `until`, oldest first.
+    fn patches(&self, region: &Region, since: u64, until: u64) -> Result<Vec<Patch>>;
+
+    /// Notes an administrator's request, and returns how many are noted for its tenant, or `None` for a repeated id.
+    fn note_request(&self, id: Fingerprint, tenant: &Tenant, now: u64, forget_before: u64) -> Result<Option<u64>>;
 }
 
-/// Which tokens to delete.
+/// Which tokens to read.
 pub(crate) enum Tokens<'a> {
     All,
+    WithDigest(&'a str),
     /// Those whose digest starts with this id.
     WithId(&'a str),
     OfTenant(&'a Tenant),
-    /// The invitations for one region or global whose serial is below `before`.
-    Invitations {
-        role: Role,
-        name: &'a Region,
-        before: Option<u64>,
-    },
-    /// Those made before this time, in milliseconds.
-    CreatedBefore(u64),
-    /// Those that expired before this time, and spent ones that were made before it.
-    EndedBefore(u64),
 }
 
-/// Join tokens and invitations.
+/// Join tokens, invitations, and the rules of issuers.
 pub(crate) trait TokenStore {
-    /// Stores a token under a serial above that of every earlier one.
+    /// Stores a token under a serial above that of every earlier one. One with a known digest keeps its serial.
     fn add_token(&self, token: &NewToken<'_>) -> Result<()>;
 
-    fn token(&self, digest: &str) -> Result<Option<StoredToken>>;
+    /// The tokens, oldest first.
+    fn tokens(&self, which: Tokens<'_>) -> Result<Vec<StoredToken>>;
 
-    /// Every token, oldest first.
-    fn tokens(&self) -> Result<Vec<StoredToken>>;
-
-    /// Takes one use of a token. Fails with `Conflict` if it has none left, or was deleted.
+    /// Takes one use of a token. Fails with `Conflict` if it has none left, or was deleted or replaced.
     fn spend_token(&self, token: &StoredToken) -> Result<()>;
 
-    /// Returns how many were deleted.
-    fn delete_tokens(&self, which: Tokens<'_>) -> Result<usize>;
+    fn delete_token(&self, token: &StoredToken) -> Result<()>;
+
+    /// Deletes the tokens that expired before `time`, and the spent ones that were made before it.
+    fn prune_tokens(&self, time: u64) -> Result<()>;
 }
 
 /// Which nodes to read.
@@ -140,6 +171,11 @@ pub(crate) enum Nodes<'a> {
     OfTenant(&'a Tenant),
     /// The nodes of a tenant that are not revoked, and had enrolled by this time.
     EnrolledBy(&'a Tenant, u64),
+    /// The nodes that are not revoked, and enrolled after this time with the token that has this digest.
+    EnrolledWith {
+        token: &'a str,
+        after: u64,
+    },
     /// The revoked nodes that were revoked at or after this time, or whose leaf lasted until it.
     RevokedAndLiveSince(u64),
     /// The nodes in some group that are not revoked, and whose leaf ended before this time.
@@ -166,6 +202,7 @@ pub(crate) struct Enrolment<'a> {
     pub(crate) lapsed_before: u64,
 }
 
+#[derive(Default)]
 pub(crate) struct NodeCounts {
     pub(crate) valid: u64,
     pub(crate) expired: u64,
@@ -206,6 +243,12 @@ pub(crate) trait NodeStore {
     /// Notes that a broker holds the record with this `sequence`.
     fn note_fetched(&self, broker: &Uid, sequence: u64) -> Result<()>;
 
+    /// Waits for the enrolments of this name that are under way, and holds off new ones until the commit.
+    fn hold_name(&self, tenant: &Tenant, agent: &Agent) -> Result<()>;
+
+    /// Does the same for all enrolments and renewals of a tenant.
+    fn hold_tenant(&self, tenant: &Tenant) -> Result<()>;
+
     /// Marks a node as revoked. Its row is kept for good, so that its key can never enrol again.
     fn revoke_node(&self, node: &Uid, now: u64) -> Result<()>;
 
@@ -222,6 +265,15 @@ impl dyn Store + '_ {
     /// Runs `work` as one durable transaction, which other writers wait for.
     pub(crate) fn write<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.enclose(Transaction::Exclusive, work)
+    }
+
+    /// Runs `work`, which enrols or renews one node, as one durable transaction.
+    pub(crate) fn issue<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.enclose(Transaction::Issuing, work)
+    }
+
+    pub(crate) fn token(&self, digest: &str) -> Result<Option<StoredToken>> {
+        Ok(self.tokens(Tokens::WithDigest(digest))?.pop())
     }
 
     /// Runs `work` on one state of the store. Inside a transaction, a failure undoes only `work`.

@@ -19,6 +19,9 @@ pub(crate) struct PolicyHead {
     pub(crate) follows: Option<Author>,
     /// The cursor at which `follows` last changed.
     pub(crate) follows_since: u64,
+    /// A region's signed checkpoint of its own policies.
+    #[serde(default)]
+    pub(crate) checkpoint: Option<Arc<str>>,
 }
 
 /// The newest record that one region key has signed about one subject.
@@ -44,7 +47,8 @@ impl StoredPolicy {
 #[derive(Clone, Copy)]
 pub(crate) enum Policies<'a> {
     All,
-    SignedBy(&'a [Fingerprint]),
+    /// Those of either key.
+    SignedBy(Fingerprint, Fingerprint),
     /// A tenant's own, the `*` ones, and those that share or once shared something with it.
     Concerning(&'a Tenant),
 }
@@ -60,6 +64,9 @@ pub(crate) trait PolicyStore {
     /// Gives `take` the policies that changed after the cursor `since`, oldest first, until it returns `false`.
     fn policies_since(&self, which: Policies<'_>, since: u64, take: &mut dyn FnMut(StoredPolicy) -> bool)
     -> Result<()>;
+
+    /// The sum of the sequences of one key's policies.
+    fn policy_total(&self, author: Fingerprint) -> Result<u64>;
 
     /// Replaces a policy, and adds `guests` to the tenants that it concerns. `*` stands for all.
     fn save_policy(&self, policy: &StoredPolicy, guests: &[&str]) -> Result<()>;

@@ -10,7 +10,7 @@ use crate::{Service, copy, kind, leaf, message, open, parse, verdict, wait_until
 
 #[test]
 fn secrets_are_for_the_owner_alone() {
-    let east = Service::region("east");
+    let east = Service::on_sqlite();
     let (node, backup) = (east.enrol("acme", "a1"), east.path());
     node.rekey().unwrap();
     east.backup(&backup).unwrap();

@@ -235,8 +235,7 @@ fn a_member_that_enrols_again_outside_the_group_or_is_forgotten_loses_the_key() 
     // A region prunes once a minute, and when it starts. It then goes on from the time that its store holds.
     wait_until(|| now() > leaf(&brief).validity().not_after + 1);
     east.stop();
-    let store = rusqlite::Connection::open(east.dir().join("authority.db")).unwrap();
-    store.execute("UPDATE meta SET value = ? WHERE name = 'settled'", [now()]).unwrap();
+    east.set_prune_time(now());
     east.start();
     assert!(east.nodes().unwrap().iter().all(|node| node.identity != brief.identity()));
     assert_eq!(east.audit_log().matches("replace group key").count(), 2);
@@ -327,7 +326,7 @@ fn a_restored_region_makes_its_lost_keys_again_and_uses_none_of_them() {
 
     east.restart_from(&backup);
     assert_eq!(kind(east.keys_for(&first.snapshot().credential, &reader, &backlog[1])), ErrorKind::Unavailable);
-    east.resume(&[sender.snapshot().bundle.own_record().unwrap().to_owned()]).unwrap();
+    east.resume(&[crate::restored_tokens::bundle(&sender)]).unwrap();
     let (new, sealed) = (east.worker("w4"), seal(&sender));
     assert!(backlog.iter().chain([&sealed]).all(|sealed| opens(&new, sealed).is_ok()));
     assert!([&first, &second, &forgotten].iter().all(|node| !any_fits(&stored_keys(node), &sealed)));
@@ -345,6 +344,7 @@ fn other_regions_stop_sealing_to_a_key_that_a_restore_lost() {
 
     east.restart_from(&backup);
     wait_until(|| seal_to(&sender, "billing").is_err_and(|error| error.kind() == ErrorKind::Untrusted));
+    wait_until(|| !east.status().unwrap().recovering);
     wait_until(|| kept.refresh().is_ok() && !any_fits(&stored_keys(&kept), &before));
     wait_until(|| any_fits(&stored_keys(&kept), &seal(&sender)));
     assert_eq!(opens(&kept, &before), Ok(()));

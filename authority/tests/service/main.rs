@@ -1,9 +1,12 @@
 //! Real services on loopback, with real nodes.
 
+mod addresses;
+mod administrators;
 mod directory;
 mod enrolment;
 mod group_keys;
 mod mesh;
+mod patches;
 #[path = "../../examples/crowd/peer.rs"]
 mod peer;
 mod policies;
@@ -11,8 +14,10 @@ mod races;
 mod recovery;
 mod renewal;
 mod renewal_questions;
+mod restored_tokens;
 mod revocation;
 mod rollover;
+mod stores;
 mod tls;
 
 use std::fs;
@@ -25,7 +30,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
-use tenantry_authority::{Authority, Listen, Role, Server, Settings, Target, TokenSpec};
+use tenantry_authority::{Authority, Listen, Placement, Restore, Role, Server, Settings, Target, TokenSpec};
 use tenantry_core::{Error, ErrorKind, Identity, Leaf, Result, TenantSet};
 use tenantry_node::{Node, Options, now};
 
@@ -85,10 +90,21 @@ struct Service {
     authority: Authority,
     address: SocketAddr,
     scratch: TempDir,
+    /// The URL of the database that it was made in, unless that is SQLite.
+    database: Option<String>,
 }
 
 impl Service {
     fn new(role: Role, name: &str, edit: impl FnOnce(&mut Settings)) -> Self {
+        Self::on(stores::new_database(), role, name, edit)
+    }
+
+    /// A region for a test that handles the store's file.
+    fn on_sqlite() -> Self {
+        Self::on(None, Role::Region, "east", |_| {})
+    }
+
+    fn on(database: Option<String>, role: Role, name: &str, edit: impl FnOnce(&mut Settings)) -> Self {
         // An address of its own, so that nobody takes its port while it is stopped.
         static NEXT: AtomicU32 = AtomicU32::new(2);
         let [.., high, low] = NEXT.fetch_add(1, Relaxed).to_be_bytes();
@@ -96,9 +112,11 @@ impl Service {
         let (address, scratch) = (socket.local_addr().unwrap(), tempfile::tempdir().unwrap());
         let mut settings = Settings::new(parse(&format!("https://{address}")));
         edit(&mut settings);
-        let init = if role == Role::Region { Authority::init_region } else { Authority::init_global };
-        let authority = init(scratch.path().join("sérvice dir"), &parse(name), settings).unwrap();
-        Self { server: Some(authority.serve(socket.into()).unwrap()), authority, address, scratch }
+        let mut placement = Placement::default();
+        placement.store.clone_from(&database);
+        let authority =
+            Authority::init(scratch.path().join("sérvice dir"), role, &parse(name), settings, &placement).unwrap();
+        Self { server: Some(authority.serve(socket.into()).unwrap()), authority, address, scratch, database }
     }
 
     fn region(name: &str) -> Self {
@@ -120,6 +138,13 @@ impl Service {
     fn start(&mut self) {
         self.server = Some(self.authority.serve(Listen::default()).unwrap());
         assert_eq!(self.server.as_ref().unwrap().address(), self.address);
+    }
+
+    /// A region out of `backup`, in a new directory and in a new database of the same kind.
+    fn restored(&self, backup: &Path) -> Authority {
+        let mut how = Restore::default();
+        how.store = self.database.as_ref().and_then(|_| stores::new_database());
+        Authority::restore_with(self.path(), backup, how).unwrap()
     }
 
     /// A path that does not exist yet.

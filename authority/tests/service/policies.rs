@@ -2,7 +2,8 @@
 
 use tenantry_authority::BrokerState;
 use tenantry_core::policy::{Action, Destination, PolicyFile, Settings as BrokerSettings, TenantPolicy};
-use tenantry_node::wire::Enforcement;
+use tenantry_core::statement;
+use tenantry_node::wire::{Enforcement, LostPolicies, Poll, Position};
 
 use super::*;
 
@@ -95,6 +96,7 @@ fn many_policies_come_in_pages_and_one_change_appends_only_itself() {
     east.apply(&[limited("t0", 2)]);
     joining.refresh().unwrap();
     let appended = journal(&joining).strip_prefix(&before).unwrap().len();
+    let appended = appended - joining.snapshot().bundle.policies().checkpoint().unwrap().len();
     assert!((1..1000).contains(&appended), "{appended} bytes were appended");
     wait_until(|| rate(&watcher, "t0") == Some(2));
 }
@@ -159,11 +161,15 @@ fn an_agent_is_told_its_own_policy_and_only_the_shares_that_it_is_given() {
     assert_eq!(outcomes(), [true; 3]);
     assert!(!verifies(&owner, &stranger, "T.acme.requests") && !verifies(&stranger, &owner, "T.initech.east_g1"));
 
-    let cursor = stranger.snapshot().bundle.policies().cursor();
+    stranger.refresh().unwrap();
+    let before = journal(&stranger);
     east.apply(&["tenant = 'acme'"]);
     assert_eq!(outcomes(), [false; 3]);
     stranger.refresh().unwrap();
-    assert_eq!(stranger.snapshot().bundle.policies().cursor(), cursor, "it was sent a change that is not its own");
+    // It hears only that the region's policies have moved on, which a restored region needs to know.
+    let line: serde_json::Value = serde_json::from_str(journal(&stranger).strip_prefix(&before).unwrap()).unwrap();
+    let fields: Vec<_> = line["changes"].as_object().unwrap().keys().collect();
+    assert_eq!(fields, ["checkpoint", "cursor", "head", "only", "since"], "it was sent a change that is not its own");
 
     for (tenants, expected) in [("initech", Some(3)), ("", None)] {
         east.configure(|settings| settings.full_bundle_tenants = parse(tenants)).unwrap();
@@ -308,27 +314,26 @@ fn a_restore_takes_no_policy_back_and_a_global_or_a_broker_returns_the_lost_ones
         wait_until(|| !with_global || global.policy_cursor().unwrap() >= sequence.max(held + 1));
 
         east.stop();
-        east.authority = Authority::restore(east.path(), &backup).unwrap();
+        east.authority = east.restored(&backup);
         east.resume(&[]).unwrap();
         east.start();
-        broker.report_enforcement(Enforcement::Everything);
-        broker.refresh().unwrap();
-        assert_eq!(rate(&broker, "acme"), Some(2));
         if !with_global {
-            wait_until(|| east.states() == [BrokerState::Ahead]);
-            let held: Vec<_> = broker.snapshot().bundle.policies().own_records().cloned().collect();
-            east.recover_policies(&held).unwrap();
+            broker.refresh().unwrap();
         }
         wait_until(|| east.policy_of(&parse("acme")).unwrap().unwrap().sequence == sequence);
 
         let other = Service::region("east");
         other.apply(&[limited("acme", 3)]);
         let forged: Vec<_> = other.enrol("acme", "a1").snapshot().bundle.policies().own_records().cloned().collect();
-        east.recover_policies(&[older, forged].concat()).unwrap();
+        let hand_back = |signed| {
+            let sender =
+                statement::sign(&Poll::new(now(), 0, Position::default()), &broker.snapshot().credential).unwrap();
+            let body = serde_json::to_string(&LostPolicies { checkpoint: None, signed }).unwrap();
+            broker.client().unwrap().upload("/v1/policies", &sender, &body, 0)
+        };
+        hand_back(older).unwrap();
+        assert_eq!(kind(hand_back(forged)), ErrorKind::Untrusted);
         assert_eq!(rate(&east.enrol("_broker", "new"), "acme"), Some(2));
-        assert!(
-            ["is older than sequence", "are not taken from this sender"].iter().all(|it| east.audit_log().contains(it))
-        );
     }
 }
 
@@ -351,4 +356,19 @@ fn the_two_sides_of_a_share_verify_each_other_from_regions_that_speak_for_only_o
     east.apply(&["tenant = 'acme'"]);
     west.revoke_node(&guest);
     wait_until(|| owner.renew().is_ok() && verdict(&owner, &leaf(&guest)) == Err(ErrorKind::Revoked));
+}
+
+#[test]
+fn another_tenants_change_does_not_end_an_agents_long_poll() {
+    let east = Service::region("east");
+    east.apply(&[limited("acme", 1)]);
+    let agent = east.enrol("acme", "a1");
+    east.apply(&[limited("globex", 1)]);
+    let (snapshot, client) = (agent.snapshot(), agent.client().unwrap());
+    let position = Position { since: snapshot.bundle.cursor(), ..Position::default() };
+    let poll = Poll { policies: Some(snapshot.bundle.policies().into()), ..Poll::new(now(), 1, position) };
+    let started = Instant::now();
+    let update = client.post("/v1/bundle", &statement::sign(&poll, &snapshot.credential).unwrap(), 1).unwrap();
+    assert!(started.elapsed() >= Duration::from_secs(1));
+    assert_eq!(snapshot.bundle.apply(&update, now()).unwrap().0.policies().cursor(), east.policy_cursor().unwrap());
 }

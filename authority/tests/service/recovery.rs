@@ -7,6 +7,7 @@ use tenantry_authority::{Authority, Listen, Role, Target};
 use tenantry_core::ErrorKind;
 
 use crate::mesh::pair;
+use crate::restored_tokens::bundle;
 use crate::{Service, kind, leaf, message, parse, verdict, wait_until};
 
 impl Service {
@@ -19,7 +20,7 @@ impl Service {
     /// Loses the disk, and serves from `backup`.
     pub(crate) fn restart_from(&mut self, backup: &Path) {
         self.stop();
-        self.authority = Authority::restore(self.path(), backup).unwrap();
+        self.authority = self.restored(backup);
         self.start();
     }
 }
@@ -99,7 +100,7 @@ fn a_ca_that_was_distrusted_since_the_backup_stays_so() {
     let under_lost_ca = leaf(&node);
 
     east.restart_from(&backup);
-    east.resume(&[node.snapshot().bundle.own_record().unwrap().to_owned()]).unwrap();
+    east.resume(&[bundle(&node)]).unwrap();
     node.renew().unwrap();
     let fresh = east.enrol("_broker", "mq");
     let verdicts = [&under_leaked_ca, &under_lost_ca, &leaf(&node)].map(|leaf| verdict(&fresh, leaf));
@@ -108,7 +109,7 @@ fn a_ca_that_was_distrusted_since_the_backup_stays_so() {
 
 #[test]
 fn a_disk_snapshot_that_is_rolled_back_unannounced_is_mended_by_any_node() {
-    let mut east = Service::region("east");
+    let mut east = Service::on_sqlite();
     let [revoked, gone, other, honest] =
         [("acme", "a1"), ("globex", "g1"), ("acme", "a2"), ("acme", "a3")].map(|it| east.enrol(it.0, it.1));
     let token = east.token("acme", |_| {});
@@ -140,7 +141,7 @@ fn backup_and_restore_overwrite_nothing_and_take_nothing_damaged() {
     let backup = east.backed_up();
     assert!(message(west.backup(&backup)).contains("exists"));
     assert!(message(Authority::restore(west.dir(), &backup)).contains("already holds"));
-    let foreign = west.enrol("acme", "w1").snapshot().bundle.own_record().unwrap().to_owned();
+    let foreign = bundle(&west.enrol("acme", "w1"));
     assert_eq!(kind(east.resume(&[foreign])), ErrorKind::Untrusted);
 
     let (whole, dir) = (fs::read(&backup).unwrap(), east.path());
@@ -154,7 +155,7 @@ fn backup_and_restore_overwrite_nothing_and_take_nothing_damaged() {
 
 #[test]
 fn a_damaged_store_is_reported_and_never_reset() {
-    let mut east = Service::region("east");
+    let mut east = Service::on_sqlite();
     east.revoke_node(&east.enrol("acme", "a1"));
     east.stop();
     let file = east.dir().join("authority.db");
@@ -172,7 +173,7 @@ fn a_damaged_store_is_reported_and_never_reset() {
         }
     }
     let mut later = whole;
-    later[63] = 3;
+    later[63] = 4;
     fs::write(&file, later).unwrap();
     assert_eq!(kind(east.status()), ErrorKind::UnsupportedVersion);
 }
@@ -197,6 +198,6 @@ fn rotating_now_after_a_restore_distrusts_the_cas_that_it_lost_too() {
     east.restart_from(&backup);
     east.revoke(&Target::Uid(tenantry_core::Uid::random().unwrap())).unwrap();
     east.rotate_now().unwrap();
-    east.resume(&[newcomer.snapshot().bundle.own_record().unwrap().to_owned()]).unwrap();
+    east.resume(&[bundle(&newcomer)]).unwrap();
     assert_eq!(verdict(&east.enrol("_broker", "mq"), &leaf(&newcomer)), Err(ErrorKind::Untrusted));
 }

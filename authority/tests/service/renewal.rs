@@ -14,7 +14,7 @@ fn client(region: &Service) -> Client {
 }
 
 fn renewal(credential: &Credential, iat: u64) -> String {
-    statement::sign(&Renew { iat, csr: None, position: Position::default() }, credential).unwrap()
+    statement::sign(&Renew { iat, csr: None, jwt: None, position: Position::default() }, credential).unwrap()
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn an_offline_node_says_so_and_renews_within_its_grace_period() {
 
 #[test]
 fn the_store_does_not_grow_with_renewals() {
-    let mut east = Service::region("east");
+    let mut east = Service::on_sqlite();
     let credential = east.enrol("acme", "a1").snapshot().credential.clone();
     let mut size_after = |renewals: u32| {
         let client = client(&east);

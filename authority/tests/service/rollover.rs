@@ -5,8 +5,8 @@ use tenantry_node::{Node, now};
 
 use crate::{Service, leaf, verdict, wait_until};
 
-fn cas(region: &Service) -> Vec<(Fingerprint, &'static str)> {
-    region.status().unwrap().cas.iter().map(|ca| (ca.key, ca.state)).collect()
+fn cas(region: &Service) -> Vec<(Fingerprint, String)> {
+    region.status().unwrap().cas.iter().map(|ca| (ca.key, ca.state.clone())).collect()
 }
 
 fn signing(region: &Service) -> Fingerprint {

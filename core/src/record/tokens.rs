@@ -24,19 +24,15 @@ impl VoidedTokens {
         Self { ids: BTreeMap::new(), complete_after: time }
     }
 
-    /// The time of the latest change.
-    pub fn latest(&self) -> u64 {
-        self.ids.values().copied().fold(self.complete_after, u64::max)
-    }
-
     /// When the token with this id was voided.
     pub fn get(&self, id: &str) -> Option<u64> {
         self.ids.get(id).copied()
     }
 
-    /// Whether it lists every token that was voided after `time`.
-    pub fn is_complete_after(&self, time: u64) -> bool {
-        self.complete_after <= time
+    /// Whether this list, which was signed at the time `signed`, names every token that `earlier` does not know to be void.
+    pub fn continues(&self, earlier: &Self, signed: u64) -> bool {
+        let known = earlier.ids.values().chain([&earlier.complete_after]).filter(|time| **time <= signed).max();
+        self.complete_after <= known.copied().unwrap_or(0)
     }
 
     /// Lists tokens as voided at `time`. The oldest entries make room.

@@ -120,6 +120,8 @@ event! {
     destination,
     /// Why.
     reason,
+    /// The administrator who asked for it over the network: an identity and a UID.
+    by,
 }
 
 impl Event {

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 pub use access::Access;
 use rustix::fs::{AtFlags, Mode, OFlags, openat, renameat, unlinkat};
 use tenantry_core::{Error, ErrorKind, Result};
+use zeroize::Zeroizing;
 
 use crate::fork::Private;
 
@@ -59,6 +60,19 @@ pub fn read(path: &Path, limit: usize) -> Result<Vec<u8>> {
         return Err(ErrorKind::TooLarge.because(format!("{} is past the limit of {limit} bytes", path.display())));
     }
     Ok(bytes)
+}
+
+/// The one line of a file that holds a password or a token, without its line end.
+pub fn read_line(path: &Path, limit: usize) -> Result<Zeroizing<String>> {
+    let malformed = |advice| ErrorKind::Malformed.because(format!("{} {advice}", path.display()));
+    let bytes = Zeroizing::new(read(path, limit)?);
+    let text = str::from_utf8(&bytes).map_err(|_| malformed("is not UTF-8; save it as UTF-8"))?;
+    let mut lines = text.trim_start_matches('\u{feff}').split(['\r', '\n']).filter(|line| !line.trim().is_empty());
+    match (lines.next(), lines.next()) {
+        (Some(line), None) => Ok(Zeroizing::new(line.to_owned())),
+        (None, _) => Err(malformed("is empty")),
+        _ => Err(malformed("has more than one line; keep only the secret in it")),
+    }
 }
 
 /// Creates a directory that only the current user can enter. One that exists is left as it is.
@@ -182,6 +196,14 @@ pub(crate) fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
 
 fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Overwrites a small file with zeros, and deletes it.
+pub fn erase(path: &Path) -> Result<()> {
+    let overwrite =
+        |mut file: File| file.write_all(&vec![0; file.metadata()?.len() as usize]).and_then(|()| file.sync_all());
+    let erased = File::options().write(true).open(path).and_then(overwrite).and_then(|()| fs::remove_file(path));
+    erased.map_err(cannot("erase", path))
 }
 
 /// Renames a file durably.

@@ -30,7 +30,7 @@ impl Shared {
             let message = "the keys of groups come from a region service, and a host program enrolled this node";
             return Err(ErrorKind::InvalidArgument.because(message));
         }
-        Client::new(&self.endpoint())
+        self.client()
     }
 
     /// The content of one of the two files. One that is missing or damaged counts as empty.

@@ -1,255 +1,296 @@
-//! The store as one SQLite file, which holds all of a service, keys included. Every commit is synced to disk.
+//! The store as one SQLite file. Every commit is synced to disk.
 
-mod group_keys;
-mod nodes;
-mod policies;
-mod service;
-mod tokens;
+mod checksums;
+mod schema;
 
+use std::cell::Cell;
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::time::Duration;
 
-use rusqlite::types::{FromSql, Type};
-use rusqlite::{Connection, ErrorCode, OpenFlags, Params, Row};
-use serde::de::DeserializeOwned;
+use rusqlite::functions::FunctionFlags;
+use rusqlite::types::{Assign, ValueRef};
+use rusqlite::{ErrorCode, OpenFlags, ToSql, params_from_iter};
 use tenantry_node::files;
 
-use super::{Store, Transaction, Transactions};
+use super::sql::{Database, Row, TABLES, Value, values};
+use super::{Connection, Store, Transaction, postgres};
 use crate::error::{Error, Result};
 
 pub(crate) const FILE: &str = "authority.db";
 /// SQLite's `application_id` for this kind of file, which is "Tnty" in ASCII.
-const APPLICATION: u32 = 0x546e_7479;
-/// The format of a store that has never held a policy or a token with groups, and that every release opens.
-const FIRST_VERSION: u32 = 1;
-const VERSION: u32 = 2;
+const APPLICATION: u64 = 0x546e_7479;
+/// The format that the first release opens.
+const FIRST_VERSION: u64 = 1;
+/// The same tables, once they hold a policy or a group, which that release would ignore.
+const WITH_POLICIES: u64 = 2;
+/// Rows have checksums.
+const VERSION: u64 = 3;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(8);
 
-const SCHEMA: &str = "
-    CREATE TABLE meta (name TEXT PRIMARY KEY, value NOT NULL) WITHOUT ROWID;
-    CREATE TABLE mesh (id TEXT PRIMARY KEY, changed INTEGER NOT NULL, entry TEXT NOT NULL);
-    CREATE INDEX mesh_by_change ON mesh (changed);
-    CREATE TABLE sequences (sequence INTEGER PRIMARY KEY);
-    CREATE TABLE tokens (
-        serial INTEGER PRIMARY KEY AUTOINCREMENT, digest TEXT NOT NULL UNIQUE, tenant TEXT, admits TEXT NOT NULL,
-        uses INTEGER, expires INTEGER, created INTEGER NOT NULL
-    );
-    CREATE TABLE nodes (
-        uid TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL, agent TEXT NOT NULL, key TEXT NOT NULL UNIQUE,
-        previous_key TEXT, token TEXT NOT NULL, hosts TEXT NOT NULL, replica INTEGER NOT NULL, leaf BLOB NOT NULL,
-        enrolled INTEGER NOT NULL, not_before INTEGER NOT NULL, not_after INTEGER NOT NULL, revoked INTEGER,
-        fetched INTEGER NOT NULL DEFAULT 0
-    );
-    CREATE INDEX nodes_by_name ON nodes (tenant, agent);
-    CREATE INDEX nodes_by_previous_key ON nodes (previous_key) WHERE previous_key IS NOT NULL;
-    CREATE TABLE barred_names (
-        tenant TEXT NOT NULL, agent TEXT NOT NULL, last_token INTEGER NOT NULL, PRIMARY KEY (tenant, agent)
-    ) WITHOUT ROWID;
-";
-
-/// What a store of the first release lacks, each part with the name of a table that shows whether it is there.
-const ADDITIONS: [(&str, &str); 2] = [("policies", policies::SCHEMA), ("group_keys", group_keys::SCHEMA)];
-
-/// Opens the store in `dir`.
-pub(crate) fn open(dir: &Path) -> Result<Box<dyn Store>> {
-    let path = dir.join(FILE);
-    Ok(Box::new(Sqlite::open(&path).map_err(|error| error.context(path.display()))?))
+/// Opens the store in this file.
+pub(crate) fn open(path: &Path) -> Result<Box<dyn Store>> {
+    Ok(Box::new(Sqlite::open(path).map_err(|error| error.context(path.display()))?))
 }
 
-/// Makes a store in `dir`, and lets `fill` write its first content. It appears whole or not at all.
-pub(crate) fn create(dir: &Path, fill: impl FnOnce(&dyn Store) -> Result<()>) -> Result<()> {
-    install(dir, |path, _| {
-        let store = Sqlite::connect(path)?;
-        store.batch(&format!(
-            "PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {FIRST_VERSION}; {SCHEMA}"
-        ))?;
-        ADDITIONS.iter().try_for_each(|(_, schema)| store.batch(schema))?;
-        store.batch("PRAGMA journal_mode = WAL")?;
-        fill(&store)
-    })
+/// An empty store in the empty file at `path`, or in memory.
+pub(crate) fn empty(path: Option<&Path>) -> Result<Box<dyn Store>> {
+    let store = Sqlite::connect(path)?;
+    store.batch(&format!("PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {FIRST_VERSION}"))?;
+    store.batch(&format!("BEGIN; {} {} COMMIT", schema::FIRST, schema::ADDITIONS.map(|(_, sql)| sql).concat()))?;
+    store.upgrade()?;
+    Ok(Box::new(store))
 }
 
-/// Makes a store in `dir` out of a backup, and lets `amend` change it first. It appears whole or not at all.
-pub(crate) fn restore(dir: &Path, from: &Path, amend: impl FnOnce(&dyn Store) -> Result<()>) -> Result<()> {
-    let mut backup = File::open(from).map_err(files::cannot("read", from))?;
-    install(dir, |path, mut file| {
-        io::copy(&mut backup, &mut file).and_then(|_| file.sync_all()).map_err(files::cannot("copy", from))?;
-        let store = Sqlite::open(path).and_then(|store| store.check_integrity().map(|()| store));
-        amend(&store.map_err(|error| error.context(format!("{} is no whole backup", from.display())))?)
-    })
-}
-
-/// Lets `fill` write a draft, and then renames that into place.
-fn install(dir: &Path, fill: impl FnOnce(&Path, &File) -> Result<()>) -> Result<()> {
-    files::create_directory(dir)?;
-    let _lock = files::Lock::acquire(&dir.join(".init.lock"), LOCK_TIMEOUT)?;
-    let (path, draft) = (dir.join(FILE), dir.join("authority.draft"));
-    if path.exists() || dir.join("authority.db-wal").exists() {
-        return Err(Error::ServiceExists { dir: dir.into() });
-    }
-    // An interrupted attempt may have left these behind.
-    for leftover in ["authority.draft", "authority.draft-wal", "authority.draft-shm"] {
-        let _ = fs::remove_file(dir.join(leftover));
-    }
+/// Lets `fill` write a draft, and then renames that to `path`. The store appears whole or not at all.
+pub(crate) fn install(path: &Path, draft: &Path, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    // An interrupted attempt may have left a draft behind.
+    remove(draft)?;
     // SQLite gives its -wal and -shm files the mode of this file, and when root runs it, the owner too.
-    let file = OpenOptions::new().write(true).create_new(true).mode(files::SECRET).open(&draft);
-    let file = file.map_err(files::cannot("create", &draft))?;
-    let filled = files::adopt(&file, &path, files::SECRET).map_err(Error::from).and_then(|()| fill(&draft, &file));
+    let file = OpenOptions::new().write(true).create_new(true).mode(files::SECRET).open(draft);
+    let file = file.map_err(files::cannot("create", draft))?;
+    let filled = fill(&file).and_then(|()| Ok(file.sync_all().map_err(files::cannot("write", path))?));
     // Closing any descriptor of a file releases the process's SQLite locks on it, so this one is closed before
     // anyone can open the store.
     drop(file);
-    filled.inspect_err(|_| drop(fs::remove_file(&draft)))?;
-    Ok(files::rename(&draft, &path)?)
+    filled.and_then(|()| Ok(files::rename(draft, path)?)).inspect_err(|_| drop(remove(draft)))
+}
+
+/// Deletes a store's file, and those that SQLite keeps beside it.
+pub(crate) fn remove(path: &Path) -> Result<()> {
+    for suffix in ["", "-wal", "-shm"] {
+        let mut name = path.as_os_str().to_owned();
+        name.push(suffix);
+        match fs::remove_file(&name) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                return Err(files::cannot("delete", path)(error).into());
+            }
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 struct Sqlite {
-    connection: Connection,
-    path: PathBuf,
-    /// The inode that `path` had when it was opened.
-    inode: u64,
+    connection: rusqlite::Connection,
+    /// The file, with the inode that it had when it was opened.
+    file: Option<(PathBuf, u64)>,
+    /// The file whose existence says that the service has moved to PostgreSQL.
+    forwarding: Option<PathBuf>,
+    keeps_checksums: Cell<bool>,
 }
 
-impl Store for Sqlite {
-    fn check_integrity(&self) -> Result<()> {
-        match self.value::<String>("PRAGMA integrity_check(1)", [])? {
-            Some(verdict) if verdict == "ok" => Ok(()),
-            verdict => Err(Error::damaged(verdict.unwrap_or_default().replace('\n', " "))),
-        }
-    }
-
-    fn check_attached(&self) -> Result<()> {
-        match fs::metadata(&self.path) {
-            Ok(file) if file.ino() == self.inode => Ok(()),
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                Err(files::cannot("read", &self.path)(error).into())
-            }
-            _ => Err(Error::StoreReplaced { path: self.path.clone() }),
-        }
-    }
-
-    fn bar_first_release(&self) -> Result<()> {
-        if self.value("PRAGMA user_version", [])? == Some(VERSION) {
-            return Ok(());
-        }
-        self.batch(&format!("PRAGMA user_version = {VERSION}"))
-    }
-
-    fn copy_to(&self, to: &Path) -> Result<()> {
-        self.run("VACUUM INTO ?", [to.to_str().ok_or(Error::BackupPathNotText)?]).map(drop)
-    }
-}
-
-impl Transactions for Sqlite {
+impl Connection for Sqlite {
     fn begin(&self, transaction: Transaction) -> Result<()> {
-        match transaction {
-            Transaction::Exclusive => self.run("BEGIN IMMEDIATE", []).map(drop),
-            Transaction::Nested => self.run("SAVEPOINT nested", []).map(drop),
+        if transaction == Transaction::Nested {
+            return self.run("SAVEPOINT nested", &[]).map(drop);
         }
+        self.run("BEGIN IMMEDIATE", &[])?;
+        // Another process may have upgraded the store at any time. Triggers that a transaction made would end with it.
+        if !self.keeps_checksums.get() && self.is_current()? {
+            self.batch(&format!("COMMIT; {}", checksums::triggers()))?;
+            self.keeps_checksums.set(true);
+            return self.begin(transaction);
+        }
+        Ok(())
     }
 
     fn commit(&self, transaction: Transaction) -> Result<()> {
-        match transaction {
-            Transaction::Exclusive => self.run("COMMIT", []).map(drop),
-            Transaction::Nested => self.run("RELEASE nested", []).map(drop),
-        }
+        self.run(if transaction == Transaction::Nested { "RELEASE nested" } else { "COMMIT" }, &[]).map(drop)
     }
 
     fn roll_back(&self, transaction: Transaction) -> Result<()> {
         match transaction {
-            Transaction::Exclusive => self.run("ROLLBACK", []).map(drop),
-            Transaction::Nested => self.run("ROLLBACK TO nested", []).and_then(|_| self.commit(transaction)),
+            Transaction::Nested => self.run("ROLLBACK TO nested", &[]).and_then(|_| self.commit(transaction)),
+            _ => self.run("ROLLBACK", &[]).map(drop),
         }
     }
 
     fn in_transaction(&self) -> bool {
         !self.connection.is_autocommit()
     }
+
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    fn is_usable(&self) -> bool {
+        !self.forwarding.as_ref().is_some_and(|file| file.exists())
+    }
+
+    fn check_integrity(&self) -> Result<()> {
+        match self.rows("PRAGMA integrity_check(1)", &[], |row| row.text("integrity_check").map(String::from))?.pop() {
+            Some(verdict) if verdict == "ok" => {}
+            verdict => return Err(Error::damaged(verdict.unwrap_or_default().replace('\n', " "))),
+        }
+        let is_current = self.is_current()?;
+        TABLES.iter().try_for_each(|table| {
+            let statement = self.connection.prepare(&format!("SELECT * FROM {}", table.name)).map_err(failed)?;
+            let checksum = is_current.then(|| format!("{}_checksum", table.name));
+            if !statement.column_names().into_iter().eq(table.columns().map(String::from).chain(checksum)) {
+                return Err(Error::damaged(format!(
+                    "the table {} does not have the columns of its format",
+                    table.name
+                )));
+            }
+            self.scan(&format!("SELECT * FROM {}", table.name), &[], &mut |_| Ok(is_current))
+        })
+    }
+
+    fn check_attached(&self) -> Result<()> {
+        let Some((path, inode)) = &self.file else { return Ok(()) };
+        match fs::metadata(path) {
+            _ if !self.is_usable() => Err(Error::StoreMoved),
+            Ok(file) if file.ino() == *inode => Ok(()),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(files::cannot("read", path)(error).into()),
+            _ => Err(Error::StoreReplaced { path: path.clone() }),
+        }
+    }
+
+    fn bar_first_release(&self) -> Result<()> {
+        if self.version()? >= WITH_POLICIES {
+            Ok(())
+        } else {
+            self.batch(&format!("PRAGMA user_version = {WITH_POLICIES}"))
+        }
+    }
+
+    fn is_current(&self) -> Result<bool> {
+        Ok(self.version()? == VERSION)
+    }
+
+    fn upgrade(&self) -> Result<()> {
+        let migration = format!("{} PRAGMA user_version = {VERSION}", checksums::migration());
+        self.migrate(|| self.is_current(), &migration)
+    }
+
+    fn erase_deleted(&self) -> Result<()> {
+        self.batch("VACUUM")?;
+        match self.rows("PRAGMA wal_checkpoint(TRUNCATE)", &[], |row| row.number("busy"))?[..] {
+            [0] => Ok(()),
+            _ => Err(Error::StoreBusy),
+        }
+    }
+
+    fn copy_to(&self, to: &Path) -> Result<()> {
+        self.run("VACUUM INTO ?1", values![to.to_str().ok_or(Error::BackupPathNotText)?]).map(drop)
+    }
+}
+
+impl Database for Sqlite {
+    const ROW_LOCKS: [&'static str; 2] = ["", ""];
+
+    fn run(&self, sql: &str, params: &[Value<'_>]) -> Result<usize> {
+        self.connection.prepare_cached(sql).and_then(|mut it| it.execute(params_from_iter(params))).map_err(failed)
+    }
+
+    fn scan(&self, sql: &str, params: &[Value<'_>], take: &mut dyn FnMut(&dyn Row) -> Result<bool>) -> Result<()> {
+        let mut statement = self.connection.prepare_cached(sql).map_err(failed)?;
+        let mut rows = statement.query(params_from_iter(params)).map_err(failed)?;
+        while let Some(row) = rows.next().map_err(failed)? {
+            checksums::verify(row)?;
+            if !take(row)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn lock(&self, _: &str) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Sqlite {
     fn open(path: &Path) -> Result<Self> {
-        let store = Self::connect(path)?;
-        if store.value::<u32>("PRAGMA application_id", [])? != Some(APPLICATION) {
+        let store = Self::connect(Some(path))?;
+        if store.rows("PRAGMA application_id", &[], |row| row.number("application_id"))? != [APPLICATION] {
             return Err(Error::damaged("it is empty, or not Tenantry's"));
         }
-        match store.value("PRAGMA user_version", [])?.unwrap_or(0) {
+        match store.version()? {
             FIRST_VERSION..=VERSION => store.batch("PRAGMA journal_mode = WAL")?,
             found => return Err(Error::StoreVersion { found, supported: VERSION }),
         }
-        for (table, schema) in ADDITIONS {
-            let is_migrated = || store.exists("SELECT 1 FROM sqlite_schema WHERE name = ?", [table]);
-            if !is_migrated()? {
-                // Another process may have migrated it while this one waited for the lock.
-                <dyn Store>::write(&store, || if is_migrated()? { Ok(()) } else { store.batch(schema) })?;
-            }
+        for (table, sql) in schema::ADDITIONS {
+            store.migrate(|| store.exists("SELECT 1 FROM sqlite_schema WHERE name = ?1", values![table]), sql)?;
         }
         Ok(store)
     }
 
-    fn connect(path: &Path) -> Result<Self> {
+    fn connect(path: Option<&Path>) -> Result<Self> {
         // SQLite would read a relative path that starts with `file:` as a URI.
-        let path = std::path::absolute(path).map_err(files::cannot("find", path))?;
-        let inode = fs::metadata(&path).map_err(files::cannot("read", &path))?.ino();
+        let path = path.map(|path| std::path::absolute(path).map_err(files::cannot("find", path))).transpose()?;
+        let file =
+            path.map(|path| fs::metadata(&path).map_err(files::cannot("read", &path)).map(|it| (path, it.ino())));
+        let file = file.transpose()?;
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-        let store = Self { connection: Connection::open_with_flags(&path, flags).map_err(failed)?, path, inode };
-        store.connection.busy_timeout(LOCK_TIMEOUT).map_err(failed)?;
-        store.connection.set_prepared_statement_cache_capacity(64);
+        let name = file.as_ref().map_or(Path::new(":memory:"), |(path, _)| path);
+        let connection = rusqlite::Connection::open_with_flags(name, flags).map_err(failed)?;
+        connection.busy_timeout(LOCK_TIMEOUT).map_err(failed)?;
+        connection.set_prepared_statement_cache_capacity(64);
+        checksums::define_function(&connection).map_err(failed)?;
+        let greatest = |call: &mut rusqlite::functions::Context<'_>| Ok(call.get::<Option<i64>>(0)?.max(call.get(1)?));
+        connection
+            .create_scalar_function("greatest", 2, FunctionFlags::SQLITE_DETERMINISTIC, greatest)
+            .map_err(failed)?;
+
+        let forwarding = name.ends_with(FILE).then(|| name.with_file_name(postgres::FILE));
+        let store = Self { connection, file, forwarding, keeps_checksums: false.into() };
         store.batch("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 4194304")?;
         // The undo log of a savepoint would otherwise spill to a temporary file.
         store.batch("PRAGMA temp_store = MEMORY")?;
         Ok(store)
     }
 
+    fn migrate(&self, is_migrated: impl Fn() -> Result<bool>, sql: &str) -> Result<()> {
+        if is_migrated()? {
+            return Ok(());
+        }
+        // Another process may have migrated the store while this one waited for the lock.
+        <dyn Store>::write(self, || if is_migrated()? { Ok(()) } else { self.batch(sql) })
+    }
+
+    fn version(&self) -> Result<u64> {
+        Ok(self.rows("PRAGMA user_version", &[], |row| row.number("user_version"))?.pop().unwrap_or(0))
+    }
+
     fn batch(&self, sql: &str) -> Result<()> {
         self.connection.execute_batch(sql).map_err(failed)
     }
+}
 
-    /// Runs a statement, and returns how many rows it changed.
-    fn run(&self, sql: &str, params: impl Params) -> Result<usize> {
-        self.connection.prepare_cached(sql).and_then(|mut statement| statement.execute(params)).map_err(failed)
-    }
-
-    fn rows<T>(
-        &self,
-        sql: &str,
-        params: impl Params,
-        read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
-    ) -> Result<Vec<T>> {
-        self.connection.prepare_cached(sql).and_then(|mut it| it.query_map(params, read)?.collect()).map_err(failed)
-    }
-
-    /// The first column of the only row, unless there is none or it is null.
-    fn value<T: FromSql>(&self, sql: &str, params: impl Params) -> Result<Option<T>> {
-        Ok(self.rows(sql, params, |row| row.get::<_, Option<T>>(0))?.pop().flatten())
-    }
-
-    fn exists(&self, sql: &str, params: impl Params) -> Result<bool> {
-        self.connection.prepare_cached(sql).and_then(|mut statement| statement.exists(params)).map_err(failed)
+impl ToSql for Value<'_> {
+    fn to_sql(&self, assign: Assign) -> rusqlite::Result<()> {
+        let value = match self {
+            Self::Integer(number) => number.map_or(ValueRef::Null, ValueRef::Integer),
+            Self::Text(text) => text.as_deref().map_or(ValueRef::Null, ValueRef::from),
+            Self::Blob(bytes) => ValueRef::Blob(bytes),
+        };
+        value.to_sql(assign)
     }
 }
 
-/// Parses a text column.
-fn parsed<T: FromStr<Err = tenantry_core::Error>>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
-    row.get::<_, String>(column)?.parse().map_err(unreadable)
-}
-
-/// Decodes a JSON column.
-fn decoded<T: DeserializeOwned>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
-    tenantry_node::wire::from_json(column, row.get_ref(column)?.as_bytes()?).map_err(unreadable)
-}
-
-fn unreadable(error: tenantry_core::Error) -> rusqlite::Error {
-    rusqlite::Error::FromSqlConversionFailure(0, Type::Text, error.into())
+impl Row for rusqlite::Row<'_> {
+    fn get(&self, column: &str) -> Result<Value<'_>> {
+        match self.get_ref(column).map_err(failed)? {
+            ValueRef::Null => Ok(Value::Integer(None)),
+            ValueRef::Integer(number) => Ok(Value::Integer(Some(number))),
+            ValueRef::Text(text) => str::from_utf8(text).map(Value::from).map_err(Error::damaged),
+            ValueRef::Blob(bytes) => Ok(bytes.into()),
+            ValueRef::Real(_) => Err(Error::damaged(format!("the column '{column}' holds a fraction"))),
+        }
+    }
 }
 
 fn failed(error: rusqlite::Error) -> Error {
+    let is_checksum =
+        error.sqlite_error().is_some_and(|it| it.extended_code.get() == rusqlite::ffi::SQLITE_CONSTRAINT_TRIGGER);
     match error.sqlite_error_code() {
         Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => Error::StoreBusy,
         Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) | None => Error::damaged(error),
+        Some(_) if is_checksum => Error::damaged(error),
         Some(_) => Error::StoreFailed { cause: error.to_string() },
     }
 }
