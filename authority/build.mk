@@ -2,9 +2,22 @@
 
 bench:: bench-mesh bench-region
 
+CA_PEERS := $(abspath build/peers)
+
+# This version of cfssl needs Go 1.27.
+$(CA_PEERS)/cfssl:
+	GOBIN=$(@D) GOTOOLCHAIN=go1.27.3 go install github.com/cloudflare/cfssl/cmd/cfssl@v1.7.2
+
+$(CA_PEERS)/step-ca:
+	GOBIN=$(@D) CGO_ENABLED=0 go install github.com/smallstep/certificates/cmd/step-ca@v0.31.0
+
+bench-region: $(CA_PEERS)/cfssl $(CA_PEERS)/step-ca
+
 bench-mesh bench-region: bench-%:
+	cargo build --locked --workspace --release --bins
 	cargo bench --locked --workspace --bench $* --no-run
-	taskset --cpu-list 1 cargo bench --locked --workspace --bench $*
+	PATH=$(CA_PEERS):$$PATH TENANTRY_OUT=$(abspath target/release) \
+		taskset --cpu-list 1 cargo bench --locked --workspace --bench $*
 
 .PHONY: test-previous
 

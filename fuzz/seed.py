@@ -40,6 +40,8 @@ def seeds() -> Iterator[tuple[str, bytes]]:
             yield "policies", POLICY.format(tenant, name).replace('"acme", ', "").encode()
     for url in (b"https://east.invalid:7443/path", b"https://[::1]"):
         yield "tokens", b"\1" + bytes(64) + url
+    yield "jwts", b'system:*:*\n{1}_{namespace}\n"sub": "system:a:b", "kubernetes.io": {"namespace": "n"}, "nbf": 1'
+    yield "jwts", b'{"keys": [{"kty": "RSA", "n": "AQAB", "e": "AQAB"}, {"kty": "OKP", "crv": "Ed25519", "x": ""}]}'
     yield "tokens", b"token: tenantry1_AAAA\r\n"
     yield "tickets", b'{"aud":"acme","sub":"alice","groups":["viewers"],"iat":1750000000,"exp":1750000300}'
 

@@ -54,7 +54,7 @@ fn measure(regions: usize) -> Result<Measured> {
     };
     let ((broker, client), (agent, _)) = (enrol(TokenSpec::broker(["mq"]))?, enrol(TokenSpec::tenant("t0".parse()?))?);
     let poll = |node: &Node, since| -> Result<String> {
-        let poll = Poll::new(now(), 20, Position { since, ..Position::default() });
+        let poll = Poll::new(now(), 20, Position { since, patches: true, ..Position::default() });
         Ok(client.post("/v1/bundle", &statement::sign(&poll, &node.snapshot().credential)?, 20)?)
     };
     let (start, first_update, for_agent) = (broker.snapshot(), poll(&broker, 0)?, poll(&agent, 0)?);

@@ -64,10 +64,10 @@ impl Authority {
         let mut backup = File::open(from).map_err(files::cannot("read", from))?;
         let target = how.store.as_deref().map(placement::connect).transpose()?;
         let _lock = placement::claim(dir.as_ref())?;
-        let region = Self::at(dir.as_ref(), how.passphrase_file)?;
+        let region = Self::at(dir.as_ref(), how.passphrase_file.clone())?;
         placement::install(region.dir(), |draft, mut file| {
             io::copy(&mut backup, &mut file).map_err(files::cannot("copy", from))?;
-            region.recover(draft, from, target.as_ref())
+            region.recover(draft, from, target.as_ref(), how.passphrase_file.as_deref())
         })?;
         if target.is_some() {
             sqlite::remove(&region.dir().join(sqlite::FILE))?;
@@ -76,7 +76,15 @@ impl Authority {
         Ok(region)
     }
 
-    fn recover(&self, draft: &Path, from: &Path, target: Option<&Target>) -> Result<()> {
+    fn recover(
+        &self,
+        draft: &Path,
+        from: &Path,
+        target: Option<&Target>,
+        passphrase_file: Option<&Path>,
+    ) -> Result<()> {
+        let given =
+            passphrase_file.map(|file| std::path::absolute(file).map_err(files::cannot("find", file))).transpose()?;
         let store = sqlite::open(draft).and_then(|store| store.check_integrity().map(|()| store));
         let store = store.map_err(|error| error.context(format!("{} is no whole backup", from.display())))?;
         store.upgrade()?;
@@ -84,7 +92,15 @@ impl Authority {
             // Grants may have been withdrawn since, so no other region is trusted until a global answers.
             store.delete_records_of_globals()?;
             let view = View::open(&*store, &self.keyring)?;
-            Change::run(&*store, &view, &Effects::default(), Change::begin_recovery)
+            Change::run(&*store, &view, &Effects::default(), |change| {
+                change.begin_recovery()?;
+                change.edit(|state, _| {
+                    if let (Custody::Passphrase { file, .. }, Some(given)) = (&mut state.custody, given) {
+                        *file = given;
+                    }
+                    Ok(())
+                })
+            })
         })?;
         target.map_or(Ok(()), |target| self.copy_store(&*store, target).and_then(|()| store.erase_deleted()))
     }

@@ -27,7 +27,7 @@ const TENANT_CHANGES: u64 = 1000;
 pub(crate) struct Effects {
     /// These go to the audit log if it is committed.
     events: RefCell<Vec<Event>>,
-    /// The keys in a token that it made or stopped using. No token takes part in a transaction.
+    /// The keys in a token that it made or stopped using. A rollback cannot undo what a token has done.
     keys: RefCell<Vec<(Arc<Vault>, StoredKey)>>,
 }
 
@@ -90,7 +90,8 @@ impl<'a> Change<'a> {
         actor: Option<&Actor>,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        let Some(Actor { node, mandate, request }) = actor else { return work(self) };
+        let Some(actor @ Actor { node, mandate, request }) = actor else { return work(self) };
+        actor.check_again(self.store, &self.view)?;
         let count = self.store.note_request(*request, &node.identity.tenant, self.now, self.now - REQUEST_WINDOW)?;
         let count = count.ok_or(Error::RequestRepeated)?;
         self.mandate = mandate.clone();

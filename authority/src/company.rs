@@ -23,7 +23,6 @@ impl Authority {
 
     /// Signs from now on with the CA that a company has certified in `chain`, and returns when that CA ends.
     pub fn adopt_ca(&self, chain: &[u8]) -> Result<u64> {
-        self.upgrade()?;
         self.change(|change| {
             change.view.require(Role::Region)?;
             if !change.adopt_requested(chain)? {
@@ -52,6 +51,9 @@ impl Change<'_> {
     /// Takes a later certificate for the adopted key that signs now.
     fn extend_adopted(&mut self, chain: &[u8]) -> error::Result<()> {
         let view = self.view.clone();
+        if !view.state.is_under_company() {
+            return Err(tenantry_core::Error::from(ChainError::OtherKey).into());
+        }
         let current = &view.issuing_ca()?.ca;
         let adopted = company::adopt(&view.state.name, current.key().clone(), chain, self.now)?;
         let (old, new) = (current.certificate(), adopted.ca.certificate());

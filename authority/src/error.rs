@@ -68,7 +68,9 @@ pub(crate) enum Error {
              if an interrupted `init` or `move` left that, drop the schema `tenantry`"
     )]
     DatabaseInUse { place: String },
-    #[error("the store is in PostgreSQL already; copy the database with its own tools, and then give the copy's URL")]
+    #[error(
+        "the store is in PostgreSQL already, and this is another database; to change to it, use `backup` and `restore --store`"
+    )]
     AlreadyInPostgres,
     /// What a request had read changed before it could write. The service decides the request again.
     #[error("the region changed while the request was being handled; try again")]
@@ -116,7 +118,7 @@ pub(crate) enum Error {
     JwtMissing,
     #[error("{0} enrolled under another subject or rule than this JWT's; run `tenantry enroll --replace`")]
     OtherWorkload(Identity),
-    #[error("{0} was revoked; its workloads enrol again once their issuer has been removed and added again")]
+    #[error("{0} or its subject was revoked; it enrols again once its issuer has been removed and added again")]
     WorkloadBarred(Identity),
 
     // Administrators.
@@ -140,6 +142,8 @@ pub(crate) enum Error {
     TooManyChanges { limit: u64, seconds: u64 },
     #[error("a tenant's administrators may have {limit} nodes listed as revoked; use --all, or ask one of the region")]
     TooManyRevocations { limit: usize },
+    #[error("a tenant's administrators may make tokens for {limit} different groups; ask one of the region")]
+    TooManyGroups { limit: usize },
     #[error("the region's record is half full, and the rest is kept for its own administrators; ask one of them")]
     RecordHalfFull,
 
@@ -389,7 +393,10 @@ impl Error {
             Self::RequestNotText => ErrorKind::Malformed,
             Self::TooManyCas | Self::RecordTooLarge(_) | Self::RequestTooLarge { .. } => ErrorKind::TooLarge,
             Self::StoreVersion { .. } | Self::EarlierReleaseServes => ErrorKind::UnsupportedVersion,
-            Self::TooManyLeaves { .. } | Self::TooManyRevocations { .. } | Self::RecordHalfFull => ErrorKind::TooLarge,
+            Self::TooManyLeaves { .. }
+            | Self::TooManyRevocations { .. }
+            | Self::TooManyGroups { .. }
+            | Self::RecordHalfFull => ErrorKind::TooLarge,
             Self::NotABroker(_) | Self::NotAnAdministrator(_) => ErrorKind::WrongPurpose,
             Self::BodyNotSigned => ErrorKind::BadSignature,
             Self::PolicyOutOfScope { .. } => ErrorKind::OutOfScope,

@@ -8,7 +8,7 @@ use tenantry_core::cert::CaCertificate;
 use tenantry_core::record::{MAX_CAS, Record, Revocations, VoidedTokens, next_sequence};
 use tenantry_core::root::Endorsement;
 use tenantry_core::text::timestamp;
-use tenantry_core::{ErrorKind, KeySigner};
+use tenantry_core::{ErrorKind, KeySigner, keys, text};
 
 use crate::error::{Error, Result};
 use crate::keys::{StoredKey, Vault};
@@ -255,6 +255,10 @@ impl Change<'_> {
 
     /// Like [`publish`](Self::publish), with a sequence above `seen` too, and with `voided` among its voided tokens.
     pub(crate) fn publish_after(&mut self, seen: u64, added: &Revocations, voided: &VoidedTokens) -> Result<()> {
+        if self.view.state.salt.is_empty() {
+            let salt = text::encode(keys::random::<16>()?);
+            self.edit(|state, _| Ok(std::mem::replace(&mut state.salt, salt)))?;
+        }
         let (view, millis) = (self.view.clone(), self.millis);
         let (previous, mut revoked) = view.record().map(|it| (it.sequence, it.revoked.clone())).unwrap_or_default();
         revoked.merge(added, self.now.min(self.store.prune_time()?));

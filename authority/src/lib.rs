@@ -20,6 +20,7 @@ mod admin;
 pub mod api;
 mod audit;
 mod backup;
+mod bars;
 mod change;
 mod company;
 mod error;

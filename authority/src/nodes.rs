@@ -83,6 +83,19 @@ impl NodeInfo {
         Ok(())
     }
 
+    /// Refuses all but a current administrator, who has proved `key`.
+    pub(crate) fn check_administrator(&self, key: Fingerprint, view: &View, now: u64) -> Result<()> {
+        self.check_active(view, now)?;
+        match self.identity.clone() {
+            identity if !self.administrator => Err(Error::NotAnAdministrator(identity)),
+            identity if self.key != key => Err(Error::KeyReplaced(identity)),
+            identity if self.not_after < now => Err(Error::LeafExpired(identity)),
+            // Until a restored region has its newest record back, it does not know who is revoked.
+            _ if view.state.recovery.is_some() => Err(Error::Recovering),
+            _ => Ok(()),
+        }
+    }
+
     /// Like [`check_active`](Self::check_active), but a workload has no grace period, since its platform may have
     /// deleted it.
     pub(crate) fn check_present(&self, view: &View, now: u64) -> Result<()> {
@@ -120,6 +133,10 @@ pub(crate) struct Approval {
     token: Option<StoredToken>,
     /// The groups of the key's earlier enrolment that this one lacks.
     leaves: BTreeSet<TenantGroup>,
+    /// Whether an operator has meant the token for this name, so that it overrides an earlier revocation.
+    lifts_bars: bool,
+    /// The id under which a workload's subject may be barred.
+    subject_bar: Option<String>,
     event: Event,
 }
 
@@ -174,7 +191,17 @@ pub(crate) fn approve_enrolment(store: &dyn Store, view: &View, applicant: &Appl
         Some(_) => return Err(Error::KeyInUse),
         None => {}
     }
-    Ok(Approval { node, key: *key, token: Some(token), leaves, event })
+    let (lifts_bars, subject_bar) = match attested.as_ref().map(|it| &it.workload) {
+        None => (token.names_agent(), None),
+        Some(workload) if !workload.chooses_name() => (true, None),
+        // Of the names that were revoked, such a workload can get only the one that its subject gives, or has held.
+        Some(workload) => {
+            let holders = store.nodes(&view.state.name, Nodes::Named(&node.identity.tenant, &node.identity.agent))?;
+            let is_own = workload.agent(None).is_ok_and(|agent| agent == node.identity.agent);
+            (is_own || holders.iter().all(|holder| holder.subject == node.subject), view.state.subject_bar(&node))
+        }
+    };
+    Ok(Approval { node, key: *key, token: Some(token), leaves, lifts_bars, subject_bar, event })
 }
 
 /// Approves a new leaf for the node that signed with the key of `leaf`, for the key `next` if that is given.
@@ -253,7 +280,7 @@ fn new_node(view: &View, token: &StoredToken, applicant: &Applicant) -> Result<N
 
 impl Approval {
     fn renewal(node: NodeInfo, key: PublicKey, event: Event) -> Self {
-        Self { node, key, token: None, leaves: BTreeSet::new(), event }
+        Self { node, key, token: None, leaves: BTreeSet::new(), lifts_bars: false, subject_bar: None, event }
     }
 
     pub(crate) fn sign(self, view: Arc<View>, now: u64) -> Result<SignedLeaf> {
@@ -261,12 +288,13 @@ impl Approval {
             return Err(Error::Recovering);
         }
         let NodeInfo { identity, uid, hosts, groups, .. } = &self.node;
-        // Leaves are backdated, so one that is issued just after its tenant was revoked would start before the
-        // revocation's cut-off and count as revoked.
+        // No broker admits a leaf that names `_authority`, so an administrator's cannot pass for an agent's.
         let identity = &match self.node.administrator {
             true => Identity { tenant: Tenant::authority(), ..identity.clone() },
             false => identity.clone(),
         };
+        // Leaves are backdated, so one that is issued just after its tenant was revoked would start before the
+        // revocation's cut-off and count as revoked.
         let revoked = &view.record()?.revoked.tenants;
         let cutoff = [&identity.tenant, &self.node.identity.tenant]
             .into_iter()
@@ -302,7 +330,12 @@ impl SignedLeaf {
 
 impl Change<'_> {
     pub(crate) fn store_leaf(&mut self, signed: SignedLeaf, remote: IpAddr) -> Result<Issue> {
-        let SignedLeaf { approval: Approval { node, token, leaves, event, .. }, view, signed_at, issue } = signed;
+        let SignedLeaf {
+            approval: Approval { node, token, leaves, lifts_bars, subject_bar, event, .. },
+            view,
+            signed_at,
+            issue,
+        } = signed;
         if !self.view.issues_like(&view, &node.identity.tenant)? {
             return Err(Error::Conflict);
         }
@@ -311,7 +344,19 @@ impl Change<'_> {
             self.leaving_room(|change| change.shut_out_of(leaves))?;
         }
         match &token {
-            Some(token) => self.store.enrol(&Enrolment { node: &node, leaf, token, now: signed_at, lapsed_before })?,
+            Some(token) => {
+                let name_bar = view.state.name_bar(&node.identity);
+                let bars = [&*name_bar, subject_bar.as_deref().unwrap_or_default()];
+                self.store.enrol(&Enrolment {
+                    node: &node,
+                    leaf,
+                    token,
+                    bars,
+                    lifts_bars,
+                    now: signed_at,
+                    lapsed_before,
+                })?;
+            }
             None => self.store.renew(&node, leaf, self.now)?,
         }
         self.audit(issue.warning.iter().fold(event.remote(remote).leaf(leaf).identity(&node.identity), Event::reason));

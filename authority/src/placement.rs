@@ -87,7 +87,7 @@ impl Authority {
             }),
             Some((database, address)) => sqlite::empty(None).and_then(|draft| {
                 fill(&*draft)?;
-                database.take_over(&*draft, address, dir)
+                database.take_over(&*draft, address, dir, View::open(&*draft, &keyring)?.fingerprint())
             }),
         };
         if made.is_err() && !Self::exists(dir) {
@@ -102,11 +102,11 @@ impl Authority {
     ///
     /// For a service that is on PostgreSQL already, `url` is a new way to reach the same database.
     pub fn move_store(&self, url: &str) -> tenantry_core::Result<()> {
-        self.upgrade()?;
         if self.dir().join(postgres::FILE).exists() {
-            self.repoint(&Address::parse(url)?)?;
+            self.repoint(Address::parse(url)?)?;
         } else {
             let target = connect(url)?;
+            self.upgrade()?;
             let source = self.stores.connect()?;
             source.check_integrity()?;
             self.copy_store(&*source, &target)?;
@@ -128,49 +128,51 @@ impl Authority {
                 }
                 change.move_keys(new_vault.insert(self.keyring.create(None)?))
             })?;
-            database.take_over(source, address, self.dir())
+            database.take_over(source, address, self.dir(), view.fingerprint())
         });
         match new_vault {
+            // The copy counts from the moment that the directory points to it, even if the old file then fails to commit.
             _ if self.dir().join(postgres::FILE).exists() && !matches!(moved, Err(Error::StoreMoved)) => Ok(()),
             Some(vault) => moved.inspect_err(|_| drop(vault.discard())),
             None => moved,
         }
     }
 
-    fn repoint(&self, address: &Address) -> Result<()> {
-        let store = match Postgres::open(address) {
+    fn repoint(&self, address: Address) -> Result<()> {
+        let new = match Postgres::open(&address) {
             Err(Error::DatabaseEmpty { .. }) => return Err(Error::AlreadyInPostgres),
             opened => opened?,
         };
-        // The old address may no longer work, and then only the keys can show that this is the same service.
-        let there = View::open(&store, &self.keyring)?;
-        match self.view() {
-            Ok(here) if here.fingerprint() != there.fingerprint() => {
-                return Err(Error::DatabaseInUse { place: address.to_string() });
+        let (old, there) = (Address::read(self.dir())?, View::open(&new, &self.keyring)?.fingerprint());
+        // A copy would bring back what was revoked since it was made. It can be told apart only while the old URL works.
+        let is_same = match old.as_ref().map(Postgres::open) {
+            Some(Ok(old)) => old.is_same_database(&new)?,
+            _ => {
+                tracing::warn!("the old URL does not work, so nothing shows that the new one is not an older copy");
+                old.is_some_and(|old| old.service == Some(there))
             }
-            Ok(_) => {}
-            Err(_) => there.check_keys()?,
-        }
-        address.write(self.dir())
+        };
+        if is_same { address.write(self.dir(), there) } else { Err(Error::AlreadyInPostgres) }
     }
 
     /// Puts the keys under a passphrase or into a token, and erases them from the store. A running service follows.
     ///
     /// For keys that are in a token already, the URI is a new way to reach the same token.
     pub fn move_keys(&self, keys: &Keys) -> tenantry_core::Result<()> {
-        self.upgrade()?;
         let old = self.view()?.vault.clone();
         if let Keys::Token(uri) = keys
             && let Some(custody) = old.custody.at_uri(uri)?
         {
             return Ok(self.change_uri(custody)?);
         }
-        if matches!(old.custody, Custody::Token { .. }) {
+        if old.custody.is_token() {
             return Err(Error::KeysNotExtractable.into());
         }
         old.unlock()?;
         let new = self.keyring.create(Some(keys))?;
-        if let Err(error) = self.change(|change| change.move_keys(&new)) {
+        if let Err(error) =
+            self.upgrade().map_err(Into::into).and_then(|()| self.change(|change| change.move_keys(&new)))
+        {
             if self.view().is_ok_and(|view| view.state.custody != new.custody) {
                 let _ = new.discard();
             }

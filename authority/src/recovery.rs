@@ -221,6 +221,7 @@ impl Change<'_> {
         let Some(listed) = lost.voided_tokens.as_ref().filter(|listed| listed.continues(&known, lost.sequence)) else {
             return self.void_every_token(lost.sequence);
         };
+        self.bar_again(listed, &known)?;
         self.delete_tokens(|token| !token.is_standing() && token.created_millis < lost.sequence)?;
         let voided_at =
             |token: &StoredToken| listed.get(tokens::id(&token.digest)).filter(|at| *at > token.created_millis);

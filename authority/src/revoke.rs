@@ -2,7 +2,7 @@
 
 use tenantry_core::admin::Mandate;
 use tenantry_core::ca::BACKDATE;
-use tenantry_core::record::{Revocations, TenantRevocation};
+use tenantry_core::record::{Revocations, TenantRevocation, VoidedTokens};
 use tenantry_core::{Agent, Tenant, Uid};
 use tenantry_node::audit::{Event, Kind};
 
@@ -83,20 +83,35 @@ impl Change<'_> {
             Target::Tenant(_) | Target::Uid(_) => {}
         }
         let nodes = self.targets(target)?;
-        let mut added = Revocations::default();
+        let (mut added, mut bars) = (Revocations::default(), VoidedTokens::default());
         if let Target::Tenant(tenant) = target {
             let (cutoff, until) = (self.now.saturating_sub(BACKDATE), self.listed_until(self.last_leaf()?));
-            // A leaf that was issued while the clock was ahead starts after the cut-off, so it needs its own entry.
-            added
-                .nodes
-                .extend(nodes.iter().filter(|node| node.not_before > cutoff).map(|node| (node.uid.clone(), until)));
+            // A leaf that was issued while the clock was ahead starts after the cut-off, so it needs its own entry. So does
+            // an administrator's, which does not name the tenant.
+            added.nodes.extend(
+                nodes
+                    .iter()
+                    .filter(|node| node.not_before > cutoff || node.administrator)
+                    .map(|node| (node.uid.clone(), until)),
+            );
             added.tenants.insert(tenant.clone(), TenantRevocation { cutoff, until });
             self.store.revoke_nodes_of(tenant, self.now)?;
-            self.void_tokens(&self.store.tokens(Tokens::OfTenant(tenant))?)?;
-            self.end_foreign_cas_of(tenant)?;
+            // A tenant's administrator could not add its issuers or its foreign CAs again, so those stay.
+            let (mut tokens, is_region) =
+                (self.store.tokens(Tokens::OfTenant(tenant))?, self.mandate == Mandate::Region);
+            tokens.retain(|token| is_region || token.is_visible(&self.mandate));
+            tokens
+                .iter()
+                .filter_map(|token| token.issuer())
+                .for_each(|issuer| self.note("remove issuer", &issuer.name));
+            self.void_tokens(&tokens)?;
+            if is_region {
+                self.end_foreign_cas_of(tenant)?;
+            }
             self.audit(Event::new(Kind::Revoked).identity(format!("{tenant}|{}|*", self.view.state.name)));
         } else {
             self.check_tenant_entries(nodes.len())?;
+            bars = self.bars_to_list(&nodes)?;
             for node in &nodes {
                 added.nodes.insert(node.uid.clone(), self.revoke_node(node)?);
             }
@@ -111,7 +126,7 @@ impl Change<'_> {
         }
         added.group_keys = self.replace_group_keys(groups_of_all(&nodes))?;
         if added != Revocations::default() {
-            self.publish(&added)?;
+            self.publish_after(0, &added, &bars)?;
         }
         Ok(nodes)
     }
@@ -132,7 +147,7 @@ impl Change<'_> {
     /// Revokes a node's key, bars its name, and returns how long the record must list it.
     pub(crate) fn revoke_node(&self, node: &NodeInfo) -> Result<u64> {
         self.store.revoke_node(&node.uid, self.now)?;
-        self.store.bar_name(&node.identity.tenant, &node.identity.agent)?;
+        self.bar(node)?;
         self.audit(Event::new(Kind::Revoked).identity(&node.identity).uid(&node.uid));
         Ok(self.listed_until(node.not_after.max(self.now + self.view.state.settings.leaf_ttl)))
     }

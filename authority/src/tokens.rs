@@ -147,9 +147,9 @@ impl StoredToken {
         token.check(now).map(|()| token)
     }
 
-    /// Whether it can give a name that was revoked before it was made. An operator must have meant it to.
-    pub(crate) fn lifts_bars(&self) -> bool {
-        matches!(self.grant, Grant::Node { agent: Some(_), .. } | Grant::Workloads(_))
+    /// Whether it admits only one agent's name.
+    pub(crate) fn names_agent(&self) -> bool {
+        matches!(self.grant, Grant::Node { agent: Some(_), .. })
     }
 
     pub(crate) fn issuer(&self) -> Option<&Issuer> {
@@ -162,7 +162,7 @@ impl StoredToken {
     }
 
     /// Whether `token list` and `token revoke` show it to someone with this mandate. Issuers have commands of their own.
-    fn is_visible(&self, mandate: &Mandate) -> bool {
+    pub(crate) fn is_visible(&self, mandate: &Mandate) -> bool {
         self.issuer().is_none() && mandate.covers(self.grant.tenant().map_or("", Tenant::as_str))
     }
 

@@ -91,6 +91,9 @@ pub(crate) struct State {
     pub(crate) addresses_changed: u64,
     #[serde(default)]
     pub(crate) lost: Option<LostPeriod>,
+    /// Goes into the ids of barred names, so that nobody who reads the record can test a guess at one.
+    #[serde(default)]
+    pub(crate) salt: String,
 }
 
 impl State {
@@ -114,6 +117,7 @@ impl State {
             foreign_cas: ForeignCas::default(),
             addresses_changed: 0,
             lost: None,
+            salt: String::new(),
         }
     }
 

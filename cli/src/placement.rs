@@ -59,7 +59,7 @@ impl Move {
         };
         self.dir.open(role)?.move_keys(&keys)?;
         note(
-            "warning: earlier backups and disk snapshots still hold the keys as they were; destroy them, and take a new backup",
+            "warning: earlier backups, snapshots and a database's log still hold the keys as they were; destroy those and any idle copy of store.key, and take a new backup",
         );
         print(if matches!(keys, Keys::Token(_)) {
             "the keys are in the token"

@@ -333,7 +333,7 @@ struct tenantry_bytes *tenantry_unseal(const struct tenantry_node *node,
 // A BlazingMQ credential for the broker that calls itself `audience`. Make a new one for each use.
 char *tenantry_login(const struct tenantry_node *node, const char *audience, struct tenantry_error **error);
 
-// A new CA, which holds for a year.
+// A new CA, which rolls over by itself each year.
 struct tenantry_ca *tenantry_ca_generate(const char *region, struct tenantry_error **error);
 
 // The CA that tenantry_ca_to_pem stored.

@@ -11,7 +11,7 @@ use crate::error::Error;
 /// A region's CA inside this program. The program decides who gets which name.
 pub struct Authority(HostCa);
 
-/// A new CA, which holds for a year.
+/// A new CA, which rolls over by itself each year.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenantry_ca_generate(region: *const c_char, error: *mut *mut Error) -> *mut Authority {
     // SAFETY: the header's rules.

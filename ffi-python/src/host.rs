@@ -15,7 +15,7 @@ pub(crate) struct CertificateAuthority(HostCa);
 
 #[pymethods]
 impl CertificateAuthority {
-    /// A new CA, which holds for a year.
+    /// A new CA, which rolls over by itself each year.
     #[staticmethod]
     fn generate(py: Python<'_>, region: &str) -> PyResult<Self> {
         call::quick(py, || HostCa::generate(region, now()).map(Self))

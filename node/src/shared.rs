@@ -332,7 +332,12 @@ impl Shared {
         let (issued, bundle) = Self::ask(client, &snapshot, |position| {
             let request =
                 statement::sign(&Renew { iat: now(), csr: csr.clone(), jwt: jwt.clone(), position }, current)?;
-            let issued: Issued = wire::from_json("the region's reply", client.post("/v1/renew", &request, 0)?)?;
+            let reply = if jwt.is_some() {
+                client.post_secret("/v1/renew", &request)
+            } else {
+                client.post("/v1/renew", &request, 0)
+            };
+            let issued: Issued = wire::from_json("the region's reply", reply?)?;
             enrol::accept(&issued, &snapshot.bundle, &key).map(|bundle| (issued, bundle))
         })?;
         self.advance(bundle);

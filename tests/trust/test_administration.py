@@ -112,3 +112,24 @@ def test_a_stock_client_can_follow_the_openapi_description(east):
         400,
         404,
     ]
+
+
+@pytest.mark.parametrize("route", ["tokens/create", "nodes/list"])
+def test_an_administrator_who_is_revoked_during_a_request_is_refused(east, route):
+    root, body = administrator(east, "root"), b'{"tenant": "acme"}' if "create" in route else b"{}"
+    outcomes = []
+    for revoke in False, True:
+        connection = http.client.HTTPSConnection(
+            urlsplit(east.url).netloc, context=tls_context(root, root.dir / "ca.pem")
+        )
+        connection.request(
+            "POST", f"/v1/admin/{route}", headers={"Content-Length": str(len(body)), "Expect": "100-continue"}
+        )
+        # The region asks for the body once it has accepted the administrator.
+        assert connection.sock.recv(100).startswith(b"HTTP/1.1 100")
+        if revoke:
+            tenantry("revoke", "--dir", east.dir, "--admin", "--all")
+        connection.send(body)
+        outcomes.append(connection.getresponse().status)
+        connection.close()
+    assert outcomes == [200, 403]

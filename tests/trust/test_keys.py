@@ -153,6 +153,7 @@ def test_a_passphrase_opens_the_keys_as_users_save_it(world, passphrase):
         other.write_bytes(saved.encode())
         assert attempt("token", "create", "--dir", east.dir, "--tenant", "acme", env=environment).returncode == 0
     tenantry(*restore, "--passphrase-file", other)
+    tenantry("region", "resume", "--dir", world.dir / "restored", "--without-record")
 
 
 def test_a_token_makes_the_keys_and_destroys_those_that_retire(world, hsm):

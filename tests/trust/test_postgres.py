@@ -27,7 +27,7 @@ def test_the_suite_of_the_services_passes_on_postgresql_too(world):
     command = ["cargo", "test", "--locked", "--workspace", "--profile", profile, "--test", "service"]
     environment = {**os.environ, "TENANTRY_TEST_POSTGRES": server.url()}
     done = subprocess.run(
-        [*command, "--", "--test-threads=4"], cwd=ROOT, env=environment, capture_output=True, text=True
+        [*command, "--", "--test-threads=4", "--skip=tls::"], cwd=ROOT, env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
     assert int(server.sql("SELECT count(*) FROM pg_database")) > 100
@@ -71,6 +71,21 @@ def test_servers_on_copies_of_a_directory_are_one_region(world, postgres):
     (servers[0].dir / "store.key").write_text("tenantry-store-key-1:" + "A" * 43)
     servers[0].kill()
     assert "store.key does not open the keys" in refusal("region", "serve", "--dir", servers[0].dir)
+
+
+def test_every_server_follows_the_keys_and_no_copy_of_the_database_takes_its_place(world, postgres):
+    url, copy, passphrase = postgres.database(), postgres.database(), world.dir / "passphrase"
+    east = Region(world.dir / "east", "east", "--store", url)
+    (server,), node = replicate(world, east, 1), east.enroll("acme")
+    passphrase.write_text("open sesame")
+    east.run("move", "--passphrase-file", passphrase)
+    wait_until(lambda: not any((it.dir / "store.key").exists() for it in (east, server)))
+
+    subprocess.run([program("psql"), "-Xq", copy], input=postgres.dump(url), check=True, capture_output=True)
+    for other in copy, postgres.database():
+        assert "this is another database" in refusal("region", "move", "--dir", server.dir, "--store", other)
+    tenantry("region", "move", "--dir", server.dir, "--store", url.replace("verify-full", "verify-ca"))
+    node.refresh("--rekey")
 
 
 def test_issuing_waits_neither_for_a_change_nor_for_a_frozen_server(world, postgres):

@@ -1,13 +1,15 @@
 """Programs of the previous release beside this one's. `make test-previous` builds them and runs this."""
 
 import os
+import shutil
 import subprocess
 import time
 
 import pytest
 
 from harness.clients import Refused
-from harness.operator import attempt, judgement, scope
+from harness.company import Ca
+from harness.operator import attempt, judgement, refusal, scope
 from harness.processes import PATIENCE, TENANTRY, tenantry, wait_until
 from harness.standalone import Standalone
 from harness.trust import Global, Identity, Region
@@ -30,6 +32,14 @@ def enroll(region, tenant, agent, *flags):
     identity = Identity(region.dir.with_name(agent), tenant, region.name, agent)
     previous("enroll", "--dir", identity.dir, "--agent", agent, "--token", region.token(*role, *flags))
     return identity
+
+
+def old_service(world, kind, name):
+    """A region or global that the previous release has made, and serves."""
+    service = world.own(kind(world.dir / name, name))
+    shutil.rmtree(service.dir)
+    previous(service.kind, "init", "--dir", service.dir, "--name", name, "--url", service.url)
+    return service.spawn([PREVIOUS, service.kind, "serve", "--dir", service.dir], "is listening on").ready()
 
 
 def apply(region, *flags):
@@ -114,19 +124,64 @@ def test_sealed_messages_go_both_ways_and_a_groups_key_leaves_old_nodes_working(
     assert run(TENANTRY, "unseal", old, to_group) == b"job"
 
 
-def test_the_old_command_opens_a_store_until_it_would_ignore_a_policy_in_it(east):
+def test_the_old_command_opens_its_store_until_it_would_ignore_a_policy_in_it(world):
+    east = old_service(world, Region, "east")
     node = east.enroll("acme")
     assert str(node) in previous("list", "--dir", east.dir)
+    for feature in ["token", "create", "--admin"], ["region", "csr"]:
+        assert "restart it with this release" in refusal(*feature, "--dir", east.dir)
     apply(east)
     assert "upgrade Tenantry" in previous("list", "--dir", east.dir, code=1)
 
 
+def test_an_old_regions_nodes_and_tokens_follow_it_to_postgresql_and_to_new_addresses(world, postgres):
+    east = old_service(world, Region, "east")
+    standing = previous("token", "create", "--dir", east.dir, "--tenant", "acme", "--uses", "unlimited")
+    node, gone = enroll(east, "acme", "a1"), enroll(east, "acme", "a2")
+    broker = start_previous_broker(world, enroll(east, "_broker", "old-mq"))
+    east.stop()
+    east.start().run("move", "--store", postgres.database())
+    east.run("set", "--url", east.url, "--url", "https://127.0.0.1:1")
+    root = Ca(world.dir / "root", "rsa")
+    (world.dir / "east.csr").write_text(east.run("csr"))
+    east.run("adopt", root.sign(world.dir / "east.csr"))
+
+    previous("enroll", "--dir", world.dir / "a3", "--agent", "a3", "--token", standing)
+    previous("refresh", "--dir", node.dir, "--renew")
+    joiner = enroll(east, "acme", "a4")
+    assert may_send(world, broker, gone, "orders")
+    east.revoke(gone)
+    wait_until(lambda: not may_send(world, broker, gone, "orders"))
+    assert may_send(world, broker, node, "orders") and may_send(world, broker, joiner, "orders")
+
+    # The new release patches a record that the old one has stored, and the old one reads the result.
+    east.revoke(joiner)
+    node.refresh()
+    previous("refresh", "--dir", node.dir, "--rekey")
+    assert judgement(node, joiner) == "revocation"
+    admin = Identity(world.dir / "admin", "acme", "east", "admin")
+    previous("enroll", "--dir", admin.dir, "--agent", "admin", "--token", east.token("--admin", "--tenant", "acme"))
+    with pytest.raises((Refused, OSError)):
+        world.stomp(broker, admin)
+
+
+def test_an_old_backup_restores_with_its_tokens_void(world):
+    east = old_service(world, Region, "east")
+    standing, node = east.token("--tenant", "acme", "--uses", "unlimited"), enroll(east, "acme", "a1")
+    previous("region", "backup", "--dir", east.dir, world.dir / "backup")
+    previous("token", "revoke", "--dir", east.dir, "--token", standing)
+    east.stop()
+    east.dir = world.dir / "restored"
+    east.run("restore", world.dir / "backup")
+    east.start().run("resume", "--from", node.dir)
+    previous("refresh", "--dir", node.dir, "--renew")
+    assert "unknown here" in refusal("enroll", "--dir", world.dir / "a2", "--agent", "a2", "--token", standing)
+
+
 @pytest.mark.parametrize("old", ["g1", "west"])
 def test_revocations_cross_a_mesh_in_which_one_service_is_old(world, east, old):
-    hub, west = world.own(Global(world.dir / "g1", "g1")), world.own(Region(world.dir / "west", "west"))
-    for service in hub, west:
-        command = [PREVIOUS, service.kind, "serve", "--dir", service.dir]
-        service.spawn(command, "is listening on").ready() if service.name == old else service.start()
+    hub = old_service(world, Global, "g1") if old == "g1" else world.global_("g1")
+    west = old_service(world, Region, "west") if old == "west" else world.region("west")
     for region in east, west:
         hub.admit(region, "acme")
     assert apply(east).returncode == 0
@@ -141,9 +196,7 @@ def test_revocations_cross_a_mesh_in_which_one_service_is_old(world, east, old):
 
 @pytest.mark.parametrize("old", ["region", "client"])
 def test_a_connection_outlives_its_leaf_unless_the_region_is_old(world, old):
-    east = world.own(Region(world.dir / "east", "east"))
-    command = [PREVIOUS, "region", "serve", "--dir", east.dir]
-    east.spawn(command, "is listening on").ready() if old == "region" else east.start()
+    east = old_service(world, Region, "east") if old == "region" else world.region()
     broker = world.standalone(east).start()
     east.run("set", "--leaf-ttl", "8s")
     node = enroll(east, "acme", "a1")

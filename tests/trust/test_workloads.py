@@ -137,9 +137,21 @@ def test_a_name_belongs_to_one_subject_and_a_key_alone_renews_nothing(east):
 
     east.revoke(Identity(web.dir, "acme", "east", "front"))
     assert "revoked" in web.renew(mint()) and "revoked" in Workload(east, token, mint(), "--agent", "front").refusal
+    assert "revoked" in Workload(east, token, mint(), "--agent", "another").refusal
+    east.revoke(Identity(None, "acme", "east", "enrolled"))
     tenantry("issuer", "remove", "--dir", east.dir, "k8s")
     assert add_issuer(east) == token
+    assert "revoked" in Workload(east, token, mint(), "--agent", "enrolled").refusal
+    assert Workload(east, token, mint(sub=SHOP + "enrolled")).name == "acme|east|enrolled"
     assert Workload(east, token, mint(), "--agent", "front").name == web.name
+
+
+def test_only_the_regions_own_administrators_end_an_issuer_by_revoking_its_tenant(east):
+    token, admin = add_issuer(east), east.dir.with_name("admin")
+    tenantry("enroll", "--dir", admin, "--agent", "admin", "--token", east.token("--admin", "--tenant", "acme"))
+    for who, name in (["--as", admin], "acme|east|web"), (["--dir", east.dir], ""):
+        tenantry("revoke", *who, "--tenant", "acme", "--all")
+        assert Workload(east, token, mint()).name == name
 
 
 @pytest.mark.parametrize("ending", ["removed", "rekeyed", "tenant removed"])

@@ -15,6 +15,9 @@ use tenantry_core::{Fingerprint, Result, Uid};
 use tenantry_node::{Node, Options, now, wire};
 use zeroize::Zeroizing;
 
+use crate::error::{self, Error};
+use crate::store::{Nodes, Store};
+use crate::view::View;
 use crate::{Authority, NodeInfo};
 
 pub(crate) const DESCRIPTION: &str = include_str!("openapi.json");
@@ -56,6 +59,18 @@ pub(crate) struct Actor {
     pub(crate) mandate: Mandate,
     /// Identifies the request.
     pub(crate) request: Fingerprint,
+}
+
+impl Actor {
+    /// Refuses an administrator who has been revoked, or has changed keys, since the request arrived.
+    pub(crate) fn check_again(&self, store: &dyn Store, view: &View) -> error::Result<()> {
+        let node = store.nodes(&view.state.name, Nodes::WithUid(&self.node.uid))?.pop();
+        node.ok_or_else(|| Error::NodeRevoked(self.node.identity.clone()))?.check_administrator(
+            self.node.key,
+            view,
+            now(),
+        )
+    }
 }
 
 impl std::fmt::Display for Actor {

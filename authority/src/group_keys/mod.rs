@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 pub(crate) use relay::KeyPage;
 pub(crate) use requests::Decided;
+use tenantry_core::admin::Mandate;
 use tenantry_core::group_key::{PublishedKey, Seed, TenantGroup};
 use tenantry_core::record::{Revocations, next_sequence};
 use tenantry_core::{Fingerprint, Groups, PublicKey, SigningKey, Tenant, statement};
@@ -20,6 +21,9 @@ use crate::NodeInfo;
 use crate::error::{Error, Result};
 use crate::store::{Publication, Publications, Store, StoredGroupKey};
 use crate::view::{Change, View};
+
+/// The most groups with a key that a tenant may have before its own administrators can add no more.
+const TENANT_GROUPS: usize = 1000;
 
 pub(crate) fn groups_of(tenant: &Tenant, groups: &Groups) -> BTreeSet<TenantGroup> {
     groups.iter().map(|group| TenantGroup { tenant: tenant.clone(), group: group.clone() }).collect()
@@ -78,6 +82,10 @@ impl Change<'_> {
     pub(crate) fn ensure_group_keys(&mut self, groups: &BTreeSet<TenantGroup>) -> Result<()> {
         for group in groups {
             if self.view.current_group_key(self.store, group)?.is_none() {
+                let own = Publications::OfTenant(self.view.fingerprint(), &group.tenant);
+                if self.mandate != Mandate::Region && self.store.publications(own)?.len() >= TENANT_GROUPS {
+                    return Err(Error::TooManyGroups { limit: TENANT_GROUPS });
+                }
                 self.start_using(&GroupKey::first(group.clone())?)?;
                 self.note("make group key", group);
             }

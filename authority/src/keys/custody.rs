@@ -45,6 +45,10 @@ pub(super) struct Unlocked {
 }
 
 impl Custody {
+    pub(crate) fn is_token(&self) -> bool {
+        matches!(self, Self::Token { .. })
+    }
+
     /// The word for it in a status.
     pub(crate) fn name(&self) -> &'static str {
         match self {

@@ -174,7 +174,11 @@ impl Vault {
     /// Destroys what protects the data key, because the service never came to use it, or no longer does.
     pub(crate) fn discard(&self) -> Result<()> {
         match &self.custody {
-            Custody::KeyFile => Ok(tenantry_node::files::erase(&self.dir.join(KEY_FILE))?),
+            Custody::KeyFile => match tenantry_node::files::erase(&self.dir.join(KEY_FILE)) {
+                // A running service erases it too.
+                Err(error) if self.dir.join(KEY_FILE).exists() => Err(error.into()),
+                _ => Ok(()),
+            },
             Custody::Token { wrapping_key, .. } => {
                 self.unlocked()?.token.iter().try_for_each(|it| it.destroy(wrapping_key))
             }

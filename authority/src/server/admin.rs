@@ -46,6 +46,7 @@ impl Service {
         }
         // A few at a time, so that administrators cannot take every connection to the store from the nodes.
         let _turn = self.administrators.acquire().await.map_err(|_| Error::Stopping)?;
+        self.read_current(|store, view| actor.check_again(store, view))?;
         let region = self.authority.acting_for(actor, self.view(), self.health());
         let route = path.strip_prefix(api::PREFIX).unwrap_or_default();
         let reply = tokio::task::block_in_place(|| api::dispatch(&region, route, &body));
@@ -71,17 +72,8 @@ impl Service {
         };
         // The handshake or the statement has proved the key. All else comes from the region's own row for that key.
         let (node, view) = self.read_current(|store, view| Ok((signer_of(store, view, &leaf)?, view.clone())))?;
-        node.check_active(&view, now())?;
-        match () {
-            () if !node.administrator => Err(Error::NotAnAdministrator(node.identity)),
-            () if node.key != leaf.key().fingerprint() => Err(Error::KeyReplaced(node.identity)),
-            () if node.not_after < now() => Err(Error::LeafExpired(node.identity)),
-            // Until a restored region has its newest record back, it does not know who is revoked.
-            () if view.state.recovery.is_some() => Err(Error::Recovering),
-            () => {
-                let request = Fingerprint::of(format!("{} {id}", node.uid).as_bytes());
-                Ok((Actor { mandate: Mandate::of(&node.identity.tenant), node, request }, digest))
-            }
-        }
+        node.check_administrator(leaf.key().fingerprint(), &view, now())?;
+        let request = Fingerprint::of(format!("{} {id}", node.uid).as_bytes());
+        Ok((Actor { mandate: Mandate::of(&node.identity.tenant), node, request }, digest))
     }
 }

@@ -19,7 +19,6 @@ use super::http::{MAX_SKEW, Request, check_clock};
 use super::updates::Asker;
 use super::{Service, waiting_if};
 use crate::error::{Error, Result};
-use crate::keys::Custody;
 use crate::nodes::{self, Applicant, Approval, Issue, NodeInfo, SignedLeaf};
 use crate::store::Store;
 use crate::tokens::{self, StoredToken};
@@ -89,8 +88,7 @@ impl Service {
     ) -> Result<Bytes> {
         for _ in 0..ATTEMPTS {
             let (approval, view) = self.read_current(|store, view| Ok((approve(store, view)?, view.clone())))?;
-            let signed =
-                waiting_if(matches!(view.state.custody, Custody::Token { .. }), || approval.sign(view, now()))?;
+            let signed = waiting_if(view.state.custody.is_token(), || approval.sign(view, now()))?;
             let tenant = signed.tenant().clone();
             match self.store_leaf(signed, remote).await {
                 Err(Error::Conflict | Error::StoreMoved) => {}

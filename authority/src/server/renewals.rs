@@ -1,5 +1,7 @@
 //! The route by which a broker asks whether its connected clients have renewed.
 
+use std::collections::HashMap;
+
 use hyper::body::Bytes;
 use tenantry_core::policy::Expiring;
 use tenantry_core::{Fingerprint, Leaf, statement};
@@ -60,6 +62,8 @@ impl Service {
 }
 
 fn newer_leaves(store: &dyn Store, question: &[Expiring]) -> Result<Vec<Leaf>> {
-    let newer = |old: &Expiring| Ok(store.latest_leaf(&old.uid)?.filter(|leaf| old.is_renewed_by(leaf)));
-    question.iter().map(newer).filter_map(Result::transpose).collect()
+    let latest = store.latest_leaves(&question.iter().map(|old| &old.uid).collect::<Vec<_>>())?;
+    let latest: HashMap<_, _> = latest.iter().map(|leaf| (leaf.uid(), leaf)).collect();
+    let newer = |old: &Expiring| latest.get(&old.uid).copied().filter(|leaf| old.is_renewed_by(leaf)).cloned();
+    Ok(question.iter().filter_map(newer).collect())
 }

@@ -16,7 +16,7 @@ use tenantry_core::{Identity, KeySigner, Tenant, Uid};
 use tenantry_node::{now, tls};
 use tokio_rustls::TlsAcceptor;
 
-use super::{Service, lock};
+use super::{Service, lock, waiting_if};
 use crate::error::Result;
 use crate::view::View;
 
@@ -85,7 +85,7 @@ fn certify(view: &View) -> Result<Arc<CertifiedKey>> {
     let chain =
         issued.or_else(|_| RegionCa::generate(name, now(), lifetime)?.issue(spec, now()).map(|it| it.to_pem()))?;
     let chain = certificates_from_pem(chain.as_bytes())?.into_iter().map(Into::into).collect();
-    Ok(Arc::new(CertifiedKey::new(chain, Arc::new(HandshakeKey(view.key.clone())))))
+    Ok(Arc::new(CertifiedKey::new(chain, Arc::new(HandshakeKey(view.key.clone(), view.state.custody.is_token())))))
 }
 
 /// Makes the certificate again whenever the service's CAs or settings change.
@@ -111,9 +111,9 @@ impl fmt::Debug for OwnCertificate {
     }
 }
 
-/// A [`KeySigner`] in the form that rustls takes.
+/// A [`KeySigner`] in the form that rustls takes, and whether it is in a token.
 #[derive(Clone)]
-struct HandshakeKey(Arc<dyn KeySigner>);
+struct HandshakeKey(Arc<dyn KeySigner>, bool);
 
 const SCHEME: SignatureScheme = SignatureScheme::ECDSA_NISTP256_SHA256;
 
@@ -130,7 +130,7 @@ impl rustls::sign::SigningKey for HandshakeKey {
 impl rustls::sign::Signer for HandshakeKey {
     fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rustls::Error> {
         let failed = |error| rustls::Error::Other(rustls::OtherError(Arc::new(error)));
-        Ok(self.0.sign(message).map_err(failed)?.to_der())
+        Ok(waiting_if(self.1, || self.0.sign(message)).map_err(failed)?.to_der())
     }
 
     fn scheme(&self) -> SignatureScheme {

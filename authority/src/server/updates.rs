@@ -10,7 +10,7 @@ use tenantry_core::{Bundle, Leaf, Region, Tenant, TenantSet, statement};
 use tenantry_node::now;
 use tenantry_node::wire::{PolicyPosition, Position};
 
-use super::{Current, Service, lock};
+use super::{Current, Service, lock, waiting_if};
 use crate::error::Result;
 use crate::policy::{partners, update_for_node};
 use crate::store::Store;
@@ -95,7 +95,9 @@ impl Current {
             patches: patches && since > 0,
             is_last: is_last && policies.is_some(),
         };
-        let mut cache = lock(&self.updates.signed);
+        // Whoever holds the lock may be waiting for a database on the network.
+        let wait = |_| waiting_if(service.authority.stores.is_shared(), || lock(&self.updates.signed));
+        let mut cache = self.updates.signed.try_lock().unwrap_or_else(wait);
         if let Some(signed) = cache.by_position.get(&position) {
             return Ok(signed.clone());
         }

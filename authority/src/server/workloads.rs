@@ -21,31 +21,47 @@ const USABLE: Duration = Duration::from_secs(3600);
 /// The least time between two fetches, however many JWTs name an unknown key.
 const PAUSE: Duration = Duration::from_secs(1);
 
-/// The discovered keys of each issuer, by its token's digest and the time at which its rule was stored.
+/// What is known of each issuer, by its token's digest. The number is the time at which its rule was stored.
 #[derive(Default)]
-pub(super) struct Discovery(Mutex<HashMap<String, (u64, Arc<tokio::sync::Mutex<Discovered>>)>>);
+pub(super) struct Discovery(Mutex<HashMap<String, (u64, Arc<Discovered>)>>);
 
 #[derive(Default)]
 struct Discovered {
-    keys: Option<(Instant, Arc<KeySet>)>,
-    /// When the last fetch ended, and why it failed.
-    attempt: Option<(Instant, Option<Error>)>,
+    /// The keys, with the time at which they were fetched.
+    keys: Mutex<Option<(Instant, Arc<KeySet>)>>,
+    /// When the last fetch ended, and how. It is locked during a fetch.
+    attempt: tokio::sync::Mutex<Option<(Instant, Result<()>)>>,
 }
 
 impl Discovered {
-    /// The keys, after a fetch unless one has ended since the time `wanted`.
-    async fn as_of(&mut self, wanted: Option<Instant>, issuer: &Issuer) -> Result<Arc<KeySet>> {
-        let last = self.attempt.as_ref().map(|(ended, _)| *ended);
-        if last.is_none() || last < wanted {
-            sleep_until(last.map_or_else(Instant::now, |last| last + PAUSE)).await;
-            let fetched = tokio::task::block_in_place(|| issuer.fetch_keys());
-            let failure = fetched.map(|keys| self.keys = Some((Instant::now(), keys.into()))).err();
-            failure.as_ref().inspect(|error| tracing::warn!("{error}"));
-            self.attempt = Some((Instant::now(), failure));
+    fn younger_than(&self, age: Duration) -> Option<Arc<KeySet>> {
+        lock(&self.keys).clone().filter(|(fetched, _)| fetched.elapsed() < age).map(|(_, keys)| keys)
+    }
+
+    /// The keys as they were known. While one request fetches them again, others go on with the old ones.
+    async fn current(&self, issuer: &Issuer) -> Result<Arc<KeySet>> {
+        let known = self.younger_than(if self.attempt.try_lock().is_ok() { FRESH } else { USABLE });
+        if let Some(keys) = known {
+            Ok(keys)
+        } else {
+            self.fetched_since(Instant::now().checked_sub(FRESH), issuer).await
         }
-        let usable = self.keys.as_ref().filter(|(fetched, _)| fetched.elapsed() < USABLE);
-        let failure = || self.attempt.as_ref().and_then(|(_, failure)| failure.clone()).unwrap_or(Error::Conflict);
-        usable.map(|(_, keys)| keys.clone()).ok_or_else(failure)
+    }
+
+    /// The keys, after a fetch unless one has ended since the time `wanted`.
+    async fn fetched_since(&self, wanted: Option<Instant>, issuer: &Issuer) -> Result<Arc<KeySet>> {
+        let mut attempt = self.attempt.lock().await;
+        let last = attempt.as_ref().map(|(ended, _)| *ended);
+        let has_none = self.younger_than(USABLE).is_none() && last.is_none_or(|last| last.elapsed() >= PAUSE);
+        if has_none || last < wanted {
+            sleep_until(last.map_or_else(Instant::now, |last| last + PAUSE)).await;
+            let fetched =
+                tokio::task::block_in_place(|| issuer.fetch_keys()).inspect_err(|error| tracing::warn!("{error}"));
+            *attempt =
+                Some((Instant::now(), fetched.map(|keys| *lock(&self.keys) = Some((Instant::now(), keys.into())))));
+        }
+        let failure = || attempt.clone().and_then(|(_, outcome)| outcome.err()).unwrap_or(Error::Conflict);
+        self.younger_than(USABLE).ok_or_else(failure)
     }
 }
 
@@ -67,10 +83,9 @@ impl Service {
             entry.1.clone()
         };
         let arrived = Instant::now();
-        let keys = async |wanted| discovered.lock().await.as_of(wanted, issuer).await;
-        let mut verdict = verify(&*keys(arrived.checked_sub(FRESH)).await?);
+        let mut verdict = verify(&*discovered.current(issuer).await?);
         if verdict.as_ref().is_err_and(|error| matches!(error.cause(), Some(Cause::Jwt(JwtError::UnknownKey { .. })))) {
-            verdict = verify(&*keys(Some(arrived)).await?);
+            verdict = verify(&*discovered.fetched_since(Some(arrived), issuer).await?);
         }
         Ok(Attested { workload: verdict?, token })
     }

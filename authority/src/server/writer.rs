@@ -7,11 +7,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use tenantry_node::now;
+use tenantry_node::{files, now};
 use tokio::sync::oneshot;
 
 use super::{Service, lock};
 use crate::error::{Error, Result};
+use crate::keys::{Custody, KEY_FILE};
 use crate::store::Store;
 use crate::view::{Change, Effects, View};
 
@@ -149,7 +150,15 @@ impl Writer {
     }
 
     fn check_keys(&self) {
-        let outcome = self.service.view().check_keys();
+        let (view, key_file) = (self.service.view(), self.service.authority.dir().join(KEY_FILE));
+        let outcome = view.check_keys();
+        // The keys were moved through another copy of the directory, which left this copy of the old data key behind.
+        if outcome.is_ok()
+            && matches!(view.state.custody, Custody::Passphrase { .. } | Custody::Token { .. })
+            && key_file.exists()
+        {
+            files::erase(&key_file).unwrap_or_else(|error| tracing::warn!("{error}"));
+        }
         let before = std::mem::replace(&mut lock(&self.service.writer_health).keys, outcome.clone());
         if let (Ok(()), Err(error)) = (before, outcome) {
             tracing::error!("{error}");

@@ -197,6 +197,10 @@ pub(crate) struct Enrolment<'a> {
     pub(crate) node: &'a NodeInfo,
     pub(crate) leaf: &'a Leaf,
     pub(crate) token: &'a StoredToken,
+    /// The ids under which its name, and perhaps its subject, may be barred too.
+    pub(crate) bars: [&'a str; 2],
+    /// Whether the token overrides the bars that are older than it.
+    pub(crate) lifts_bars: bool,
     pub(crate) now: u64,
     /// A node whose leaf ended before this time no longer holds its name or its key.
     pub(crate) lapsed_before: u64,
@@ -218,8 +222,8 @@ pub(crate) trait NodeStore {
     /// The current leaves of one name.
     fn leaves(&self, tenant: &Tenant, agent: &Agent, now: u64) -> Result<Vec<Leaf>>;
 
-    /// The leaf that a node was given last, unless the node is unknown or revoked.
-    fn latest_leaf(&self, node: &Uid) -> Result<Option<Leaf>>;
+    /// The leaf that each of these nodes was given last, unless the node is unknown or revoked.
+    fn latest_leaves(&self, nodes: &[&Uid]) -> Result<Vec<Leaf>>;
 
     /// Every tenant that has a node or a token, in order.
     fn tenants(&self) -> Result<Vec<Tenant>>;
@@ -256,6 +260,9 @@ pub(crate) trait NodeStore {
 
     /// Bars an agent's name. From now on, only a token that is made later and names that agent can enrol it.
     fn bar_name(&self, tenant: &Tenant, agent: &Agent) -> Result<()>;
+
+    /// Bars a name or a subject by its id.
+    fn bar_id(&self, id: &str) -> Result<()>;
 
     /// Deletes the nodes that are not revoked and whose leaf ended before `time`.
     fn prune_nodes(&self, time: u64) -> Result<()>;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use super::postgres::{Address, Postgres};
+use super::postgres::Postgres;
 use super::{Store, sqlite};
 use crate::error::{Error, Result};
 use crate::lock;
@@ -44,9 +44,11 @@ impl Pool {
 
     /// Opens a connection that the pool does not count. The directory says each time where the store is.
     pub(crate) fn connect(&self) -> Result<Box<dyn Store>> {
-        let Some(address) = Address::read(&self.dir)? else { return sqlite::open(&self.dir.join(sqlite::FILE)) };
+        let Some(database) = Postgres::open_named(&self.dir)? else {
+            return sqlite::open(&self.dir.join(sqlite::FILE));
+        };
         self.is_shared.store(true, Relaxed);
-        Ok(Box::new(Postgres::open(&address)?))
+        Ok(Box::new(database))
     }
 
     /// Whether the store was in PostgreSQL at the last connection.

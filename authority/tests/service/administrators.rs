@@ -111,6 +111,8 @@ fn a_tenants_administrator_changes_only_the_groups_and_shares_of_a_held_policy()
     assert_eq!([&admin, &root].map(|it| it.call(api::ListTenants {}).unwrap().len()), [1, 3]);
 
     root.call(api::RemoveTenant { tenant: parse("acme"), purge: false }).unwrap();
+    let Administration::Remote(node) = &admin else { unreachable!() };
+    assert_eq!(verdict(&east.enrol("_broker", "mq"), &leaf(node)), Err(ErrorKind::Revoked));
     assert_eq!(kind(admin.call(api::ListNodes {})), ErrorKind::Revoked);
 }
 
@@ -128,6 +130,9 @@ fn only_a_current_administrator_is_heard_and_no_broker_admits_one() {
         [admits(&agent), admits(&admin), admits(&open(&east.administrator_dir(None, "root")))],
         [true, false, false]
     );
+
+    let verifies = |node: &Node| broker.verify(b"m", &node.sign(b"m", "orders")?, "orders", None).map(drop);
+    assert_eq!([verifies(&agent).is_ok(), verifies(&admin).is_ok()], [true, false]);
 
     let stolen = Administration::Remote(open(&east.twin(&dir)).into());
     stolen.call(api::ListNodes {}).unwrap();

@@ -14,21 +14,28 @@ fn update(node: &Node, patches: bool) -> String {
 }
 
 impl Service {
-    /// Makes the record list 10,000 more nodes, by handing the region a record with its own signature.
+    /// Makes the record list 10,000 more nodes.
     fn list_many(&self) {
+        let nodes = (0..10_000).map(|_| (Uid::random().unwrap(), now() + 86_400)).collect();
+        self.resume(&[self.forge(|record| record.revoked = Revocations { nodes, ..Revocations::default() })]).unwrap();
+    }
+
+    /// A bundle with a record that the region's key has signed behind its back.
+    pub(crate) fn forge(&self, edit: impl FnOnce(&mut Record)) -> Bundle {
         let store = rusqlite::Connection::open(self.backed_up()).unwrap();
         let pem: String =
             store.query_row("SELECT value ->> 'key' FROM meta WHERE name = 'state'", [], |it| it.get(0)).unwrap();
         let key = tenantry_core::SigningKey::from_pem(pem.as_bytes()).unwrap();
-        let nodes = (0..10_000).map(|_| (Uid::random().unwrap(), now() + 86_400)).collect();
-        let (name, revoked) = (self.status().unwrap().name, Revocations { nodes, ..Revocations::default() });
-        let signed = Record::new(name.clone(), tenantry_node::now_millis(), Vec::new(), revoked, 1).sign(&key).unwrap();
+        let name = self.status().unwrap().name;
+        let mut record = Record::new(name.clone(), tenantry_node::now_millis(), Vec::new(), Revocations::default(), 1);
+        edit(&mut record);
+        let signed = record.sign(&key).unwrap();
         let entry =
             tenantry_core::bundle::RegionUpdate::new(name.clone(), key.public().fingerprint(), None, Some(signed));
         let update = tenantry_core::bundle::Update { since: 0, cursor: 1, regions: vec![entry], policies: None };
         let bundle = Bundle::new(name, key.public().fingerprint())
             .apply(&statement::sign_with_key(&update, &key).unwrap(), now());
-        self.resume(&[bundle.unwrap().0]).unwrap();
+        bundle.unwrap().0
     }
 }
 

@@ -2,7 +2,7 @@
 
 use tenantry_authority::Resumed;
 use tenantry_core::Bundle;
-use tenantry_core::record::MAX_VOIDED_TOKENS;
+use tenantry_core::record::VoidedTokens;
 
 use super::*;
 use crate::mesh::pair;
@@ -82,18 +82,31 @@ fn without_its_record_a_region_voids_every_token_and_a_second_restore_does_too()
 #[test]
 fn a_token_is_void_if_the_record_no_longer_lists_all_that_were_revoked_since_the_backup() {
     let mut east = Service::region("east");
-    let (node, standing) = (east.enrol("acme", "a1"), east.standing_token("acme"));
-    let backup = east.backed_up();
-    (0..=MAX_VOIDED_TOKENS).for_each(|_| drop(east.standing_token("globex")));
-    east.revoke(&Target::Tenant(parse("globex"))).unwrap();
-    let later_backup = east.backed_up();
-    east.revoke_token(&east.standing_token("acme")).unwrap();
-    node.refresh().unwrap();
-    for (backup, works) in [(backup, false), (later_backup, true)] {
+    let (standing, backup) = (east.standing_token("acme"), east.backed_up());
+    for (dropped_until, works) in [(tenantry_node::now_millis(), false), (0, true)] {
+        let newest = east.forge(|record| record.voided_tokens = Some(VoidedTokens::starting_after(dropped_until)));
         east.restart_from(&backup);
-        east.resume(&[bundle(&node)]).unwrap();
+        east.resume(&[newest]).unwrap();
         assert_eq!(east.works(&standing), works);
     }
+}
+
+#[test]
+fn a_name_that_was_enrolled_and_revoked_after_the_backup_stays_barred() {
+    let mut east = Service::region("east");
+    let (witness, standing) = (east.enrol("acme", "a1"), east.standing_token("acme"));
+    east.revoke_node(&east.try_enrol(&standing, "pardoned").unwrap());
+    let named = |name: &str| spec("acme", |spec| (spec.agent, spec.uses) = (Some(parse(name)), None));
+    let [pardon, too_old] = ["pardoned", "web"].map(|name| east.create_token(&named(name)).unwrap());
+    let backup = east.backed_up();
+    east.revoke_node(&east.try_enrol(&standing, "web").unwrap());
+    witness.refresh().unwrap();
+
+    east.restart_from(&backup);
+    east.resume(&[bundle(&witness)]).unwrap();
+    assert_eq!([&*standing, &too_old].map(|token| kind(east.try_enrol(token, "web"))), [ErrorKind::Revoked; 2]);
+    east.try_enrol(&pardon, "pardoned").unwrap();
+    east.try_enrol(&east.create_token(&named("web")).unwrap(), "web").unwrap();
 }
 
 #[test]

@@ -155,6 +155,11 @@ impl Workload {
         &self.subject
     }
 
+    /// Whether the rule leaves its name to the workload.
+    pub fn chooses_name(&self) -> bool {
+        self.agent.is_none()
+    }
+
     /// The agent's name, given the one that the workload asked for.
     pub fn agent(&self, asked: Option<&Agent>) -> Result<Agent> {
         match (&self.agent, asked) {

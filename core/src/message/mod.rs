@@ -32,6 +32,8 @@ const PROOF_SEPARATOR: char = '~';
 area_errors! {
     /// Why a message cannot be signed, or why its signature does not hold.
     Signature: SignatureError {
+        ByAuthority { signer: crate::Identity } =>
+            WrongPurpose("{signer} is a service or an administrator, and signs no messages; sign as an agent"),
         NoDestination => InvalidArgument("the destination is empty; name a queue or topic"),
         BatchTooLarge { count: usize } => TooLarge("the batch has {count} bodies; the limit is {MAX_BATCH}"),
         BadProof => Malformed("the batch proof does not fit its index; it may be cut short"),

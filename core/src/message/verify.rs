@@ -10,7 +10,7 @@ use crate::group_key::TenantGroup;
 use crate::policy::{Destination, TenantPolicy};
 use crate::statement::{Claims, Parts, SIGNATURE_TEXT};
 use crate::text::{self, Excerpt};
-use crate::{Fingerprint, Identity, Leaf, Peer, Result};
+use crate::{Fingerprint, Identity, Leaf, Peer, Result, Tenant};
 
 const CACHED_SIGNERS: usize = 4096;
 const CACHED_BATCHES: usize = 1024;
@@ -182,6 +182,10 @@ impl Verifier {
         let claims = parts.claims(leaf.key())?;
         let start = leaf.validity().not_before;
         let peer = Arc::new(self.policy.bundle().verify_leaf(leaf, start)?);
+        // No scope limits this marker, and a tenant's administrator chooses the name beside it.
+        if peer.identity().tenant == Tenant::authority() {
+            return Err(SignatureError::ByAuthority { signer: peer.identity().clone() }.into());
+        }
         self.signers.put(parts.header, &Arc::new((C::TYP, Arc::clone(&peer))));
         Ok((peer, claims))
     }

@@ -1,16 +1,17 @@
-//! The standing tokens that a region has voided, so that a restore brings none of them back.
+//! The standing tokens that a region has voided, and the names that it has barred to them, so that a restore brings
+//! neither back.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// The most tokens that a record lists.
-pub const MAX_VOIDED_TOKENS: usize = 1024;
+/// The most entries in the list.
+pub const MAX_VOIDED_TOKENS: usize = 4096;
 
-/// The standing tokens that were voided last. Times are in milliseconds.
+/// The standing tokens that were voided last, and the names that were barred last. Times are in milliseconds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VoidedTokens {
-    /// Each token's id, with the time at which it was voided.
+    /// Each token's or name's id, with the time at which it was voided.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     ids: BTreeMap<String, u64>,
     /// The list lacks tokens that were voided at or before this time.
@@ -27,6 +28,11 @@ impl VoidedTokens {
     /// When the token with this id was voided.
     pub fn get(&self, id: &str) -> Option<u64> {
         self.ids.get(id).copied()
+    }
+
+    /// The ids that were listed later than `earlier` knows of.
+    pub fn beyond<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a str> {
+        self.ids.iter().filter(|(id, time)| earlier.get(id) < Some(**time)).map(|(id, _)| id.as_str())
     }
 
     /// Whether this list, which was signed at the time `signed`, names every token that `earlier` does not know to be void.

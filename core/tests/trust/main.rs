@@ -2,8 +2,10 @@
 
 mod bundles;
 mod certificates;
+mod host_ca;
 mod mesh;
 mod names;
+mod patches;
 mod signers;
 mod simulation;
 mod statements;

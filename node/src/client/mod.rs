@@ -108,19 +108,24 @@ impl Client {
 
     /// Posts `body`, and returns the reply, which the service may hold back for `wait` seconds.
     pub fn post(&self, route: &str, body: &str, wait: u64) -> Result<String> {
-        self.send(route, None, body, wait)
+        self.send(route, None, body, wait, self.sends_secrets)
+    }
+
+    /// Posts a secret, as a client [for secrets](Self::for_secrets) would.
+    pub(crate) fn post_secret(&self, route: &str, body: &str) -> Result<String> {
+        self.send(route, None, body, 0, true)
     }
 
     /// Posts a large body, with a `statement` that the service checks before it reads that.
     pub fn upload(&self, route: &str, statement: &str, body: &str, wait: u64) -> Result<String> {
-        self.send(route, Some(statement), body, wait)
+        self.send(route, Some(statement), body, wait, self.sends_secrets)
     }
 
-    fn send(&self, route: &str, statement: Option<&str>, body: &str, wait: u64) -> Result<String> {
+    fn send(&self, route: &str, statement: Option<&str>, body: &str, wait: u64, is_secret: bool) -> Result<String> {
         let (first, count) = (self.current.load(Relaxed), self.endpoints.len());
         let (mut unable, mut unreachable) = (None, Vec::<Error>::new());
         for index in (first..first + count).map(|index| index % count) {
-            match self.server(index).and_then(|server| server.post(route, statement, body, wait)) {
+            match self.server(index, is_secret).and_then(|server| server.post(route, statement, body, wait)) {
                 Ok(Err(error)) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Io) => {
                     unable = Some(error)
                 }
@@ -141,14 +146,14 @@ impl Client {
         }))
     }
 
-    fn server(&self, index: usize) -> Result<&Server> {
+    fn server(&self, index: usize, is_secret: bool) -> Result<&Server> {
         let endpoint = &self.endpoints[index];
         let server = self.servers[index].get_or_init(|| {
             let proxy = if self.uses_proxy { Proxy::from_environment(&endpoint.url)? } else { None };
             Server::new(&endpoint.url, tls::for_service(endpoint)?, proxy, self.interrupt.clone())
         });
         let server = server.as_ref().map_err(Clone::clone)?;
-        if endpoint.behind_proxy && self.sends_secrets {
+        if endpoint.behind_proxy && is_secret {
             let hello = Hello { nonce: text::encode(keys::random::<16>()?) };
             let reply = server.post("/v1/hello", None, &wire::to_json(&hello)?, 0)??;
             if statement::verify_pinned::<Greeting>(&reply, endpoint.key)?.nonce != hello.nonce {

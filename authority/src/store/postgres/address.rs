@@ -10,6 +10,7 @@ use rustls::ClientConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde::{Deserialize, Serialize};
+use tenantry_core::Fingerprint;
 use tenantry_core::cert::certificates_from_pem;
 use tenantry_node::client::{ServerCheck, tls_for_outside};
 use tenantry_node::{files, wire};
@@ -30,6 +31,8 @@ const SILENCE: Duration = Duration::from_secs(10);
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Address {
     version: u64,
+    /// The key of the service that the database holds.
+    pub(crate) service: Option<Fingerprint>,
     /// The URL, without the parameters below.
     url: Zeroizing<String>,
     sslmode: Option<String>,
@@ -51,20 +54,24 @@ impl Address {
         }
         let (base, query) = text.split_once('?').unwrap_or((text, ""));
         let [sslrootcert, sslcert, sslkey] = Default::default();
-        let mut address = Self { version: 1, url: String::new().into(), sslmode: None, sslrootcert, sslcert, sslkey };
-        let mut others = Vec::new();
+        let mut address =
+            Self { version: 1, service: None, url: String::new().into(), sslmode: None, sslrootcert, sslcert, sslkey };
+        let (mut others, mut uses_system_roots) = (Vec::new(), false);
         for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
             let (name, value) = parameter.split_once('=').ok_or(invalid("has a parameter with no value"))?;
             let value = percent_decode_str(value).decode_utf8().map_err(|_| invalid("is not UTF-8"))?;
             let path = || std::path::absolute(&*value).map(Some).map_err(|_| invalid("names an empty path"));
             match name {
                 "sslmode" => address.sslmode = Some(value.to_string()),
-                "sslrootcert" if value == "system" => address.sslmode = Some("verify-full".into()),
+                "sslrootcert" if value == "system" => uses_system_roots = true,
                 "sslrootcert" => address.sslrootcert = path()?,
                 "sslcert" => address.sslcert = path()?,
                 "sslkey" => address.sslkey = path()?,
                 _ => others.push(parameter),
             }
+        }
+        if uses_system_roots && address.sslmode.get_or_insert("verify-full".into()) != "verify-full" {
+            return Err(invalid("has sslrootcert=system, which needs sslmode=verify-full"));
         }
         address.url = if others.is_empty() { base.to_owned() } else { format!("{base}?{}", others.join("&")) }.into();
         address.config().map(|_| address)
@@ -84,8 +91,9 @@ impl Address {
         Ok(Some(address))
     }
 
-    pub(crate) fn write(&self, dir: &Path) -> Result<()> {
-        Ok(files::write(&dir.join(FILE), Zeroizing::new(wire::to_json(self)?).as_bytes(), files::SECRET)?)
+    pub(crate) fn write(&self, dir: &Path, service: Fingerprint) -> Result<()> {
+        let stored = Self { service: Some(service), ..self.clone() };
+        Ok(files::write(&dir.join(FILE), Zeroizing::new(wire::to_json(&stored)?).as_bytes(), files::SECRET)?)
     }
 
     /// How to connect, and how much of the server's certificate to check.

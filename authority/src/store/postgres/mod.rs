@@ -7,13 +7,15 @@ mod address;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::path::Path;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use tenantry_core::Fingerprint;
+use tenantry_core::{Fingerprint, Uid};
 use tokio::runtime::{Builder, Runtime};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
@@ -54,6 +56,17 @@ pub(crate) struct Postgres {
     aborted: Cell<bool>,
     /// Whether an answer failed to come, so that the state of the connection is unknown.
     stalled: Cell<bool>,
+    /// The file that named the database, with the inode that it had then.
+    named_by: Option<(PathBuf, Option<u64>)>,
+}
+
+fn inode(path: &Path) -> Option<u64> {
+    fs::metadata(path).ok().map(|file| file.ino())
+}
+
+fn lock_key(name: &str) -> Value<'static> {
+    let [a, b, c, d, e, f, g, h, ..] = Fingerprint::of(name.as_bytes()).0;
+    Value::Integer(Some(i64::from_be_bytes([a, b, c, d, e, f, g, h])))
 }
 
 /// Waits for an answer of the database at `place`. The outer error says that none came in time.
@@ -100,7 +113,7 @@ impl Postgres {
         let (client, connection) = wait(&place, config.connect(MakeRustlsConnect::new(address.tls(check)?)))??;
         DRIVER.as_ref().map_err(Clone::clone)?.spawn(connection);
         let (statements, depth, aborted, stalled) = Default::default();
-        let database = Self { client, place, statements, depth, aborted, stalled };
+        let database = Self { client, place, statements, depth, aborted, stalled, named_by: None };
         database.batch(SESSION).map(|()| database)
     }
 
@@ -113,6 +126,23 @@ impl Postgres {
         }
     }
 
+    /// Connects to the database that `dir` names, if it names one. The connection serves until it names another.
+    pub(crate) fn open_named(dir: &Path) -> Result<Option<Self>> {
+        let named_by = Some((dir.join(FILE), inode(&dir.join(FILE))));
+        Address::read(dir)?.map(|address| Ok(Self { named_by, ..Self::open(&address)? })).transpose()
+    }
+
+    /// Whether both lead to one database, and not to two copies. Only then does a lock of the one hold off the other.
+    pub(crate) fn is_same_database(&self, other: &Self) -> Result<bool> {
+        let name = Uid::random()?.to_string();
+        let is_held = || other.exists("SELECT 1 WHERE NOT pg_try_advisory_xact_lock(?1)", &[lock_key(&name)]);
+        <dyn Store>::atomically(self, || self.lock(&name).and_then(|()| is_held()))
+    }
+
+    fn is_open(&self) -> bool {
+        !self.stalled.get() && !self.client.is_closed()
+    }
+
     /// Connects to a database that holds no service.
     pub(crate) fn open_empty(address: &Address) -> Result<Self> {
         let database = Self::connect(address)?;
@@ -123,13 +153,19 @@ impl Postgres {
     }
 
     /// Copies `source` into the empty database, and makes `dir` point there. A failure leaves both as they were.
-    pub(crate) fn take_over(&self, source: &dyn Store, address: &Address, dir: &Path) -> Result<()> {
+    pub(crate) fn take_over(
+        &self,
+        source: &dyn Store,
+        address: &Address,
+        dir: &Path,
+        service: Fingerprint,
+    ) -> Result<()> {
         <dyn Store>::write(self, || {
             self.batch(include_str!("schema.sql"))?;
             self.run("INSERT INTO format VALUES (?1)", values![VERSION])?;
             copy(source, self)
         })?;
-        match address.write(dir) {
+        match address.write(dir, service) {
             Err(error) if !dir.join(FILE).exists() => self.batch("DROP SCHEMA tenantry CASCADE").and(Err(error)),
             // Once the file is there, other processes may already be using the database.
             _ => Ok(()),
@@ -196,7 +232,7 @@ impl Connection for Postgres {
     }
 
     fn in_transaction(&self) -> bool {
-        self.depth.get() > 0 && self.is_usable()
+        self.depth.get() > 0 && self.is_open()
     }
 
     fn is_shared(&self) -> bool {
@@ -204,7 +240,7 @@ impl Connection for Postgres {
     }
 
     fn is_usable(&self) -> bool {
-        !self.stalled.get() && !self.client.is_closed()
+        self.is_open() && self.named_by.as_ref().is_none_or(|(path, then)| inode(path) == *then)
     }
 
     fn check_integrity(&self) -> Result<()> {
@@ -230,9 +266,9 @@ impl Connection for Postgres {
         Ok(())
     }
 
-    /// Nothing is ever stored here in the clear.
+    /// This rewrites the two tables that hold encrypted keys. The database's log is beyond its reach.
     fn erase_deleted(&self) -> Result<()> {
-        Ok(())
+        self.batch("VACUUM FULL meta, group_keys")
     }
 
     fn copy_to(&self, to: &Path) -> Result<()> {
@@ -261,9 +297,7 @@ impl Database for Postgres {
     }
 
     fn lock(&self, name: &str) -> Result<()> {
-        let [a, b, c, d, e, f, g, h, ..] = Fingerprint::of(name.as_bytes()).0;
-        let key = Value::Integer(Some(i64::from_be_bytes([a, b, c, d, e, f, g, h])));
-        self.run("SELECT pg_advisory_xact_lock(?1)", &[key]).map(drop)
+        self.run("SELECT pg_advisory_xact_lock(?1)", &[lock_key(name)]).map(drop)
     }
 }
 

@@ -57,12 +57,23 @@ fn claim_key(database: &impl Database, &Enrolment { node, lapsed_before, .. }: &
     Ok(())
 }
 
-fn claim_name(database: &impl Database, &Enrolment { node, token, lapsed_before, .. }: &Enrolment<'_>) -> Result<()> {
+/// A bar that is known only by its id has no tenant.
+fn bar(database: &impl Database, tenant: &str, agent: &str) -> Result<()> {
+    let sql = "INSERT INTO barred_names (tenant, agent, last_token) VALUES (?1, ?2, ?3)
+               ON CONFLICT (tenant, agent) DO UPDATE SET last_token = excluded.last_token";
+    database.run(sql, values![tenant, agent, last_serial(database)?]).map(drop)
+}
+
+fn claim_name(database: &impl Database, enrolment: &Enrolment<'_>) -> Result<()> {
+    let Enrolment { node, token, lapsed_before, bars: [name, subject], lifts_bars, .. } = *enrolment;
     let Identity { tenant, agent, .. } = &node.identity;
-    let sql = "SELECT * FROM barred_names WHERE tenant = ?1 AND agent = ?2";
-    let barred = database.rows(sql, values![tenant.as_str(), agent.as_str()], |row| row.number("last_token"))?;
-    match barred.first() {
-        Some(last) if !token.lifts_bars() || token.serial <= *last => Err(match node.subject {
+    let sql = "SELECT * FROM barred_names WHERE tenant = ?1 AND agent = ?2
+               UNION ALL SELECT * FROM barred_names WHERE tenant = '' AND agent = ?3
+               UNION ALL SELECT * FROM barred_names WHERE tenant = '' AND agent = ?4";
+    let barred =
+        database.rows(sql, values![tenant.as_str(), agent.as_str(), name, subject], |row| row.number("last_token"))?;
+    match barred.into_iter().max() {
+        Some(last) if !lifts_bars || token.serial <= last => Err(match node.subject {
             None => Error::NameBarred(node.identity.clone()),
             Some(_) => Error::WorkloadBarred(node.identity.clone()),
         }),
@@ -117,10 +128,12 @@ impl<D: Database> NodeStore for D {
         self.rows(sql, values![tenant.as_str(), agent.as_str(), now], read_leaf)
     }
 
-    fn latest_leaf(&self, node: &Uid) -> Result<Option<Leaf>> {
-        Ok(self
-            .rows("SELECT * FROM nodes WHERE uid = ?1 AND revoked IS NULL", values![node.as_str()], read_leaf)?
-            .pop())
+    fn latest_leaves(&self, nodes: &[&Uid]) -> Result<Vec<Leaf>> {
+        // The list is padded, so that only a few statements are ever prepared.
+        let uids = nodes.iter().map(|uid| uid.as_str()).chain(std::iter::repeat(""));
+        let params: Vec<_> = uids.take(nodes.len().next_power_of_two()).map(Value::from).collect();
+        let list = (1..=params.len()).map(|number| format!("?{number}")).collect::<Vec<_>>().join(",");
+        self.rows(&format!("SELECT * FROM nodes WHERE uid IN ({list}) AND revoked IS NULL"), &params, read_leaf)
     }
 
     fn tenants(&self) -> Result<Vec<Tenant>> {
@@ -234,9 +247,11 @@ impl<D: Database> NodeStore for D {
     }
 
     fn bar_name(&self, tenant: &Tenant, agent: &Agent) -> Result<()> {
-        let sql = "INSERT INTO barred_names (tenant, agent, last_token) VALUES (?1, ?2, ?3)
-                   ON CONFLICT (tenant, agent) DO UPDATE SET last_token = excluded.last_token";
-        self.run(sql, values![tenant.as_str(), agent.as_str(), last_serial(self)?]).map(drop)
+        bar(self, tenant.as_str(), agent.as_str())
+    }
+
+    fn bar_id(&self, id: &str) -> Result<()> {
+        bar(self, "", id)
     }
 
     fn prune_nodes(&self, time: u64) -> Result<()> {

@@ -18,7 +18,7 @@ public final class RegionCa implements AutoCloseable {
     handle = new Handle(Native.caOpen(region, pem));
   }
 
-  /** A new CA that holds for a year. */
+  /** A new CA, which rolls over by itself each year. */
   public static RegionCa generate(String region) {
     return new RegionCa(region, null);
   }
