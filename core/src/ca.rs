@@ -20,6 +20,8 @@ use crate::{Error, ErrorKind, Identity, KeySigner, Leaf, PublicKey, Region, Resu
 pub const BACKDATE: u64 = 60;
 /// The most host names in one leaf.
 pub const MAX_HOSTS: usize = 32;
+/// A leaf travels in a message header. With the longest hosts it only just fits there, and has no room for the URI.
+const MAX_HOST_BYTES_BESIDE_SPIFFE_ID: usize = 4096;
 
 /// One CA key of a region, with its self-signed certificate.
 pub struct RegionCa<K: KeySigner = SigningKey> {
@@ -120,7 +122,8 @@ impl<K: KeySigner> RegionCa<K> {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
             params.subject_alt_names = CertificateParams::new(spec.hosts).map_err(cannot_sign)?.subject_alt_names;
         }
-        if let Some(uri) = spiffe_id(spec.identity) {
+        let has_room = spec.hosts.iter().map(String::len).sum::<usize>() <= MAX_HOST_BYTES_BESIDE_SPIFFE_ID;
+        if let Some(uri) = spiffe_id(spec.identity).filter(|_| has_room) {
             params.subject_alt_names.push(SanType::URI(uri.try_into().map_err(cannot_sign)?));
         }
         Leaf::from_der(params.signed_by(spec.key, &self.issuer).map_err(|it| self.issuer.key().explain(it))?.der())

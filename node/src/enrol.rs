@@ -39,6 +39,8 @@ pub fn enroll_again(dir: &Path, token: &str, agent: Option<&Agent>) -> Result<Id
 
 /// What it takes to enrol one directory.
 pub struct Enrolment<'a> {
+    /// As the user typed it, for messages and for the check for typing mistakes.
+    dir: &'a Path,
     directory: Directory,
     token: Token,
     agent: Option<&'a Agent>,
@@ -47,7 +49,7 @@ pub struct Enrolment<'a> {
 
 impl<'a> Enrolment<'a> {
     /// The token of an issuer needs the file of a JWT, which `TENANTRY_JWT_FILE` names unless `jwt_file` does.
-    pub fn new(dir: &Path, token: &str, agent: Option<&'a Agent>, jwt_file: Option<&Path>) -> Result<Self> {
+    pub fn new(dir: &'a Path, token: &str, agent: Option<&'a Agent>, jwt_file: Option<&Path>) -> Result<Self> {
         let token = Token::parse_for(token, Admits::Node)?;
         let invalid = |message| Err(ErrorKind::InvalidArgument.because(message));
         let jwt_file = match (token.admits == Admits::Workload, jwt_file) {
@@ -61,7 +63,7 @@ impl<'a> Enrolment<'a> {
                 }
             },
         };
-        Ok(Self { directory: Directory::new(dir)?, token, agent, jwt_file })
+        Ok(Self { dir, directory: Directory::new(dir)?, token, agent, jwt_file })
     }
 
     /// Enrols the directory. A retry after any failure is safe.
@@ -69,7 +71,7 @@ impl<'a> Enrolment<'a> {
     /// A directory that is already enrolled keeps its identity, and the token stays unspent. It takes the token's
     /// address if that is new. Either way, a line in the log says what happened.
     pub fn run(&self) -> Result<Identity> {
-        let (directory, dir) = (&self.directory, self.directory.path());
+        let (directory, dir) = (&self.directory, self.dir);
         if !is_enrolled(dir) {
             files::create_directory(dir)?;
             let _lock = directory.lock()?;
@@ -126,7 +128,7 @@ impl<'a> Enrolment<'a> {
     /// Enrols the directory with a new key, in place of an identity that is revoked, lapsed or damaged.
     pub fn replace(&self) -> Result<Identity> {
         let directory = &self.directory;
-        files::create_directory(directory.path())?;
+        files::create_directory(self.dir)?;
         let _lock = directory.lock()?;
         if let Ok(previous) = directory.credential() {
             directory.promote_key(previous.leaf())?;

@@ -24,7 +24,7 @@ def run(world, command):
 
 def test_the_readme_runs_an_unchanged_application_as_either_tenant(world):
     ports = {61613: free_port(), 61614: free_port()}
-    (language, program), (_, dev), (_, proxy), (_, command) = blocks("README.md", ports)[:4]
+    (language, program), (_, dev), (_, proxy), (_, command) = blocks("README.md", ports)[1:5]
     assert language == "python" and not re.search(r"(?i:tenantry|ssl)|T\.", program)
     (world.dir / "orders.py").write_text(program)
 

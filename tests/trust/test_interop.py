@@ -68,7 +68,7 @@ def test_a_request_gets_neither_its_subject_nor_the_ca_bit(east):
     extensions = {type(it.value): it.value for it in leaf.extensions}
     assert not extensions[x509.BasicConstraints].ca
     assert list(extensions[x509.ExtendedKeyUsage]) == [ExtendedKeyUsageOID.CLIENT_AUTH]
-    assert x509.SubjectAlternativeName not in extensions
+    assert list(extensions[x509.SubjectAlternativeName]) == [x509.UniformResourceIdentifier("spiffe://east/acme/a1")]
 
     signer = jwt.PyJWK(jwt.get_unverified_header(reply["update"])["jwk"])
     assert jwt.decode(reply["update"], signer, ["ES256"])["regions"][0]["region"] == "east"

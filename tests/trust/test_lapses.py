@@ -1,14 +1,13 @@
 """Revocations, names and invitations stay ended when settings change, a region is restored or a pin is dropped."""
 
-import contextlib
 import json
-import sqlite3
 import time
 
 import jwt
 
 from harness.operator import attempt, refusal, scope, status
 from harness.processes import tenantry, wait_until
+from harness.store import edit
 from harness.trust import Identity
 
 DAY = 86400
@@ -28,7 +27,7 @@ def leaf_end(node):
 
 def set_prune_time(region, time):
     """A running region does this once a minute."""
-    with contextlib.closing(sqlite3.connect(region.dir / "authority.db", timeout=30)) as store, store:
+    with edit(region, "meta") as store:
         store.execute("UPDATE meta SET value = ? WHERE name = 'settled'", [time])
 
 

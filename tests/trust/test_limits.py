@@ -20,6 +20,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from harness.operator import attempt, judgement, refusal, scope, status
 from harness.processes import PATIENCE, TENANTRY, tenantry, wait_until
 from harness.signing import jose_sign, sha256
+from harness.store import edit
 from harness.trust import Identity, tls_context
 
 KIB, MIB, HUGE = 1 << 10, 1 << 20, 64 << 30
@@ -202,7 +203,7 @@ def test_a_region_whose_record_does_not_fit_an_update_is_named_in_the_log(world)
     east.stop()
 
     # One stored record stands for the nine full ones that it takes.
-    with contextlib.closing(sqlite3.connect(east.dir / "authority.db")) as store, store:
+    with edit(east, "mesh") as store:
         entry = json.loads(store.execute("SELECT entry FROM mesh WHERE id = 'region/west'").fetchone()[0])
         entry["region"][1]["record"]["signed"] = "x" * 32 * MIB
         store.execute("UPDATE mesh SET entry = ? WHERE id = 'region/west'", [json.dumps(entry)])

@@ -60,12 +60,12 @@ def test_the_first_sample_takes_policies_and_keeps_its_nodes_and_tokens(world, m
         with contextlib.closing(sqlite3.connect(east.dir / "authority.db")) as store:
             return store.execute("PRAGMA user_version").fetchone()[0]
 
-    east.spawn([TENANTRY, "region", "serve", "--dir", east.dir], "is listening on").ready()
     nodes = tenantry("list", "--dir", east.dir)
     assert format_version() == 1
+    east.spawn([TENANTRY, "region", "serve", "--dir", east.dir], "is listening on").ready()
     policy.write_text('tenant = "acme"\n[groups.default]\nread = ["/topic/>"]\n')
     tenantry("tenant", "apply", "--dir", east.dir, policy)
-    assert (format_version(), tenantry("list", "--dir", east.dir)) == (2, nodes)
+    assert (format_version(), tenantry("list", "--dir", east.dir)) == (3, nodes)
 
     mq.refresh()
     assert (judgement(mq, a1), judgement(mq, a2)) == ("rule", "revocation")
