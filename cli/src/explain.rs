@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use tenantry_core::cert::{self, certificates_from_pem};
+use tenantry_core::foreign::{ClientPeer, ForeignPeer};
 use tenantry_core::policy::{Action, Destination, Mode, Principal, Reason, Settings, TenantPolicy};
 use tenantry_core::text::{Quoted, timestamp};
-use tenantry_core::{Bundle, Error, ErrorKind, Leaf, Result};
+use tenantry_core::{Bundle, Cause, Error, ErrorKind, Leaf, Result};
 use tenantry_node::now;
 
 use crate::args::{print, read_file, tenants_in_words};
@@ -96,19 +97,25 @@ fn admit(policy: &TenantPolicy, chain: &[Vec<u8>]) -> Result<Principal> {
 
 /// The bundle makes its checks in this order, in one call. The kind of its error tells which one failed.
 fn check_chain(bundle: &Bundle, chain: &[Vec<u8>], now: u64) -> Result<()> {
-    let verdict = bundle.verify(chain, now);
-    let failed = verdict.as_ref().err().map(|error| match error.kind() {
-        ErrorKind::OutOfScope => ("scope", error),
-        ErrorKind::Revoked => ("revocation", error),
-        ErrorKind::Expired | ErrorKind::Clock => ("validity", error),
-        _ => ("chain", error),
-    });
-    let leaf = Leaf::from_der(&chain[0]).or_else(|error| refuse("chain", &error))?;
+    let verdict = bundle.verify_client(chain, now);
+    let step_of = |error: &Error| match error.kind() {
+        ErrorKind::OutOfScope => "scope",
+        ErrorKind::Revoked => "revocation",
+        ErrorKind::Expired | ErrorKind::Clock => "validity",
+        _ => "chain",
+    };
+    let leaf = match (&verdict, Leaf::from_der(&chain[0])) {
+        (Ok(ClientPeer::Foreign(peer)), _) => return show_foreign(bundle, peer),
+        (Err(error), leaf) if leaf.is_err() || matches!(error.cause(), Some(Cause::Foreign(_))) => {
+            return refuse(step_of(error), error);
+        }
+        (_, leaf) => leaf?,
+    };
+    let failed = verdict.as_ref().err().map(|error| (step_of(error), error));
     let region = &leaf.identity().region;
-    let scope = bundle.get(region.as_str()).and_then(|trust| trust.scope.as_ref()).map(tenants_in_words);
     let steps = [
         ("chain", format!("a current CA of region '{region}' signed it")),
-        ("scope", format!("region '{region}' may speak for {}", scope.unwrap_or_default())),
+        ("scope", scope_in_words(bundle, region.as_str())),
         ("revocation", format!("the bundle revokes neither UID {} nor its tenant", leaf.uid())),
         ("validity", format!("it holds until {}", timestamp(leaf.validity().not_after))),
     ];
@@ -116,6 +123,20 @@ fn check_chain(bundle: &Bundle, chain: &[Vec<u8>], now: u64) -> Result<()> {
         Some((failed, error)) if failed == step => refuse(step, error),
         _ => passed(step, detail),
     })
+}
+
+fn show_foreign(bundle: &Bundle, peer: &ForeignPeer) -> Result<()> {
+    let (who, region) = (peer.identity(), peer.identity().home_region());
+    passed("chain", format!("the CA '{}' signed it, which region '{region}' binds to '{}'", peer.ca(), who.tenant))?;
+    passed("scope", scope_in_words(bundle, region))?;
+    passed("revocation", format!("the bundle revokes neither serial {} nor the name {}", peer.serial(), who.agent))?;
+    passed("validity", format!("it holds until {}", timestamp(peer.not_after())))?;
+    print(format!("{:19}{}", "inbox", who.inbox()))
+}
+
+fn scope_in_words(bundle: &Bundle, region: &str) -> String {
+    let scope = bundle.get(region).and_then(|trust| trust.scope.as_ref()).map(tenants_in_words);
+    format!("region '{region}' may speak for {}", scope.unwrap_or_default())
 }
 
 fn decide(policy: &TenantPolicy, who: &Principal, action: Action, destination: &str) -> Result<()> {

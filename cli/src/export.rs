@@ -136,9 +136,7 @@ fn key_store(node: &Node) -> Result<(Leaf, KeyStore)> {
     let (dir, credential) = (node.dir(), node.snapshot().credential.clone());
     let (leaf, mut store) = (credential.leaf(), KeyStore::new());
     let key = PrivateKey::from_der(credential.key().pkcs8()).map_err(failed)?;
-    let above = read_file(&dir.join("cert.pem"), certificates_from_pem)?;
-    let chain = std::iter::once(leaf.der()).chain(above[1..].iter().map(Vec::as_slice)).map(Certificate::from_der);
-    let chain = chain.collect::<Result<Vec<_>, _>>().map_err(failed)?;
+    let chain = credential.certificates().map(Certificate::from_der).collect::<Result<Vec<_>, _>>().map_err(failed)?;
     let chain = PrivateKeyChain::new(leaf.key().fingerprint().0.to_vec(), key, chain);
     store.add_entry("tenantry", KeyStoreEntry::PrivateKeyChain(chain));
     for der in read_file(&dir.join("ca.pem"), certificates_from_pem)? {

@@ -151,13 +151,16 @@ pub fn check_hosts(hosts: &[String]) -> Result<()> {
 /// The parameters of a region's CA, whether it signs itself or is cross-signed.
 pub(crate) fn ca_params(region: &Region, key: &PublicKey, now: u64, not_after: u64) -> Result<CertificateParams> {
     let mut params = fresh_params(now, not_after)?;
-    // The fingerprint keeps the subjects of successive CAs apart, for clients that look issuers up by name.
-    let name = format!("Tenantry CA {}", &key.fingerprint().to_string()[..16]);
     params.distinguished_name.push(DnType::OrganizationalUnitName, region.as_str());
-    params.distinguished_name.push(DnType::CommonName, name);
+    params.distinguished_name.push(DnType::CommonName, common_name(key.fingerprint()));
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     Ok(params)
+}
+
+/// The fingerprint keeps the subjects of successive CAs apart, for clients that look issuers up by name.
+pub(crate) fn common_name(key: crate::Fingerprint) -> String {
+    format!("Tenantry CA {}", &key.to_string()[..16])
 }
 
 /// Parameters that replace rcgen's defaults with an empty subject, a random serial and a stated validity.

@@ -69,6 +69,10 @@ fn attribute<'a>(subject: &'a X509Name<'_>, label: &'static str, oid: &[u64]) ->
     Err(CertificateError::Subject { label, problem }.into())
 }
 
+pub(crate) fn common_name<'a>(subject: &'a X509Name<'_>) -> Result<&'a str> {
+    attribute(subject, "CN", CN)
+}
+
 fn name<T: FromStr<Err = Error>>(subject: &X509Name<'_>, label: &'static str, oid: &[u64]) -> Result<T> {
     let malformed = |error| CertificateError::Name { label, error }.into();
     attribute(subject, label, oid)?.parse().map_err(malformed)
@@ -110,7 +114,7 @@ pub struct Validity {
 }
 
 impl Validity {
-    fn of(certificate: &X509Certificate<'_>) -> Self {
+    pub(crate) fn of(certificate: &X509Certificate<'_>) -> Self {
         let seconds = |time: x509_parser::time::ASN1Time| u64::try_from(time.timestamp()).unwrap_or(0);
         let validity = certificate.validity();
         Self { not_before: seconds(validity.not_before), not_after: seconds(validity.not_after) }
@@ -291,6 +295,11 @@ impl Credential {
     /// The certificates that lead from the leaf to a company's or a fabric's root, if there is one.
     pub fn chain(&self) -> &[Vec<u8>] {
         &self.chain
+    }
+
+    /// What the holder presents in a TLS handshake: the DER of the leaf, and then its [chain](Self::chain).
+    pub fn certificates(&self) -> impl Iterator<Item = &[u8]> {
+        std::iter::once(self.leaf.der()).chain(self.chain.iter().map(Vec::as_slice))
     }
 
     /// The certificate.

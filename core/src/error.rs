@@ -120,6 +120,8 @@ pub enum Cause {
     Admin(crate::admin::AdminError),
     /// A company's chain cannot be adopted.
     Company(crate::company::ChainError),
+    /// A foreign CA, its CRL or one of its leaves is refused.
+    Foreign(crate::foreign::ForeignError),
     /// A workload's JWT is refused.
     Jwt(crate::jwt::JwtError),
     /// A record came as changes that do not fit the one held.

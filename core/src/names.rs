@@ -116,6 +116,13 @@ name!(
     "1 to 63 ASCII letters, digits, '-' and '_', starting with a letter or digit"
 );
 name!(
+    /// The name under which a region lists a foreign CA.
+    CaName,
+    "a name for a CA",
+    |text| is_name(text, b"-"),
+    "1 to 63 ASCII letters, digits and '-', starting with a letter or digit"
+);
+name!(
     /// Identifies one enrolment. It survives renewal.
     Uid,
     "a UID",
@@ -155,6 +162,20 @@ impl Tenant {
     }
 }
 
+impl Region {
+    /// The middle part of a foreign certificate's identity, which is outside the grammar so that no region has it.
+    pub(crate) fn unchecked(text: &str) -> Self {
+        Self(text.into())
+    }
+}
+
+impl Agent {
+    /// The last part of a foreign certificate's identity.
+    pub(crate) fn unchecked(text: &str) -> Self {
+        Self(text.into())
+    }
+}
+
 impl Uid {
     /// A random (version 4) UUID.
     pub fn random() -> Result<Self> {
@@ -170,7 +191,7 @@ impl Uid {
 pub struct Identity {
     /// The subject's `O`.
     pub tenant: Tenant,
-    /// The subject's `OU`.
+    /// The subject's `OU`. For a [foreign](crate::foreign) certificate, the region and the name of its CA.
     pub region: Region,
     /// The subject's `CN`.
     pub agent: Agent,
@@ -185,7 +206,7 @@ impl Identity {
 
     /// The queue that this identity's tenant may write and only this identity may read.
     pub fn inbox(&self) -> String {
-        format!("T.{}.{}_{}", self.tenant, self.region, self.agent)
+        format!("T.{}.{}", self.tenant, self.inbox_segment())
     }
 }
 
@@ -196,6 +217,9 @@ impl FromStr for Identity {
         let [tenant, region, agent] = text.splitn(4, '|').collect::<Vec<_>>()[..] else {
             return Err(NameError::NotAnIdentity { given: Excerpt::of(text) }.into());
         };
+        if let Some(foreign) = Self::parse_foreign(tenant, region, agent) {
+            return Ok(foreign);
+        }
         Ok(Self { tenant: tenant.parse()?, region: region.parse()?, agent: agent.parse()? })
     }
 }

@@ -10,7 +10,7 @@ use crate::handles::Held;
 use crate::policy::action;
 
 java_objects! {
-    "Credential" struct Credential { leaf: Bytes, key: Bytes }
+    "Credential" struct Credential { chain: Vec<Bytes>, key: Bytes }
 }
 
 natives! {
@@ -37,7 +37,8 @@ natives! {
 
     "nodeCredential" fn credential(node: Held<Node>) -> Credential {
         let credential = &node.snapshot().credential;
-        Ok(Credential { leaf: Bytes(credential.leaf().der().into()), key: Bytes(credential.key().pkcs8().into()) })
+        let chain = credential.certificates().map(|der| Bytes(der.into())).collect();
+        Ok(Credential { chain, key: Bytes(credential.key().pkcs8().into()) })
     }
 
     "nodeHealth" fn health(node: Held<Node>) -> () {

@@ -38,6 +38,7 @@ parameters! {
     [] String: "Ljava/lang/String;", |raw: JObject<'java>| JValue::Object(raw);
     [] Vec<String>: "[Ljava/lang/String;", |raw: JObject<'java>| JValue::Object(raw);
     [] Bytes: "[B", |raw: JObject<'java>| JValue::Object(raw);
+    [] Vec<Bytes>: "[[B", |raw: JObject<'java>| JValue::Object(raw);
     [T: Parameter<'java, Raw = JObject<'java>>] Option<T>: T::descriptor(), |raw: JObject<'java>| JValue::Object(raw);
 }
 

@@ -50,6 +50,7 @@ java_objects! {
         tenant: Option<String>,
         not_after: i64,
         holds_ticket: bool,
+        has_own_client_ids: bool,
     }
 }
 
@@ -70,6 +71,7 @@ pub(crate) fn admitted(who: Principal) -> Admitted {
         tenant: who.identity().map(|identity| identity.tenant.to_string()),
         not_after: who.not_after().map_or(i64::MAX, u64::cast_signed),
         holds_ticket: who.holds_ticket(),
+        has_own_client_ids: who.has_own_client_ids(),
         handle: Held::new(who),
     }
 }

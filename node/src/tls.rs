@@ -80,8 +80,12 @@ pub fn server(clients: Arc<dyn ClientCertVerifier>, own: Arc<dyn ResolvesServerC
 
 /// A DER certificate and its key, in the form that rustls presents.
 pub fn certified(certificate: &[u8], key: &SigningKey) -> Result<Arc<CertifiedKey>> {
+    certified_chain(std::iter::once(certificate), key)
+}
+
+fn certified_chain<'a>(chain: impl Iterator<Item = &'a [u8]>, key: &SigningKey) -> Result<Arc<CertifiedKey>> {
     let key = ring::sign::any_ecdsa_type(&PrivateKeyDer::Pkcs8(key.pkcs8().into())).map_err(cannot_configure)?;
-    Ok(Arc::new(CertifiedKey::new(vec![certificate.to_vec().into()], key)))
+    Ok(Arc::new(CertifiedKey::new(chain.map(|der| der.to_vec().into()).collect(), key)))
 }
 
 /// Why this end refused the other's certificate, with its subject and fingerprint, if that ended the handshake.
@@ -169,7 +173,7 @@ struct OwnLeaf(Arc<Shared>);
 impl OwnLeaf {
     fn current(&self) -> Option<Arc<CertifiedKey>> {
         let credential = &self.0.snapshot().credential;
-        certified(credential.leaf().der(), credential.key()).ok()
+        certified_chain(credential.certificates(), credential.key()).ok()
     }
 }
 
@@ -215,7 +219,7 @@ impl ClientCertVerifier for Clients {
         _: UnixTime,
     ) -> Result<ClientCertVerified, rustls::Error> {
         let now = now();
-        let Err(reason) = self.node.snapshot().bundle.verify(&chain(leaf, rest), now) else {
+        let Err(reason) = self.node.snapshot().bundle.verify_client(&chain(leaf, rest), now) else {
             return Ok(ClientCertVerified::assertion());
         };
         let (line, error) = refuse(leaf, reason);

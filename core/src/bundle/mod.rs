@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 pub use verify::{Peer, ServerRegion};
 
 use crate::error::{area_errors, check_size, check_version};
+use crate::foreign::ForeignCas;
 use crate::record::{Record, RecordChanges, Revocations};
 use crate::statement::{self, Claims};
 use crate::text::Quoted;
@@ -236,16 +237,20 @@ impl Bundle {
         if known.is_some_and(|known| known.key != key) {
             // A new key starts its own sequence and has its own CAs. Only the revocations carry over.
             record = record.map(|old| {
-                Arc::new(Record::new(region.clone(), 0, Vec::new(), old.revoked.clone(), old.max_message_age))
+                let empty = Record::new(region.clone(), 0, Vec::new(), old.revoked.clone(), old.max_message_age);
+                Arc::new(Record { foreign_cas: ForeignCas::default().remembering(&old.foreign_cas), ..empty })
             });
         }
 
         let outcome = newest.map_or(Ok(()), |newest| {
-            let (new, signed) = newest?;
+            let (mut new, signed) = newest?;
             let (seen, revoked) = record.as_ref().map_or((0, None), |old| (old.sequence, Some(&old.revoked)));
             if new.sequence < seen {
                 let message = format!("its sequence {} is below {seen}, which was already seen", new.sequence);
                 return Err(ErrorKind::Replayed.because(message));
+            }
+            if let Some(old) = &record {
+                new.foreign_cas = new.foreign_cas.remembering(&old.foreign_cas);
             }
             record = Some(Arc::new(new.remembering(revoked.unwrap_or(&Revocations::default()), now)));
             if region == self.region {

@@ -52,8 +52,9 @@ impl Pattern {
     /// What follows the tenant, with the client's names in place of the placeholders.
     pub(super) fn filled_for(&self, client: Client<'_>) -> String {
         let (region, agent) = client.identity.map_or(("*", "*"), |it| (it.region.as_str(), it.agent.as_str()));
+        let foreign = client.identity.filter(|it| it.is_foreign()).map(Identity::inbox_segment);
         let holder = client.ticket.map_or("*", |it| it.name.as_str());
-        self.below.replace(AGENT, agent).replace(REGION, region).replace(HOLDER, holder)
+        self.below.replace(AGENT, foreign.as_deref().unwrap_or(agent)).replace(REGION, region).replace(HOLDER, holder)
     }
 
     /// Whether it holds `{agent}`, `{region}` or `{holder}`.
@@ -131,9 +132,14 @@ impl Pattern {
 fn fills(mut template: &str, mut segment: &str, client: &Identity) -> bool {
     while let Some(start) = template.find('{') {
         let (literal, rest) = template.split_at(start);
-        let (placeholder, name) =
-            if rest.starts_with(AGENT) { (AGENT, client.agent.as_str()) } else { (REGION, client.region.as_str()) };
-        let Some(left) = segment.strip_prefix(literal).and_then(|it| it.strip_prefix(name)) else { return false };
+        let placeholder = if rest.starts_with(AGENT) { AGENT } else { REGION };
+        let left = segment.strip_prefix(literal).and_then(|it| match placeholder {
+            REGION => it.strip_prefix(client.region.as_str()),
+            // An enrolled agent or another CA's certificate may have the same common name, but never the same inbox.
+            _ if client.is_foreign() => client.after_inbox_segment(it),
+            _ => it.strip_prefix(client.agent.as_str()),
+        });
+        let Some(left) = left else { return false };
         (template, segment) = (&rest[placeholder.len()..], left);
     }
     template == segment

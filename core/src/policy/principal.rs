@@ -8,11 +8,14 @@ use subtle::ConstantTimeEq;
 use super::TenantPolicy;
 use super::rights::Client;
 use crate::cert::{self, Validity};
+use crate::foreign::{ClientPeer, ForeignPeer};
 use crate::ticket::{Ticket, TicketHolder};
 use crate::{ErrorKind, Fingerprint, Groups, Identity, Peer, Result, Tenant, TenantSet};
 
 /// What the client ids of tickets' holders start with, within their tenant.
 const TICKET_CLIENT_IDS: &str = "~ticket|";
+/// What the client ids of foreign certificates start with, within their tenant.
+const FOREIGN_CLIENT_IDS: &str = "~ca|";
 
 /// What a connection may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +54,7 @@ pub(super) enum Actor {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Proof {
     Leaf(Peer),
+    Foreign(Box<ForeignPeer>),
     OtherPki(Validity, Groups),
     Ticket(Box<Ticket>),
     None,
@@ -94,7 +98,7 @@ impl Principal {
             Proof::Leaf(peer) => peer.leaf().groups(),
             Proof::OtherPki(_, groups) => groups,
             Proof::Ticket(ticket) => ticket.signer.leaf().groups(),
-            Proof::None => &Groups::NONE,
+            Proof::Foreign(_) | Proof::None => &Groups::NONE,
         }
     }
 
@@ -139,20 +143,30 @@ impl Principal {
     pub fn not_after(&self) -> Option<u64> {
         match &self.proof {
             Proof::Leaf(peer) => Some(peer.leaf().validity().not_after),
+            Proof::Foreign(peer) => Some(peer.not_after()),
             Proof::OtherPki(validity, _) => Some(validity.not_after),
             Proof::Ticket(ticket) => Some(ticket.ends),
             Proof::None => None,
         }
     }
 
-    /// The form of a client id within its tenant. Agents share their ids, and each holder of a ticket has its own.
+    /// Whether its client ids are its own, like those of a ticket's holder or a foreign certificate. A tenant's
+    /// enrolled agents share theirs.
+    pub fn has_own_client_ids(&self) -> bool {
+        matches!(self.proof, Proof::Ticket(_) | Proof::Foreign(_))
+    }
+
+    /// The form of a client id within its tenant.
     pub fn tenant_client_id<'a>(&self, id: &'a str) -> Result<Cow<'a, str>> {
-        if self.holds_ticket() {
-            return Ok(format!("{TICKET_CLIENT_IDS}{self}|{id}").into());
+        if self.has_own_client_ids() {
+            let prefix = if self.holds_ticket() { TICKET_CLIENT_IDS } else { FOREIGN_CLIENT_IDS };
+            return Ok(format!("{prefix}{self}|{id}").into());
         }
-        if id.starts_with(TICKET_CLIENT_IDS) {
-            let message = format!("client ids that start with '{TICKET_CLIENT_IDS}' are for tickets; use another");
-            return Err(ErrorKind::Denied.because(message));
+        for (prefix, owners) in [(TICKET_CLIENT_IDS, "tickets"), (FOREIGN_CLIENT_IDS, "foreign certificates")] {
+            if id.starts_with(prefix) {
+                let message = format!("client ids that start with '{prefix}' are for {owners}; use another");
+                return Err(ErrorKind::Denied.because(message));
+            }
         }
         Ok(id.into())
     }
@@ -195,7 +209,12 @@ impl TenantPolicy {
                 let groups = Groups::of(&cert::parse(leaf.as_ref())?)?;
                 self.let_in(self.actor_for(&identity, &groups)?, Proof::OtherPki(validity, groups))
             }
-            _ => self.admit_peer(self.bundle.verify(chain, now)?),
+            _ => match self.bundle.verify_client(chain, now)? {
+                ClientPeer::Enrolled(peer) => self.admit_peer(peer),
+                ClientPeer::Foreign(peer) => {
+                    self.let_in(self.actor_for(peer.identity(), &Groups::NONE)?, Proof::Foreign(Box::new(peer)))
+                }
+            },
         }
     }
 
@@ -240,7 +259,7 @@ impl TenantPolicy {
             return Err(ErrorKind::Untrusted.because("the password is not the broker's shared secret"));
         }
         // The user name is not echoed: people put secrets into the wrong field.
-        let identity = user.parse::<Identity>().ok().filter(|identity| identity.tenant.is_ordinary());
+        let identity = user.parse::<Identity>().ok().filter(|it| it.tenant.is_ordinary() && !it.is_foreign());
         let identity = identity.ok_or_else(|| {
             ErrorKind::Untrusted.because("without a certificate, the user name must be tenant|region|agent")
         })?;
@@ -258,6 +277,7 @@ impl TenantPolicy {
         self.check_tenant(who)?;
         match (&who.proof, who.identity()) {
             (Proof::Leaf(peer), _) => self.bundle.recheck(peer, now)?,
+            (Proof::Foreign(peer), _) => self.bundle.recheck_foreign(peer, now)?,
             (Proof::Ticket(ticket), _) => return self.recheck_ticket(ticket, now),
             (Proof::OtherPki(validity, _), Some(identity)) => validity.check(identity, now)?,
             _ => return Ok(()),
@@ -287,10 +307,12 @@ impl TenantPolicy {
         if !self.is_superuser_tenant(&identity.tenant) {
             return Ok(Actor::Tenant(identity.clone()));
         }
-        let own = identity.region == *self.bundle.region();
-        if self.settings.superuser_regions.as_ref().map_or(own, |regions| regions.contains(&identity.region)) {
-            // Groups only ever narrow what a leaf may do, so one that has any is no superuser.
-            return Ok(if groups.is_empty() { Actor::Superuser } else { Actor::Tenant }(identity.clone()));
+        let region = identity.home_region();
+        let own = region == self.bundle.region().as_str();
+        if self.settings.superuser_regions.as_ref().map_or(own, |named| named.iter().any(|it| it.as_str() == region)) {
+            // Groups only ever narrow what a leaf may do, so one that has any is no superuser. Neither is a foreign one.
+            let is_superuser = groups.is_empty() && !identity.is_foreign();
+            return Ok(if is_superuser { Actor::Superuser } else { Actor::Tenant }(identity.clone()));
         }
         // As a mere tenant it would still reach the subtree that the real superusers use.
         Err(ErrorKind::OutOfScope.because(format!(

@@ -28,8 +28,12 @@ impl<'a> Client<'a> {
         Self { tenant: identity.tenant.as_str(), identity: Some(identity), groups, ticket: None }
     }
 
-    /// Whether `<region>_<agent>` is this client's inbox. That of a ticket's holder is `<region>_<signer>~<holder>`.
+    /// Whether `<region>_<agent>` is this client's inbox. That of a ticket's holder is `<region>_<signer>~<holder>`,
+    /// and that of a foreign certificate is `<region>_@<CA>_<common name>`.
     fn owns_inbox(self, region: &str, agent: &str) -> bool {
+        if agent.starts_with('@') {
+            return self.identity.is_none_or(|me| me.has_foreign_inbox(region, agent));
+        }
         let (agent, holder) = agent.split_once(SEPARATOR).map_or((agent, None), |(agent, rest)| (agent, Some(rest)));
         self.identity.is_none_or(|me| {
             region == me.region.as_str()
@@ -162,7 +166,7 @@ impl TenantPolicy {
                 (self.as_guest(me, action, target(tenant, below)), Some(target(tenant, below)))
             }
             Place::Named(tenant) if tenant == me.tenant => (Reason::OwnName.into(), Some(target(tenant, member.name))),
-            Place::FlatInbox { region, agent } if me.identity.is_none_or(|me| me.region.as_str() == region) => {
+            Place::FlatInbox { region, agent } if me.identity.is_none_or(|me| me.home_region() == region) => {
                 (inbox(me, action, region, agent).into(), None)
             }
             Place::Shared => (Reason::Shared.into(), None),

@@ -150,7 +150,7 @@ impl Record {
             let message = format!("the record lists {} CAs; the limit is {MAX_CAS}", self.cas.len());
             return Err(ErrorKind::TooLarge.because(message));
         }
-        Ok(())
+        self.foreign_cas.check_limits()
     }
 
     /// This record as a receiver keeps it: with every revocation of `earlier` that has not ended, and without the

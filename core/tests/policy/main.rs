@@ -4,6 +4,7 @@ mod admission;
 mod bridges;
 mod copies;
 mod files;
+mod foreign;
 mod groups;
 mod link_names;
 mod live;

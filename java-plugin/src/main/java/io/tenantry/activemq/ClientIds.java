@@ -117,7 +117,7 @@ final class ClientIds {
   }
 
   private boolean ownsOlderDurables(Client client, String id) {
-    if (id.contains("|") || client.who.holdsTicket) {
+    if (id.contains("|") || client.who.hasOwnClientIds) {
       return false;
     }
     List<DurableTopicSubscription> durables = topics.lookupSubscriptions(id);

@@ -1,13 +1,13 @@
 package io.tenantry.internal;
 
-/** A node's leaf and its PKCS#8 key, as DER. */
+/** A node's certificates, leaf first, and its PKCS#8 key, as DER. */
 final class Credential {
-  final byte[] leaf;
+  final byte[][] chain;
 
   final byte[] key;
 
-  Credential(byte[] leaf, byte[] key) {
-    this.leaf = leaf;
+  Credential(byte[][] chain, byte[] key) {
+    this.chain = chain;
     this.key = key;
   }
 }

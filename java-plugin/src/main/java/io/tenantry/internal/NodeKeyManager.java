@@ -15,21 +15,25 @@ import javax.net.ssl.SSLEngine;
 import javax.net.ssl.X509ExtendedKeyManager;
 
 /**
- * Presents the node's current leaf. An alias names one generation, so a handshake never mixes two.
+ * Presents the node's current leaf and its chain. An alias names one generation, so a handshake
+ * never mixes two.
  */
 final class NodeKeyManager extends X509ExtendedKeyManager {
   private static final int KEPT = 8;
 
   private static final class Decoded {
-    final X509Certificate leaf;
+    final X509Certificate[] chain;
     final PrivateKey key;
 
     Decoded(Credential encoded) {
       try {
-        leaf =
-            (X509Certificate)
-                CertificateFactory.getInstance("X.509")
-                    .generateCertificate(new ByteArrayInputStream(encoded.leaf));
+        CertificateFactory factory = CertificateFactory.getInstance("X.509");
+        chain = new X509Certificate[encoded.chain.length];
+        for (int i = 0; i < chain.length; i++) {
+          chain[i] =
+              (X509Certificate)
+                  factory.generateCertificate(new ByteArrayInputStream(encoded.chain[i]));
+        }
         key = KeyFactory.getInstance("EC").generatePrivate(new PKCS8EncodedKeySpec(encoded.key));
       } catch (GeneralSecurityException error) {
         throw new IllegalStateException("this JVM cannot use a P-256 key", error);
@@ -62,7 +66,7 @@ final class NodeKeyManager extends X509ExtendedKeyManager {
   @Override
   public synchronized X509Certificate[] getCertificateChain(String alias) {
     Decoded credential = generations.get(Long.valueOf(alias));
-    return credential == null ? null : new X509Certificate[] {credential.leaf};
+    return credential == null ? null : credential.chain.clone();
   }
 
   @Override

@@ -41,6 +41,9 @@ public final class Principal {
 
   public final boolean holdsTicket;
 
+  /** Whether it shares its client ids with no other client of its tenant. */
+  public final boolean hasOwnClientIds;
+
   final Handle handle;
   private final Set<Quota> quotas = EnumSet.noneOf(Quota.class);
 
@@ -50,7 +53,8 @@ public final class Principal {
       String identity,
       String tenant,
       long notAfter,
-      boolean holdsTicket) {
+      boolean holdsTicket,
+      boolean hasOwnClientIds) {
     this.handle = new Handle(handle);
     this.role = Role.valueOf(role);
     this.identity = identity;
@@ -58,6 +62,7 @@ public final class Principal {
     this.notAfter = notAfter;
     this.renewsFrom = this.handle.call(Native::renewsFrom);
     this.holdsTicket = holdsTicket;
+    this.hasOwnClientIds = hasOwnClientIds;
     for (Quota quota : Quota.values()) {
       if (this.handle.call(who -> Native.quotaBinds(who, quota.ordinal()))) {
         quotas.add(quota);
