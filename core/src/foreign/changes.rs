@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::fmt;
 use std::sync::Arc;
 
 use super::{
@@ -36,6 +37,17 @@ pub enum Revocation {
     Serial(Serial),
     /// All that have one of these common names, future ones included.
     Agents(Vec<CommonName>),
+}
+
+impl fmt::Display for Revocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Serial(serial) => write!(f, "serial number {serial}"),
+            Self::Agents(names) => {
+                write!(f, "agent {}", names.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and "))
+            }
+        }
+    }
 }
 
 impl Binding {
