@@ -125,9 +125,9 @@ impl Authority {
         })
     }
 
-    /// The tenants that have a node or a token here, in order.
+    /// The tenants that have a node, a token or a foreign CA here, in order.
     pub fn tenants(&self) -> Result<Vec<Tenant>> {
-        Ok(self.stores.with(|store| store.tenants())?)
+        self.read(|store, view| view.state.tenants(store))
     }
 
     /// Revokes `target`, and returns the nodes that were not revoked before.

@@ -47,6 +47,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use admin::Authority;
 pub use backup::Restore;
+pub use foreign::ForeignCaInfo;
 pub use keys::{Keys, PASSPHRASE_VARIABLE};
 pub use nodes::NodeInfo;
 pub use placement::Placement;

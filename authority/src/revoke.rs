@@ -49,14 +49,14 @@ impl Change<'_> {
 
     /// Refuses a target that matches no node, unless there is still something to revoke for it.
     fn check_target_without_nodes(&self, target: &Target) -> Result<()> {
-        let mut tenants = self.store.tenants()?;
+        let mut tenants = self.view.state.tenants(self.store)?;
         tenants.retain(|tenant| self.mandate.covers(tenant.as_str()));
         let similar_tenant = |typed: &Tenant| {
             let similar = tenants.iter().find(|it| *it != typed && it.as_str().eq_ignore_ascii_case(typed.as_str()));
             similar.map(|tenant| format!("tenant '{tenant}'"))
         };
         let (target, similar) = match target {
-            // The tenant has tokens.
+            // The tenant has tokens or a foreign CA.
             Target::Tenant(tenant) if tenants.contains(tenant) => return Ok(()),
             // A restore may have lost the enrolment, whose leaf is still valid.
             Target::Uid(_) if self.view.state.was_restored() && self.mandate == Mandate::Region => return Ok(()),

@@ -10,7 +10,7 @@ use tenantry_core::{Result, Tenant};
 use tenantry_node::now;
 
 use crate::args::{self, note, print, print_json, print_table, read_file};
-use crate::service::{Dir, trimmed};
+use crate::service::{Dir, trimmed, warn_of_case};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -99,7 +99,9 @@ fn add(Add { dir, name, cert, tenant, crl }: Add) -> Result<()> {
     let certificate = read_file(&cert, ForeignCertificate::from_file)?;
     let crl = crl.map(|path| read_file(&path, |file| Crl::from_file(file, &certificate))).transpose()?;
     let overdue = crl.as_ref().and_then(Crl::next_update).filter(|at| *at < now());
-    let ca = dir.open(Role::Region)?.add_foreign_ca(&Binding { name, tenant, certificate, crl })?;
+    let region = dir.open(Role::Region)?;
+    warn_of_case("tenant", tenant.as_str(), region.tenants()?.iter().map(Tenant::as_str));
+    let ca = region.add_foreign_ca(&Binding { name, tenant, certificate, crl })?;
     if let Some(at) = overdue {
         note(format!("warning: a newer CRL was due at {}; fetch it, and run this again", timestamp(at)));
     }

@@ -4,6 +4,7 @@ mod admin;
 mod args;
 mod audit;
 mod broker;
+mod ca;
 mod dev;
 mod dial;
 mod explain;
@@ -53,6 +54,9 @@ enum Command {
     /// Let workloads enrol with their platform's JWTs, and no shared secret
     #[command(subcommand)]
     Issuer(issuer::Command),
+    /// Let the certificates of a company's own CA connect as a tenant's agents
+    #[command(subcommand)]
+    Ca(ca::Command),
     #[command(flatten)]
     Identity(identity::Command),
     /// Show the state of an identity, a region or a global
@@ -117,6 +121,7 @@ fn main() -> ExitCode {
         Command::Admin(command) => admin::run(command),
         Command::Tenant(command) => tenant::run(command),
         Command::Issuer(command) => issuer::run(command),
+        Command::Ca(command) => ca::run(command),
         Command::Identity(command) => identity::run(command),
         Command::Status(args) => status::run(args),
         Command::Explain(args) => explain::run(args),

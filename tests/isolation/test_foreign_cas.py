@@ -16,7 +16,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from harness.clients import Refused, denied
 from harness.foreign_ca import DAY, ForeignCa, Issued
 from harness.mqtt import Mqtt
-from harness.operator import judgement, refusal, status
+from harness.operator import judgement, refusal
 from harness.processes import PATIENCE, tenantry, wait_until
 from harness.trust import Region
 from harness.websocket import WebWire
@@ -331,20 +331,26 @@ def test_a_restore_brings_back_no_removed_ca_and_no_revoked_certificate(world):
 
 
 @once_on_each
-def test_a_stock_client_that_trusts_only_the_root_verifies_a_broker(world, kind, protocol):
-    east, root = world.region(), world.dir / "root"
-    tenantry("root", "init", "--dir", root)
-    certify = ["--dir", root, "--region", "east", "--key", status(east.dir)["public_key"], "--tenants", "acme"]
-    (root / "east.pem").write_text(tenantry("root", "certify", *certify))
-    east.run("set", "--endorsement", root / "east.pem")
-    ForeignCa(world.dir, "root", "globex").add(east, cert=root / "root.pem")
-    broker, agent = (world.standalone if kind == "standalone" else world.activemq)(east).start(), east.enroll("acme")
+def test_a_region_under_a_listed_root_keeps_its_leaves_and_its_brokers_present_the_chain(world, kind, protocol):
+    east, root = world.region(), ForeignCa(world.dir, "root", "globex", rsa.generate_private_key(65537, 2048))
+    request, adopted = x509.load_pem_x509_csr(east.run("csr").encode()), root.dir / "cert.pem"
+    certificate = root.certify_ca(request.subject, request.public_key())
+    adopted.write_bytes(certificate.public_bytes(Encoding.PEM))
+    east.run("adopt", adopted)
+    root.add(east)
+    assert "a Tenantry region's" in refusal(*root.adding(east, name="region", cert=adopted))
+    broker = (world.standalone if kind == "standalone" else world.activemq)(east).start()
+    agent, revoked, foreign = east.enroll("acme"), east.enroll("acme"), root.issue("a1")
 
     with pytest.raises(ssl.SSLCertVerificationError):
         Wire(broker, agent, ca=ForeignCa(world.dir, "other", "acme").pem)
-    for client in world.closing(Wire(broker, agent, ca=root / "root.pem")), world.jms(broker, agent):
-        assert stamp(client, "/topic/T.acme.x") == str(agent)
+    for dial in world.stomp, world.jms:
+        assert stamp(dial(broker, agent, ca=root.pem), "/topic/T.acme.x") == str(agent)
+        assert stamp(dial(broker, foreign, ca=root.pem), "/topic/T.globex.x") == "globex|east_@root|a1"
+    assert stamp(world.jms(broker, agent), "/topic/T.acme.x") == str(agent)
+    east.revoke(revoked)
+    wait_until(lambda: not admits(broker, revoked))
+    assert judgement(broker.identity, Issued(root.dir, certificate, "globex")) == "chain"
+
     tenantry("export", "--dir", agent.dir, "--out", world.dir / "agent.p12", "--password", "secret")
-    exported = pkcs12.load_key_and_certificates((world.dir / "agent.p12").read_bytes(), b"secret")[2]
-    chain = x509.load_pem_x509_certificates((agent.dir / "cert.pem").read_bytes())[1:]
-    assert chain and set(chain) <= set(exported)
+    assert certificate in pkcs12.load_key_and_certificates((world.dir / "agent.p12").read_bytes(), b"secret")[2]

@@ -124,12 +124,12 @@ impl Authority {
         })
     }
 
-    /// The `*` policy, and the tenants that have a node, a token or a record here, by name.
+    /// The `*` policy, and the tenants that have a node, a token, a foreign CA or a record here, by name.
     pub fn list_tenants(&self) -> tenantry_core::Result<Vec<TenantInfo>> {
         self.read(|store, view| {
             view.require(Role::Region)?;
             let records = all_records(store, Policies::All)?;
-            let enrolled = store.tenants()?.into_iter().filter(Tenant::is_ordinary).map(Subject::Tenant);
+            let enrolled = view.state.tenants(store)?.into_iter().filter(Tenant::is_ordinary).map(Subject::Tenant);
             let subjects: BTreeSet<_> = records.iter().map(|record| record.tenant.clone()).chain(enrolled).collect();
             let bundle = view.bundle_with(records)?;
             let listed = subjects.into_iter().map(|subject| describe(&bundle, subject));
@@ -307,7 +307,7 @@ impl Change<'_> {
 
     fn remove_tenant(&mut self, tenant: &Tenant, purge: bool) -> Result<Removed> {
         self.check_known(tenant)?;
-        let is_enrolled = self.store.tenants()?.contains(tenant) || self.view.state.was_restored();
+        let is_enrolled = self.view.state.tenants(self.store)?.contains(tenant) || self.view.state.was_restored();
         let nodes = if is_enrolled { self.revoke(&Target::Tenant(tenant.clone()))? } else { Vec::new() };
         self.erase_group_keys(tenant)?;
         let millis = self.millis;
@@ -327,9 +327,10 @@ impl Change<'_> {
     fn check_known(&self, tenant: &Tenant) -> Result<()> {
         self.view.require(Role::Region)?;
         let subject = Subject::Tenant(Tenant::ordinary(tenant.as_str())?);
-        let enrolled = self.store.tenants()?;
+        let enrolled = self.view.state.tenants(self.store)?;
         let others = self.view.mesh.regions().iter().filter(|(name, _)| **name != self.view.state.name);
         let is_known = enrolled.contains(tenant)
+            || self.view.state.foreign_cas.has_ever_served(tenant)
             || self.view.records_about(self.store, [&subject].into_iter())?.iter().any(|it| it.tenant == subject)
             || others.filter_map(|(_, member)| member.scope.as_ref()).any(|scope| scope.contains(tenant.as_str()));
         let similar = enrolled.into_iter().find(|it| it.as_str().eq_ignore_ascii_case(tenant.as_str()));

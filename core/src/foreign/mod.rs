@@ -118,6 +118,11 @@ impl ForeignCas {
         self.cas.iter().filter_map(|(key, ca)| Some((&**ca, ca.certificate.as_ref().filter(|it| it.key() == *key)?)))
     }
 
+    /// Whether a CA was ever bound to `tenant`, which may therefore have messages at a broker.
+    pub fn has_ever_served(&self, tenant: &Tenant) -> bool {
+        self.first_keys.contains_key(tenant)
+    }
+
     /// The CA that is listed as `name`.
     pub fn named(&self, name: &CaName) -> Result<(&ForeignCa, &ForeignCertificate)> {
         self.listed()
