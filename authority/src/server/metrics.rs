@@ -5,8 +5,19 @@ use tenantry_node::audit::{Event, Kind};
 
 use super::Service;
 use crate::error::{Error, Result};
+use crate::policy::{BrokerState, brokers};
 use crate::status;
 use crate::view::View;
+
+/// Each state under its name in `tenantry status --json`.
+const BROKER_STATES: [(&str, BrokerState); 6] = [
+    ("current", BrokerState::Current),
+    ("logins_only", BrokerState::LoginsOnly),
+    ("lagging", BrokerState::Lagging),
+    ("ahead", BrokerState::Ahead),
+    ("not_enforcing", BrokerState::NotEnforcing),
+    ("too_old", BrokerState::TooOld),
+];
 
 /// The metrics that are counted as things happen. The others are read from the store at each scrape.
 pub(super) struct Counters {
@@ -130,7 +141,10 @@ impl Service {
         scrape.gauge("tenantry_revocations", "Entries in the record.", entries)?;
         let ca_end = view.issuing_ca()?.ca.certificate().validity().not_after;
         scrape.gauge("tenantry_ca_expiry_timestamp_seconds", "When the signing CA ends.", ca_end)?;
+        let help = "Whether a company has certified the signing CA, which then does not roll over by itself.";
+        scrape.gauge("tenantry_ca_under_company_root", help, view.state.is_under_company())?;
         scrape.gauge("tenantry_leaf_ttl_seconds", "How long a new leaf holds.", view.state.settings.leaf_ttl)?;
+        self.scrape_brokers(view, scrape)?;
 
         let census = self.read(|store| status::census(store, view))?;
         let nodes = scrape.gauges("tenantry_nodes", "Enrolled nodes.", "state")?;
@@ -143,5 +157,16 @@ impl Service {
             let help = "When the first current leaf ends.";
             scrape.gauge("tenantry_first_leaf_expiry_timestamp_seconds", help, node.not_after)
         })
+    }
+
+    fn scrape_brokers(&self, view: &View, scrape: &Scrape) -> Result<()> {
+        let brokers = self.read(|store| brokers(store, view, view.policies.cursor))?;
+        let help = "Brokers with a current leaf, by how they stand with tenant policy.";
+        let gauges = scrape.gauges("tenantry_brokers", help, "state")?;
+        for (label, state) in BROKER_STATES {
+            let count = brokers.iter().filter(|broker| broker.state == state).count();
+            gauges.with_label_values(&[label]).set(count.try_into().unwrap_or(i64::MAX));
+        }
+        Ok(())
     }
 }
