@@ -20,6 +20,24 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "A broker still admits a revoked node; `tenantry status` names the broker."
+      - alert: TenantryBrokersLagging
+        expr: tenantry_brokers{state=~"lagging|ahead"} > 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "A broker does not enforce the newest tenant policies; `tenantry status` names it."
+      - alert: TenantryBrokersTooOld
+        expr: tenantry_brokers{state="too_old"} > 0
+        for: 1h
+        labels: {severity: ticket}
+        annotations:
+          summary: "A broker is too old for tenant policies, or has never run; `tenantry status` names it."
+      - alert: TenantryBrokersNotEnforcing
+        expr: tenantry_brokers{state="not_enforcing"} > 0
+        for: 7d
+        labels: {severity: ticket}
+        annotations:
+          summary: "A broker has not enforced policy for a week; `tenantry status` names it."
       - alert: TenantryKeyConflict
         expr: tenantry_key_conflicts > 0
         labels: {severity: page}
@@ -43,6 +61,12 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "The CA of {{ $labels.instance }} ends within two leaf lifetimes."
+      - alert: TenantryCompanyCaEnding
+        expr: tenantry_ca_expiry_timestamp_seconds - time() < 30 * 86400 and tenantry_ca_under_company_root == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The CA of {{ $labels.instance }} ends within 30 days; run `tenantry region csr` and `adopt`."
       - alert: TenantryManyRefusals
         expr: rate(tenantry_refusals_total[10m]) > 1
         for: 10m
@@ -84,3 +108,47 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.instance }} has not enforced policy for a week."
+      - alert: TenantryBrokerManyDenials
+        expr: rate(tenantry_broker_denials_total[10m]) > 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} denies many operations; run `tenantry audit summarize`."
+  - name: tenantry-tenants
+    rules:
+      - alert: TenantryTenantNearLimit
+        expr: tenantry_broker_connections / tenantry_broker_connections_limit > 0.9
+        for: 10m
+        labels: {severity: ticket, limit: connections}
+        annotations:
+          summary: "Tenant {{ $labels.tenant }} uses over 90% of its connections at {{ $labels.instance }}."
+      - alert: TenantryTenantNearLimit
+        expr: tenantry_broker_subscriptions / tenantry_broker_subscriptions_limit > 0.9
+        for: 10m
+        labels: {severity: ticket, limit: subscriptions}
+        annotations:
+          summary: "Tenant {{ $labels.tenant }} uses over 90% of its subscriptions at {{ $labels.instance }}."
+      - alert: TenantryTenantNearLimit
+        expr: tenantry_broker_destinations / tenantry_broker_destinations_limit > 0.9
+        for: 10m
+        labels: {severity: ticket, limit: destinations}
+        annotations:
+          summary: "Tenant {{ $labels.tenant }} uses over 90% of its destinations at {{ $labels.instance }}."
+      - alert: TenantryTenantNearLimit
+        expr: tenantry_broker_held_bytes / tenantry_broker_held_bytes_limit > 0.9
+        for: 10m
+        labels: {severity: ticket, limit: bytes}
+        annotations:
+          summary: "Tenant {{ $labels.tenant }} uses over 90% of its bytes at {{ $labels.instance }}."
+      - alert: TenantryTenantNearLimit
+        expr: rate(tenantry_broker_received_total[5m]) / tenantry_broker_rate_limit > 0.9
+        for: 10m
+        labels: {severity: ticket, limit: rate}
+        annotations:
+          summary: "Tenant {{ $labels.tenant }} uses over 90% of its rate at {{ $labels.instance }}."
+      - alert: TenantryTenantDeadLetters
+        expr: rate(tenantry_broker_dead_letters_total[10m]) > 0
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Messages of tenant {{ $labels.tenant }} keep becoming dead letters at {{ $labels.instance }}."

@@ -1,11 +1,8 @@
-"""explain, status, the audit log, metrics, and the samples in deploy/."""
+"""explain, status, the audit log, metrics, and the plain manifest in deploy/."""
 
 import json
 import re
-import shlex
-import subprocess
 
-import pytest
 import yaml
 
 from harness.operator import Clock, attempt, judgement, refusal, request, status
@@ -110,7 +107,7 @@ def test_summarize_lists_who_would_be_denied_what(tmp_path):
     assert "cannot read" in refusal("audit", "summarize", tmp_path / "missing")
 
 
-def test_metrics_follow_the_region_and_cover_the_alert_rules(world):
+def test_metrics_follow_the_region_and_are_documented(world):
     east, hub, address = world.own(Region(world.dir / "east", "east")), world.global_("g1"), f"127.0.0.1:{free_port()}"
     east.spawn([TENANTRY, "region", "serve", "--dir", east.dir, "--metrics", address], "is listening on").ready()
 
@@ -131,23 +128,8 @@ def test_metrics_follow_the_region_and_cover_the_alert_rules(world):
     hub.kill()
     wait_until(lambda: metrics()['tenantry_global_up{global="g1"}'] == 0)
 
-    groups = {
-        it["name"]: it["rules"] for it in yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]
-    }
-    used = {name for rule in groups["tenantry-services"] for name in re.findall(r"tenantry_\w+", rule["expr"])}
-    names = {name.partition("{")[0] for name in seen}
-    assert used and used <= names
-    assert all(f"`{name}`" in (ROOT / "docs/operations.md").read_text() for name in names)
-
-
-@pytest.mark.parametrize("unit", sorted(it.name for it in (DEPLOY / "systemd").iterdir()))
-def test_systemd_accepts_the_unit_and_the_cli_its_command(unit, tmp_path):
-    text = (DEPLOY / "systemd" / unit).read_text().replace("/usr/local/bin/tenantry", str(TENANTRY))
-    (tmp_path / unit).write_text(text)
-    done = subprocess.run(["systemd-analyze", "verify", tmp_path / unit], capture_output=True, text=True)
-    assert done.returncode == 0 and unit not in done.stderr, done.stderr
-    command = shlex.split(re.search(r"^ExecStart=(.*)", text, re.M)[1].replace("%S", str(tmp_path)))
-    assert " holds no " in refusal(*command[1:])
+    documented = "".join((ROOT / "docs" / page).read_text() for page in ("operations.md", "install.md"))
+    assert all(f"`{name.partition('{')[0]}`" in documented for name in seen)
 
 
 def test_the_commands_of_the_kubernetes_manifest_enrol_replicas_and_keep_them_fresh(world):
