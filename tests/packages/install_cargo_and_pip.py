@@ -28,7 +28,7 @@ def build(tmp_path_factory):
 @pytest.fixture(scope="module")
 def installed(build, tmp_path_factory):
     root = tmp_path_factory.mktemp("cargo")
-    build("cargo", "install", "--locked", "--git", ROOT.as_uri(), "--root", root, "tenantry")
+    build("cargo", "install", "--debug", "--locked", "--git", ROOT.as_uri(), "--root", root, "tenantry")
     return root / "bin" / "tenantry"
 
 
@@ -52,7 +52,7 @@ def test_pip_install(build, region, tmp_path, source):
     wanted, clone = [f"git+{ROOT.as_uri()}", "stomp.py"], tmp_path / "clone"
     if source != "git":
         build("git", "clone", "--quiet", ROOT, clone)
-        step = ["build", "--release", "--locked"] if source == "wheel" else ["sdist"]
+        step = ["build", "--profile", "dev", "--locked"] if source == "wheel" else ["sdist"]
         build(sys.executable, "-m", "maturin", *step, "--out", tmp_path / "out", cwd=clone)
         [package] = (tmp_path / "out").iterdir()
         assert "-cp39-abi3-" in package.name or source == "sdist"
