@@ -9,7 +9,7 @@ use tenantry_node::now;
 
 use crate::args::{self, Limit, TokenSource, note, print, print_json, print_table};
 use crate::service::{Administered, trimmed, warn_of_case};
-use crate::tenant;
+use crate::{ca, tenant};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -221,9 +221,12 @@ impl Revoke {
     fn run(self) -> Result<()> {
         let Self { service, tenant, broker, admin, agent, all, uid, dry_run } = self;
         let tenant = tenant.or(broker.then(Tenant::broker)).or(admin.then(Tenant::authority));
-        let nodes = service.open()?.call(api::Revoke { tenant, agent, all, uid, dry_run })?;
+        let region = service.open()?;
+        let cas = tenant.as_ref().filter(|_| all).map_or(Ok(Vec::new()), |tenant| ca::bound_to(&region, tenant))?;
+        let nodes = region.call(api::Revoke { tenant, agent, all, uid, dry_run })?;
         let verb = if dry_run { "would revoke" } else { "revoked" };
-        if nodes.is_empty() {
+        cas.iter().try_for_each(|name| print(format!("{verb} the foreign CA {name}")))?;
+        if nodes.is_empty() && cas.is_empty() {
             note("no enrolled node that matches was left to revoke");
         }
         nodes.iter().try_for_each(|node| print(format!("{verb} {} {}", node.identity, node.uid)))

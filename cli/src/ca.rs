@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::ArgGroup;
+use tenantry_authority::api::Administration;
 use tenantry_authority::{ForeignCaInfo, Role};
 use tenantry_core::foreign::{Binding, CaName, CommonName, Crl, ForeignCertificate, Revocation, Serial};
 use tenantry_core::text::{Quoted, timestamp};
@@ -140,4 +141,10 @@ fn revoke(Revoke { dir, name, serial, agent, cert }: Revoke) -> Result<()> {
     };
     region.revoke_foreign(&name, &revocation)?;
     print(format!("revoked {revocation} of the CA '{name}'"))
+}
+
+/// The CAs that end with `tenant`. The API does not list them, so over HTTPS only the audit log names them.
+pub(crate) fn bound_to(region: &Administration, tenant: &Tenant) -> Result<Vec<CaName>> {
+    let Administration::Local(region) = region else { return Ok(Vec::new()) };
+    Ok(region.foreign_cas()?.into_iter().filter(|ca| ca.tenant == *tenant).map(|ca| ca.name).collect())
 }

@@ -285,7 +285,9 @@ fn remove(region: &Administration, tenant: &Tenant, purge: bool, yes: bool) -> R
             "removing '{tenant}' revokes its nodes and tokens{messages}, and cannot be undone; add --yes, or suspend it"
         )));
     }
+    let cas = crate::ca::bound_to(region, tenant)?;
     let removed = region.call(api::RemoveTenant { tenant: tenant.clone(), purge })?;
+    cas.iter().try_for_each(|name| print(format!("revoked the foreign CA {name}")))?;
     removed.nodes.iter().try_for_each(|node| print(format!("revoked {} {}", node.identity, node.uid)))?;
     removed
         .hosts

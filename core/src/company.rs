@@ -154,7 +154,8 @@ fn check(certificate: &X509Certificate<'_>, below: usize, now: u64) -> Result<u6
     let may_sign = certificate.key_usage().is_ok_and(|usage| usage.is_none_or(|it| it.value.key_cert_sign()));
     // An old root may be of version 1, which has no extensions.
     let is_old_root = below > 0 && certificate.extensions().is_empty() && certificate.subject() == certificate.issuer();
-    if !is_old_root && !(may_sign && constraints.is_some_and(|it| it.ca)) {
+    let is_ca = may_sign && constraints.is_some_and(|it| it.ca);
+    if !is_old_root && !is_ca {
         return Err(ChainError::NotACa { subject }.into());
     }
     if constraints.and_then(|it| it.path_len_constraint).is_some_and(|most| below > most as usize) {

@@ -8,6 +8,7 @@ import yaml
 from deploy.cluster import output
 
 from harness.company import Ca
+from harness.kubernetes import tool
 from harness.operator import request
 from harness.processes import ROOT, TENANTRY, free_port, wait_until
 from harness.trust import Region
@@ -46,7 +47,7 @@ def east(world):
 
 def test_each_alert_fires_when_it_should():
     files = list((ROOT / "tests/deploy/alerts").iterdir())
-    output(["promtool", "test", "rules", *files])
+    output([tool("promtool"), "test", "rules", *files])
     tests = [test for file in files for test in yaml.safe_load(file.read_text())["tests"]]
     fired = {case["alertname"] for test in tests for case in test.get("alert_rule_test", []) if case.get("exp_alerts")}
     assert fired == {rule["alert"] for rule in RULES}
@@ -73,7 +74,7 @@ def test_the_rules_use_exported_series_and_every_query_of_the_dashboard_finds_so
     ]
     test = {"interval": "1m", "input_series": series, "promql_expr_test": cases}
     (tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": [test]}))
-    output(["promtool", "test", "rules", tmp_path / "test.yml"])
+    output([tool("promtool"), "test", "rules", tmp_path / "test.yml"])
 
 
 def test_a_region_counts_the_brokers_that_lag(world, east):

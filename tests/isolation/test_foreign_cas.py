@@ -231,7 +231,9 @@ def test_a_tenants_suspension_revocation_and_removal_reach_its_cas(world, site, 
     leaf = ca.issue("a1")
 
     def revoke_all():
-        tenantry("revoke", "--dir", region.dir, "--tenant", owner, "--all")
+        command = ["revoke", "--dir", region.dir, "--tenant", owner, "--all"]
+        assert tenantry(*command, "--dry-run").count("would revoke the foreign CA") == 1
+        assert tenantry(*command).count("revoked the foreign CA") == 1
 
     for end, undo in [
         (lambda: region.tenant("suspend", owner), lambda: region.tenant("resume", owner)),

@@ -101,7 +101,7 @@ def test_nothing_is_given_twice_or_lost_and_no_client_is_cut(world):
         return local.caller
 
     def contest(number):
-        """Two joiners race, in turn for one single-use token and for one name. The winner renews, and some are revoked."""
+        """Two joiners race for one single-use token, or for one name. The winner renews, and some are revoked."""
         token = standing
         if number % 2:
             token = caller().post("/v1/admin/tokens/create", {"tenant": "acme"})[1]["token"]
