@@ -1,11 +1,16 @@
 SEEDS ?= 0-9999
 PROTOCOLS ?= stomp websocket openwire mqtt
 
-.PHONY: differential joram test-applications test-browser
+.PHONY: differential joram test-applications test-browser test-mesh
 
 # `make test` plays a few hundred of these cases.
 differential: build java-tools
 	SEEDS=$(SEEDS) PROTOCOLS='$(PROTOCOLS)' $(PYTHON) -m pytest -n 3 tests/differential
+
+# `make test` plays one short seed.
+test-mesh: SEEDS = 1-3
+test-mesh: build java-tools
+	SEEDS=$(SEEDS) $(PYTHON) -m pytest -rP tests/mesh/long_runs.py
 
 build/joram/ready: tests/joram/pom.xml tests/joram/Joram.java
 	rm -rf $(@D)
