@@ -2,12 +2,12 @@
 //!
 //! `STORE_SEED=N` replays one seed, and `STORE_CRASHES=N` sets how many crash points the run has.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
 use super::disk::{Failure, SimulatedDisk, Sync};
-use super::records::{any_definition, any_message};
+use super::states::{all_kinds, any_definition, any_message, kind_of_definition, kinds_of_message};
 use super::{Contents, SEGMENT, contents, message, open};
 use crate::engine::{Definition, Owner, QueueId};
 use crate::message::Message;
@@ -55,6 +55,14 @@ impl Transaction {
         }
     }
 
+    /// The messages that it takes from JMS producers. A dead letter is not one, though it keeps its original's id.
+    fn jms_messages(&self) -> impl Iterator<Item = (u64, Arc<Message>)> {
+        self.1.iter().filter_map(|step| match step {
+            Step::Put(_, _, message, None) if message.sender_id.is_some() => Some((message.sequence, message.clone())),
+            _ => None,
+        })
+    }
+
     /// Whether any of it shows in what a crash has left.
     fn shows_in(&self, found: &Contents, before: &Contents) -> bool {
         self.1.iter().any(|step| match step {
@@ -79,6 +87,8 @@ struct Simulation {
     definitions: BTreeMap<QueueId, Vec<Vec<u8>>>,
     /// The batch whose outcome is not known.
     in_doubt: Vec<Transaction>,
+    /// The JMS messages since the last start-up that were refused, or that a crash took before their receipt.
+    unstored: BTreeMap<u64, Arc<Message>>,
     next_queue: QueueId,
     sequence: u64,
     is_filling: bool,
@@ -93,8 +103,8 @@ impl Simulation {
         state.capacity = seed.is_multiple_of(2).then(|| rng.usize(3..8) * SEGMENT as usize);
         state.file_limit = seed.is_multiple_of(5).then_some(SEGMENT * 2);
         drop(state);
-        let (model, definitions, in_doubt) = Default::default();
-        Self { disk, rng, model, definitions, in_doubt, next_queue: 1, sequence: 0, is_filling: true }
+        let (model, definitions, in_doubt, unstored) = Default::default();
+        Self { disk, rng, model, definitions, in_doubt, unstored, next_queue: 1, sequence: 0, is_filling: true }
     }
 
     fn any_queue(&mut self) -> Option<QueueId> {
@@ -163,6 +173,20 @@ impl Simulation {
         Ok(())
     }
 
+    /// A JMS client sends a message again if it saw no receipt. The broker must take that for a repeat if it holds the
+    /// message, and must not if it never stored it, or it would confirm a message that it has lost.
+    fn verify_resends(&mut self, store: &mut Store) -> Result<(), String> {
+        let accepted = store.accepted.entry("acme".into()).or_default();
+        let mut held = self.model.values().flat_map(BTreeMap::values).filter(|it| it.sender_id.is_some());
+        if let Some(message) = held.find(|message| accepted.insert(message)) {
+            return Err(format!("message {} would be stored twice if it were sent again", message.sequence));
+        }
+        match std::mem::take(&mut self.unstored).values().find(|message| !accepted.insert(message)) {
+            Some(message) => Err(format!("message {} is not stored, and would pass for a repeat", message.sequence)),
+            None => Ok(()),
+        }
+    }
+
     fn batch(&mut self) -> Vec<Transaction> {
         self.is_filling ^= self.rng.u8(..60) == 0;
         let (mut batch, mut taken) = (Vec::new(), Vec::new());
@@ -213,7 +237,8 @@ impl Simulation {
             self.in_doubt = self.batch();
             self.note_definitions(false);
             let refused = store.write(&self.in_doubt.iter().flat_map(Transaction::changes).collect::<Vec<_>>())?;
-            self.in_doubt.retain(|it| !refused.contains(&it.0));
+            let refused = self.in_doubt.extract_if(.., |it| refused.contains(&it.0));
+            refused.for_each(|transaction| self.unstored.extend(transaction.jms_messages()));
             self.note_definitions(true);
             self.in_doubt.drain(..).for_each(|transaction| transaction.apply(&mut self.model));
             match self.rng.u8(..40) {
@@ -241,7 +266,8 @@ impl Simulation {
     }
 
     fn verify(&mut self, found: Contents) -> Result<(), String> {
-        let stored: Vec<_> = self.in_doubt.drain(..).filter(|it| it.shows_in(&found, &self.model)).collect();
+        let (stored, lost): (Vec<_>, Vec<_>) = self.in_doubt.drain(..).partition(|it| it.shows_in(&found, &self.model));
+        self.unstored.extend(lost.iter().flat_map(Transaction::jms_messages));
         stored.iter().for_each(|transaction| transaction.apply(&mut self.model));
         self.model.values_mut().for_each(|messages| messages.retain(|_, message| message.persistent));
         let keys = |contents: &Contents| -> BTreeMap<_, Vec<_>> {
@@ -256,6 +282,7 @@ impl Simulation {
         self.disk.state().planned = failure.map(|failure| (self.rng.u64(..most), failure));
         let outcome = Store::open_on(self.disk.shared(), SEGMENT).and_then(|mut store| {
             let verdict = self.verify(contents(&mut store)?).and_then(|()| self.verify_definitions(&store));
+            let verdict = verdict.and_then(|()| self.verify_resends(&mut store));
             self.next_queue = store.index.last_queue;
             Ok(if verdict.is_ok() && failure.is_some() { self.serve(&mut store)? } else { verdict })
         });
@@ -266,7 +293,7 @@ impl Simulation {
         }
     }
 
-    fn run(mut self) -> Result<(), String> {
+    fn run(&mut self) -> Result<(), String> {
         let mut crashes = 0;
         while crashes < CRASHES_PER_SEED {
             let failure = [Failure::Crash, Failure::Crash, Failure::Io, Failure::Full][self.rng.usize(..4)];
@@ -287,6 +314,24 @@ fn what_is_acknowledged_survives_every_crash() {
             panic!("with STORE_SEED={seed}, {why}");
         }
     }
+}
+
+#[test]
+fn every_protocols_state_is_among_what_comes_back_from_a_crash() {
+    let mut missing: BTreeSet<_> = all_kinds().collect();
+    for seed in 0..100 {
+        let mut simulation = Simulation::new(seed, None);
+        simulation.run().unwrap();
+        for (queue, messages) in &simulation.model {
+            let definition = serde_json::from_slice(&simulation.definitions[queue][0]).unwrap();
+            missing.remove(kind_of_definition(&definition));
+            messages.values().flat_map(|message| kinds_of_message(message)).for_each(|kind| _ = missing.remove(&kind));
+        }
+        if missing.is_empty() {
+            return;
+        }
+    }
+    panic!("the simulation never recovers {missing:?}");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod disk;
 mod migration;
 mod records;
 mod space;
+mod states;
 
 use std::collections::BTreeMap;
 use std::io;

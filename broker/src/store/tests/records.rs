@@ -5,55 +5,13 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use super::disk::SimulatedDisk;
-use super::{contents, definition, message, open};
-use crate::address::{Address, Kind};
+use super::states::{any_definition, any_message};
+use super::{contents, message, open};
+use crate::address::Address;
 use crate::engine::{Definition, Owner};
-use crate::message::{BodyKind, Encoding, Format, Message, SenderId, Value};
+use crate::message::{Message, SenderId};
 use crate::store::record;
 use crate::store::write::Change;
-
-/// `plain` with random values in the fields that the store has flags for.
-pub(super) fn any_message(plain: Message, rng: &mut Rng) -> Message {
-    let values = [
-        Value::Header("a\0é"),
-        Value::Text("😀\0".into()),
-        Value::Null,
-        Value::Bool(rng.bool()),
-        Value::Byte(rng.i8(..)),
-        Value::Short(rng.i16(..)),
-        Value::Int(rng.i32(..)),
-        Value::Long(rng.i64(..)),
-        Value::Float(rng.f32()),
-        Value::Double(rng.f64()),
-        Value::Encoded(&[10, 0, 0, 0, 2, 0, 255]),
-    ];
-    let property = |rng: &mut Rng| (["", "n", "é"][rng.usize(..3)], values[rng.usize(..values.len())].clone());
-    let encodings = [Encoding::Plain, Encoding::JavaText, Encoding::Deflated(rng.u32(..1000))];
-    Message {
-        properties: (0..rng.usize(..4)).map(|_| property(rng)).collect(),
-        format: Format { kind: rng.choice(BodyKind::ALL).unwrap(), encoding: rng.choice(encodings).unwrap() },
-        sender_id: rng
-            .bool()
-            .then(|| SenderId { producer: format!("ID:{}", rng.u8(..3)).into(), sequence: rng.u64(..) }),
-        reply_to: rng.bool().then(|| Address::new(rng.choice(Kind::ALL).unwrap(), "r")),
-        received: plain.timestamp + rng.u64(..2),
-        priority: rng.u8(..10),
-        ..plain
-    }
-}
-
-pub(super) fn any_definition(rng: &mut Rng) -> Definition {
-    let (account, name) = ("acme".to_owned(), format!("é\0{}", rng.u32(..)));
-    match rng.u8(..4) {
-        0 => definition(rng.u64(..)),
-        1 => Definition::Retained { account, shard: name },
-        2 => Definition::Scheduled { account, shard: name },
-        _ => {
-            let left = rng.bool().then(|| rng.u64(..));
-            Definition::Session { account, client: name, expiry: rng.u32(..), created: rng.u64(..), left }
-        }
-    }
-}
 
 fn put(key: u64, message: &Arc<Message>) -> Change<'_> {
     Change::Put { queue: 1, key, message, source: None }
@@ -81,7 +39,7 @@ fn a_record_from_before_properties_had_types_gives_them_as_headers() {
 }
 
 #[test]
-fn the_stored_form_of_each_shelfs_definition_is_read_and_written_unchanged() {
+fn the_stored_form_of_each_definition_is_read_and_written_unchanged() {
     let rng = &mut Rng::with_seed(1);
     for _ in 0..100 {
         let written = any_definition(rng);
