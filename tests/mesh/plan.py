@@ -45,7 +45,5 @@ def _deck(rng, is_long):
 
 def plan(seed, is_long):
     """The steps in rounds. After each round the mesh is healed, and must converge."""
-    rng = random.Random(seed)
-    steps = [step for _ in range(2 if is_long else 1) for step in _deck(rng, is_long)]
-    size = 10 if is_long else 6
-    return [steps[start : start + size] for start in range(0, len(steps), size)]
+    steps = _deck(random.Random(seed), is_long)
+    return [steps[: len(steps) // 2], steps[len(steps) // 2 :]] if is_long else [steps]

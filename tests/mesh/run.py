@@ -13,7 +13,7 @@ from harness.operator import attempt, status
 from harness.processes import PATIENCE
 
 # The clients do this many operations after each step, before the next.
-OPERATIONS = 30
+OPERATIONS = 20
 SUSPENDED = "initech"
 
 

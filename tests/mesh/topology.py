@@ -33,7 +33,10 @@ class Mesh:
     def __init__(self, world, activemq):
         self.world, self.has_activemq = world, activemq
         self.servers, self.relays, self.clocks, self.regions, self.brokers = {}, {}, {}, {}, {}
-        self.postgres = world.own(Postgres()).start()
+        self.postgres = world.own(Postgres())
+        # SCRAM would cost each command of an unoptimised build most of its time.
+        (self.postgres.dir / "pg_hba.conf").write_text("hostssl all all 127.0.0.1/32 password\n")
+        self.postgres.start()
         g1, g2 = self._service(Global, "g1"), self._service(Global, "g2")
         for name in ("east", "west"):
             self.regions[name] = self._service(Region, name, "--leaf-ttl", LEAF_TTL)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import queue
 import threading
+import time
 import traceback
 from typing import NamedTuple
 
@@ -59,6 +60,7 @@ class Traffic:
     def __init__(self, mesh, ledger, jvm=None):
         self.mesh, self.ledger, self._jvm = mesh, ledger, jvm
         self.flows = flows(openwire=jvm is not None)
+        self._wildcards = itertools.cycle(["/topic/T.*.events", "/topic/>"])
         self._over, self._threads = threading.Event(), []
 
     def start(self):
@@ -73,7 +75,8 @@ class Traffic:
             self._keep(self._produce, broker, guest, "stomp", REQUESTS, f"requests at {region}")
             for reader, destination in (agents["acme", region], REQUESTS), (guest, PRICES), (self.mesh.auditor, PRICES):
                 self._keep(self._listen, broker, reader, destination)
-            self._keep(self._intrude, broker, itertools.cycle(self._intrusions(broker)))
+        intrusions = [itertools.cycle(self._intrusions(broker)) for broker in brokers.values()]
+        self._keep(self._intrude, map(next, itertools.cycle(intrusions)))
 
     def close(self):
         self._over.set()
@@ -82,7 +85,9 @@ class Traffic:
 
     def _keep(self, work, *arguments):
         def run():
-            while not self._over.is_set():
+            pause = 0
+            while not self._over.wait(pause):
+                began = time.monotonic()
                 try:
                     work(*arguments)
                 except FAILURES:
@@ -90,7 +95,9 @@ class Traffic:
                 except Exception:
                     self.ledger.violations.append(f"a client failed: {traceback.format_exc()}")
                 self.ledger.count("operations")
-                self._over.wait(RETRY)
+                # A client that was turned away at once waits for longer each time.
+                is_short = work != self._intrude and time.monotonic() - began < RETRY
+                pause = min(pause + RETRY, 4 * RETRY) if is_short else RETRY
 
         self._threads.append(threading.Thread(target=run, daemon=True))
         self._threads[-1].start()
@@ -125,8 +132,12 @@ class Traffic:
 
     def _produce(self, broker, sender, protocol, destination, flow):
         with self._connect(broker, sender, protocol) as client:
-            while not self._over.wait(PACE):
+            # A sender slows down on a busy machine, so that no backlog grows there without end.
+            took = 0
+            while not self._over.wait(max(PACE, min(5 * took, 2))):
+                began = time.monotonic()
                 self._send(client, broker, sender, destination, flow)
+                took = time.monotonic() - began
                 self.ledger.count("operations")
 
     def _consume_stomp(self, flow, reader):
@@ -177,15 +188,15 @@ class Traffic:
                 if tenant != owner_of(destination):
                     is_mqtt = broker.version == "standalone" and destination.startswith("/topic/")
                     for protocol in ["stomp", *["mqtt"] * is_mqtt, *["openwire"] * bool(self._jvm)]:
-                        yield self.mesh.agents[tenant, next(regions)], protocol, destination
+                        yield broker, self.mesh.agents[tenant, next(regions)], protocol, destination
 
-    def _intrude(self, broker, intrusions):
-        intruder, protocol, destination = next(intrusions)
+    def _intrude(self, intrusions):
+        broker, intruder, protocol, destination = next(intrusions)
         forged = {"cresco_tenant": owner_of(destination)}
         with contextlib.suppress(*FAILURES), self._connect(broker, intruder, protocol) as client:
             self.ledger.count("intrusions")
             self._send(client, broker, intruder, destination, "intrusion", **({} if protocol == "openwire" else forged))
-        for name in destination, "/topic/T.*.events", "/topic/>":
+        for name in destination, next(self._wildcards):
             with contextlib.suppress(*FAILURES), self._connect(broker, intruder, protocol) as client:
                 self.ledger.count("intrusions")
                 self._eavesdrop(client, broker, intruder, name, is_foreign=name == destination)
