@@ -20,27 +20,25 @@ def owner_of(destination):
 
 
 class Right:
-    """The times at which some broker may have honoured a right.
+    """A right that the operator grants and withdraws. It starts out granted.
 
-    One starts just before the operator grants it. It ends only when every broker is known to have the withdrawal,
-    because a broker that is cut off works from its last bundle.
+    A broker that is cut off works from its last bundle. So a right may hold until every broker is known to have the
+    withdrawal, and for the second that a broker has to apply it to open connections.
     """
 
-    def __init__(self, is_granted=False):
-        self.is_granted, self._spans = False, []
-        self.set(is_granted)
+    def __init__(self):
+        self.is_granted, self._until = True, math.inf
 
-    def set(self, is_granted):
-        self.is_granted = is_granted
-        if is_granted and not self.may_hold(time.monotonic()):
-            self._spans.append([time.monotonic(), math.inf])
+    def toggle(self):
+        """This comes before the command that makes the change."""
+        self.is_granted, self._until = not self.is_granted, math.inf
 
     def converged(self):
-        if not self.is_granted and self.may_hold(time.monotonic()):
-            self._spans[-1][1] = time.monotonic()
+        if not self.is_granted:
+            self._until = min(self._until, time.monotonic() + 1)
 
     def may_hold(self, since):
-        return bool(self._spans) and self._spans[-1][1] >= since
+        return since <= self._until
 
 
 @dataclass

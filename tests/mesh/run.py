@@ -2,13 +2,13 @@
 
 import contextlib
 import time
+from functools import partial
 
 from broker.wire import Wire
 from mesh.ledger import Ledger, Right, Violation
 from mesh.topology import BROKERS, LEAF_TTL, PRICES, REGIONS, Mesh
 from mesh.traffic import FAILURES, REQUESTS, Traffic
 
-from harness.clients import Refused
 from harness.operator import attempt, status
 from harness.processes import PATIENCE
 
@@ -45,7 +45,7 @@ class Run:
         # A node notices a forgotten connection only when its long poll runs out, and may back off for 30 s.
         self.patience = 4 * PATIENCE
         self.steps, self._began, self._killed = [], time.monotonic(), set()
-        self._rights = {"share": Right(True), "group": Right(True), "suspension": Right(True)}
+        self._rights = {"share": Right(), "group": Right(), "suspension": Right()}
         self.ledger.rights = {
             ("globex", "read", PRICES): self._rights["share"],
             ("globex", "write", REQUESTS): self._rights["share"],
@@ -150,7 +150,7 @@ class Run:
 
     def toggle(self, name):
         right = self._rights[name]
-        right.set(not right.is_granted)
+        right.toggle()
         if name == "suspension":
             self.mesh.regions["hub"].tenant("resume" if right.is_granted else "suspend", SUSPENDED, wait=False)
         self._apply(SUSPENDED if name == "suspension" else "acme")
@@ -216,35 +216,25 @@ class Run:
         self._await_policies()
         # A new agent has a leaf of its region's newest CA. Its admission also shows that a refusal is no outage.
         for name in REGIONS:
-            self._newcomers[name] = self._enroll(name)
-            self._expect(True, self._newcomers[name])
+            node = self._obtain(f"enrolling at {name}", partial(self.mesh.enroll, name, "acme"))
+            self._newcomers[name], self._idle[node] = node, []
+            for broker in self.mesh.brokers.values():
+                client = self._obtain(f"connecting {node} to {broker.name}", partial(Wire, broker, node))
+                self._idle[node].append(self.mesh.world.closing(client))
         self.check_revocations()
-        for node in self._newcomers.values():
-            self._idle[node] = [self._hold(broker, node) for broker in self.mesh.brokers.values()]
 
-    def _enroll(self, name):
-        enrolled = []
-
-        def problem():
-            try:
-                enrolled.append(self.mesh.enroll(name, "acme"))
-            except AssertionError as error:
-                return f"convergence: {name} enrols nobody: {error}"
-
-        self._await(problem)
-        return enrolled[0]
-
-    def _hold(self, broker, node):
-        held = []
+    def _obtain(self, what, make):
+        """Tries until `make` gives something. The harness reports a command's failure as an assertion."""
+        made = []
 
         def problem():
             try:
-                held.append(self.mesh.world.closing(Wire(broker, node)))
-            except (Refused, OSError) as error:
-                return f"convergence: {broker.name} refuses {node}: {error}"
+                made.append(make())
+            except (AssertionError, *FAILURES) as error:
+                return f"convergence: {what} fails: {error}"
 
         self._await(problem)
-        return held[0]
+        return made[0]
 
     def check_revocations(self):
         for node in self._revoked:
