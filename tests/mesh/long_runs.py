@@ -8,6 +8,8 @@ from mesh.ledger import Violation
 from mesh.plan import plan
 from mesh.run import Run
 
+from harness.processes import wait_until
+
 
 def seeds():
     """The seeds in the variable `SEEDS`, such as `7,100-199`."""
@@ -21,28 +23,29 @@ def test_a_mesh_keeps_tenants_apart_and_loses_nothing_through_faults(world, jvm,
     Run(world, jvm()).play(plan(seed, is_long=True), f"make test-mesh SEEDS={seed}")
 
 
-def test_the_run_fails_if_a_broker_does_not_enforce(world):
+@pytest.mark.timeout(600)
+def test_the_checks_catch_a_missed_revocation_a_lost_store_and_a_broker_that_does_not_enforce(world):
     run = Run(world)
-    run.mesh.brokers["west"].settings["broker_security_enabled"] = False
-    with pytest.raises(Violation, match="isolation: .*west-mq"):
-        run.play([], "No enforcement")
-
-
-def test_the_run_fails_if_a_broker_loses_its_store(world):
-    run = Run(world)
+    west, patience = run.mesh.brokers["west"], run.patience
     run.begin()
+
     run.take("partition", "west-uplink", "cut")
-    run.take("kill", "west-mq")
-    shutil.rmtree(run.mesh.brokers["west"].data)
-    with pytest.raises(Violation, match="acknowledged messages are lost"):
-        run.settle()
-
-
-def test_the_run_fails_if_a_revocation_does_not_reach_a_broker(world):
-    run = Run(world)
-    run.begin()
-    run.take("partition", "g2", "cut")
-    run.take("revoke", "east")
+    run.take("partition", "west", "cut")
+    run.take("revoke", "west")
     run.patience = 5
-    with pytest.raises(Violation, match="at west-mq, .* though it is revoked is True"):
+    with pytest.raises(Violation, match="though it is revoked is True"):
         run.check_revocations()
+    run.patience = patience
+
+    run.kill("west-mq")
+    shutil.rmtree(west.data)
+    run.restart("west-mq")
+    run.reconnect()
+    with pytest.raises(Violation, match="acknowledged messages are lost"):
+        run.check_delivery()
+
+    west.settings["broker_security_enabled"] = False
+    run.restart("west-mq")
+    wait_until(lambda: any("isolation: west-mq let" in it for it in run.ledger.violations), patience)
+    with pytest.raises(Violation, match="(?s)west-mq.*Seed 0.*revoke west"), run.reporting("Seed 0"):
+        run.take("reconnect")

@@ -57,16 +57,22 @@ class Run:
         self._newcomers, self._idle, self._revoked = {}, {}, set()
         self._flowing_since = None
 
-    def play(self, rounds, name):
+    @contextlib.contextmanager
+    def reporting(self, name):
+        """Adds the run's name, which has its seed, and the steps so far to any failure."""
         try:
+            yield
+        except Exception as error:
+            steps = "\n".join(self.steps)
+            raise Violation(f"{error}\n\n{name}, with its logs in {self.mesh.world.dir}, after:\n{steps}") from error
+
+    def play(self, rounds, name):
+        with self.reporting(name):
             self.begin()
             for steps in rounds:
                 for step in steps:
                     self.take(*step)
                 self.take("settle")
-        except Exception as error:
-            steps = "\n".join(self.steps)
-            raise Violation(f"{error}\n\n{name}, with its logs in {self.mesh.world.dir}, after:\n{steps}") from error
         print(name, dict(self.ledger.counts))
 
     def begin(self):
