@@ -84,8 +84,8 @@ public final class SigningSpeed {
         (name, times) -> System.out.printf("| %s | %s |%n", name, spread(round -> times[round])));
     System.out.printf(
         "%n| Speed of | Against | Median | Quartiles | Target |%n|---|---|---|---|---|%n");
-    compare("Java sign", "ring sign", 0.8);
-    compare("Java verify", "ring verify", 0.8);
+    compare("Java sign", "ring sign", 0.95);
+    compare("Java verify", "ring verify", 0.95);
     compare("Java sign + Java verify", "JDK RSA-2048", 10);
     compare("Java sign + Java verify", "JDK P-256", 5);
     compare("Java batch", "Java sign + Java verify", 10);

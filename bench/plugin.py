@@ -1,8 +1,9 @@
 """ActiveMQ with the plugin, beside the bare broker and ActiveMQ's own authorization, all under mutual TLS.
 
-Usage: plugin.py [plugin] [plain]
+Usage: plugin.py [plugin] [plain] [policy]
 
-`plain` compares a tenant that has plain names with one that has qualified names, on one broker.
+`plain` compares a tenant that has plain names with one that has qualified names, on one broker. `policy` compares
+the plugin with the bare broker, for a client that has plain names and whose group's right covers its topic.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from broker import BareActiveMQ, load
+from peers import CURRENT_ACTIVEMQ, BareActiveMQ
+
 from harness.activemq import DEBIAN_HOME, ActiveMQ, start_all
 from harness.jms import java
 from harness.processes import OUT, free_port
@@ -28,10 +30,16 @@ TENANTS = [f"t{number}" for number in range(9_999)] + ["acme"]
 FORKS = 3
 SECONDS = 1
 # Rounds that do not count. One long run would not do: the JVM compiles again once clients have come and gone.
-WARM_UP = 15
+WARM_UP = 10
 # The difference that is sought is a few hundredths, which takes more rounds to see.
 PLAIN_REPEATS = 8
-PARTS = {"plugin", "plain"}
+POLICY_REPEATS = 6
+PARTS = {"plugin", "plain", "policy"}
+POLICY = """names = "plain"
+[groups.apps]
+write = ["/topic/bench", "/queue/orders.>"]
+read = ["/topic/bench", "/queue/commands.{agent}"]
+"""
 AUTHORIZATION = """
 <simpleAuthenticationPlugin anonymousAccessAllowed="true" anonymousGroup="acme"/>
 <authorizationPlugin><map><authorizationMap><authorizationEntries>
@@ -39,6 +47,8 @@ AUTHORIZATION = """
 </authorizationEntries></authorizationMap></map></authorizationPlugin>"""
 
 Round = dict[str, float]
+# A broker, a client, and what that client calls its topic.
+Route = tuple[ActiveMQ, Identity, str]
 Subject = TypeVar("Subject")
 
 
@@ -55,10 +65,30 @@ def brokers(directory: Path, identity: Identity) -> dict[str, ActiveMQ]:
     return dict(found)
 
 
-def rounds(running: dict[str, Subject], measure: Callable[[Subject], float], repeats: int = 2) -> list[Round]:
+def rounds(running: dict[str, Subject], measure: Callable[[Subject], float], repeats: int) -> list[Round]:
     """`repeats` rounds in each order of the subjects."""
     orders = [tuple(running)] * WARM_UP + list(itertools.permutations(running)) * repeats
     return [{name: measure(running[name]) for name in order} for order in orders][WARM_UP:]
+
+
+def in_both_protocols(routes: dict[str, Route], repeats: int) -> dict[str, list[Round]]:
+    command = [*java(flags=[]), "OpenWireLoad"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as generator:
+
+        def openwire(route: Route) -> float:
+            assert generator.stdout
+            broker, client, topic = route
+            print(broker.ports["ssl"], client.dir, f"topic://{topic}", SECONDS, 1, 0, file=generator.stdin, flush=True)
+            return float(generator.stdout.readline())
+
+        found = {"OpenWire": rounds(routes, openwire, repeats)}
+
+    def stomp(route: Route) -> float:
+        broker, client, topic = route
+        arguments = ["stomp", broker.stomp_port, client.dir, f"/topic/{topic}", "fan", SECONDS, 1]
+        return float(subprocess.check_output([OUT / "examples" / "load", *map(str, arguments)], timeout=120))
+
+    return {**found, "STOMP": rounds(routes, stomp, repeats)}
 
 
 def fork() -> dict[str, list[Round]]:
@@ -67,26 +97,7 @@ def fork() -> dict[str, list[Round]]:
         client = region.enroll("acme")
         running = brokers(world.dir, region.enroll("_broker"))
         start_all(*map(world.own, running.values()))
-        command = [*java(flags=[]), "OpenWireLoad"]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as generator:
-
-            def openwire(broker: ActiveMQ) -> float:
-                assert generator.stdout
-                print(
-                    broker.ports["ssl"],
-                    client.dir,
-                    "topic://T.acme.bench",
-                    SECONDS,
-                    1,
-                    0,
-                    file=generator.stdin,
-                    flush=True,
-                )
-                return float(generator.stdout.readline())
-
-            found = {"OpenWire": rounds(running, openwire)}
-        found["STOMP"] = rounds(running, lambda broker: load(broker, client, "topic", "fan", SECONDS, 1))
-        return found
+        return in_both_protocols({name: (broker, client, "T.acme.bench") for name, broker in running.items()}, 2)
 
 
 def fork_with_plain_names() -> dict[str, list[Round]]:
@@ -96,33 +107,21 @@ def fork_with_plain_names() -> dict[str, list[Round]]:
         broker.plugin, broker.ports["ssl"] = True, free_port()
         broker.start()
         region.apply({"acme": 'names = "plain"', "beta": ""})
-        # The identity of each tenant, and what it calls its topic.
-        tenants = {"plain": (region.enroll("acme"), "bench"), "qualified": (region.enroll("beta"), "T.beta.bench")}
-        command = [*java(flags=[]), "OpenWireLoad"]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as generator:
+        plain, qualified = (broker, region.enroll("acme"), "bench"), (broker, region.enroll("beta"), "T.beta.bench")
+        return in_both_protocols({"plain": plain, "qualified": qualified}, PLAIN_REPEATS)
 
-            def openwire(tenant: tuple[Identity, str]) -> float:
-                assert generator.stdout
-                print(
-                    broker.ports["ssl"],
-                    tenant[0].dir,
-                    f"topic://{tenant[1]}",
-                    SECONDS,
-                    1,
-                    0,
-                    file=generator.stdin,
-                    flush=True,
-                )
-                return float(generator.stdout.readline())
 
-            found = {"OpenWire": rounds(tenants, openwire, PLAIN_REPEATS)}
-
-        def stomp(tenant: tuple[Identity, str]) -> float:
-            arguments = ["stomp", broker.stomp_port, tenant[0].dir, f"/topic/{tenant[1]}", "fan", SECONDS, 1]
-            return float(subprocess.check_output([OUT / "examples" / "load", *map(str, arguments)], timeout=120))
-
-        found["STOMP"] = rounds(tenants, stomp, PLAIN_REPEATS)
-        return found
+def fork_with_policy() -> dict[str, list[Round]]:
+    with tempfile.TemporaryDirectory() as directory, World(Path(directory)) as world:
+        region = world.region()
+        identity = region.enroll("_broker")
+        running = {name: BareActiveMQ(world.dir / name, identity, CURRENT_ACTIVEMQ) for name in ("plugin", "bare")}
+        for name, broker in running.items():
+            broker.plugin, broker.ports["ssl"] = name == "plugin", free_port()
+        start_all(*map(world.own, running.values()))
+        region.apply({"acme": POLICY})
+        client = region.enroll("acme", groups=["apps"])
+        return in_both_protocols({name: (broker, client, "bench") for name, broker in running.items()}, POLICY_REPEATS)
 
 
 def report(forks: list[dict[str, list[Round]]], ours: str, columns: str) -> None:
@@ -144,6 +143,9 @@ def main() -> None:
     if "plain" in wanted:
         forks = [fork_with_plain_names() for _ in range(FORKS)]
         report(forks, "plain", "Names | Messages a second | The ratio of plain names")
+    if "policy" in wanted:
+        forks = [fork_with_policy() for _ in range(FORKS)]
+        report(forks, "plugin", f"ActiveMQ {CURRENT_ACTIVEMQ} | Messages a second | The plugin's ratio")
 
 
 if __name__ == "__main__":

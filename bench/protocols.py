@@ -7,10 +7,7 @@ Usage: protocols.py [jms] [mqtt] [stalls]
 
 from __future__ import annotations
 
-import getpass
 import itertools
-import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -21,9 +18,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Union
 
-from broker import BareActiveMQ, spread
+from peers import BareActiveMQ, Mosquitto
+
+from broker import spread
 from harness.jms import java
-from harness.processes import OUT, Server, free_port, tenantry, wait_until
+from harness.processes import OUT, free_port, tenantry, wait_until
 from harness.standalone import Standalone
 from harness.stomp_client import Stomp
 from harness.trust import Identity, Region
@@ -34,26 +33,6 @@ SECONDS = 2
 WARM_UP = 10
 LOAD = OUT / "examples" / "load"
 _numbers = itertools.count()
-
-
-class Mosquitto(Server):
-    """It drops no message, and sends as many at once as the standalone broker does. It never syncs one."""
-
-    def __init__(self, directory: Path, identity: Identity) -> None:
-        super().__init__(directory)
-        self.identity, self.ports = identity, {"mqtt+ssl": free_port()}
-
-    def launch(self) -> Server:
-        program, pem = shutil.which("mosquitto", path=os.environ["PATH"] + ":/usr/sbin"), self.identity.dir
-        assert program, "install mosquitto"
-        settings = [f"user {getpass.getuser()}", "max_queued_messages 0", "max_inflight_messages 1024"]
-        settings += ["set_tcp_nodelay true", f"listener {self.ports['mqtt+ssl']} 127.0.0.1"]
-        settings += [f"cafile {pem}/ca.pem", f"certfile {pem}/cert.pem", f"keyfile {pem}/key.pem"]
-        settings += ["require_certificate true", "use_identity_as_username true"]
-        config = self.dir / "mosquitto.conf"
-        config.write_text("\n".join(settings) + "\n")
-        self.spawn([program, "-c", config], " running")
-        return self
 
 
 Broker = Union[Standalone, BareActiveMQ, Mosquitto]

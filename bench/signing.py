@@ -107,7 +107,7 @@ def report(times: dict[str, list[float]]) -> None:
     for name, values in times.items():
         print(f"| {name} | {spread(values)} |")
     ratios = [
-        *((f"{it} {op}", [f"ring {op}"], 0.8) for it in ("C", "Python") for op in ("sign", "verify")),
+        *((f"{it} {op}", [f"ring {op}"], 0.95) for it in ("C", "Python") for op in ("sign", "verify")),
         ("Python sign", ["PyJWT sign"], 2.5),
         ("Python verify", ["PyJWT verify"], 4.5),
         *((f"{it} batch", [f"{it} sign", f"{it} verify"], 10) for it in ("C", "Python")),

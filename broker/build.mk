@@ -18,8 +18,7 @@ bench:: bench-broker
 
 bench-broker: $(VENV)/ready
 	cargo build --locked --release --workspace --bins --examples
-	$(MAKE) PROFILE=release java-tools
-	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/broker.py $(PARTS)
+	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/broker.py plain
 
 test-crashes:
 	STORE_CRASHES=$(CRASHES) cargo test --locked --workspace --lib survives_every_crash

@@ -17,11 +17,11 @@ package::
 header:
 	TENANTRY_WRITE_HEADER=1 cargo test --locked --workspace --lib the_committed_header
 
-bench:: bench-signing
-
 bench-signing:
-	$(MAKE) PROFILE=release build
+	$(MAKE) PROFILE=release build java-tools
 	cargo build --locked --workspace --release --example ring_speed
 	$(CC) -O2 -Wall -Wextra -Werror -o build/bench-signing bench/signing.c -Itarget/release target/release/libtenantry.a \
 		-lpthread -ldl -lm
 	$(PYTHON) bench/signing.py target/release/examples/ring_speed build/bench-signing
+	rm -rf build/bench-java
+	taskset -c 0 java -cp build/java:$(JAR) SigningSpeed target/release/examples/ring_speed build/bench-java

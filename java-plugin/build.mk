@@ -49,9 +49,7 @@ bench-java: $(VENV)/ready
 	cargo build --locked --release --workspace --bins --examples
 	$(MAKE) PROFILE=release java-tools
 	target/release/examples/policy_speed
-	rm -rf build/bench-java
-	taskset -c 0 java -cp build/java:$(JAR) SigningSpeed target/release/examples/ring_speed build/bench-java
-	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/plugin.py
+	TENANTRY_OUT=$(abspath target/release) PYTHONPATH=tests $(PYTHON) bench/plugin.py plugin plain
 
 soak: java-tools build
 	PYTHONPATH=tests $(PYTHON) bench/soak.py

@@ -1,23 +1,30 @@
 //! The load generator of the benchmarks, the same for every broker. It prints one number.
 //!
 //! ```text
-//! load (stomp|nats|mqtt) PORT IDENTITY DESTINATION fan SECONDS SUBSCRIBERS  deliveries a second
+//! load PROTOCOL PORT IDENTITY DESTINATION fan SECONDS SUBSCRIBERS           deliveries a second
+//! load PROTOCOL PORT IDENTITY DESTINATION flood                             the same for one subscriber, until input
+//!                                                                           ends; an empty line says that it has begun
+//! load PROTOCOL PORT IDENTITY DESTINATION latency SECONDS                   the 99th percentile, in microseconds
+//! load PROTOCOL PORT IDENTITY DESTINATION paced SECONDS SUBSCRIBERS RATE    the same, at this many sends a second
 //! load (stomp|nats) PORT IDENTITY DESTINATION persistent SECONDS PRODUCERS WINDOW
 //!                                                                           messages a second, receipted and consumed
-//! load stomp PORT IDENTITY DESTINATION latency SECONDS                      the 99th percentile, in microseconds
-//! load stomp PORT IDENTITY DESTINATION idle CONNECTIONS                     their number, held until input ends
+//! load PROTOCOL PORT IDENTITY DESTINATION idle CONNECTIONS                  their number, held until input ends
 //! load stomp PORT IDENTITY DESTINATION subscribed SUBSCRIPTIONS             the same, for one connection's subscriptions
 //! load stomp PORT IDENTITY DESTINATION fill MESSAGES                        their number, once they are stored
 //! load stomp PORT IDENTITY DESTINATION longest                              the longest latency until input ends
 //! load mqtt PORT IDENTITY DESTINATION (clean|stored) SECONDS WINDOW         messages a second, at QoS 1
 //! ```
 //!
-//! With `proxied` in place of `stomp`, it speaks STOMP with no TLS, to `tenantry proxy`.
+//! The protocol is `stomp`, `websocket` (STOMP in one), `openwire`, `mqtt` or `nats`. With `proxied` in place of `stomp`,
+//! it speaks STOMP with no TLS, to `tenantry proxy`.
 
 mod mqtt;
+mod openwire;
+mod websocket;
 mod wire;
 
 use std::path::Path;
+use std::sync::Once;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
@@ -30,6 +37,8 @@ const BUFFER: usize = 256 << 10;
 const BATCH: u64 = 200;
 /// How far a publisher may run ahead of its slowest subscriber, so that no broker drops one as slow.
 const AHEAD: u64 = 20_000;
+/// A paced publisher writes this often.
+const TICK: Duration = Duration::from_millis(1);
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -40,19 +49,26 @@ fn main() -> Result<()> {
     let numbers = numbers.iter().map(|number| Ok(number.parse()?)).collect::<Result<Vec<u64>>>()?;
     let time = Duration::from_secs;
     let figure = match (mode.as_str(), &numbers[..]) {
-        ("fan", &[seconds, subscribers]) => fan(&target, destination, time(seconds), subscribers)?,
+        ("fan", &[seconds, subscribers]) => fan(&target, destination, subscribers, |age| age >= time(seconds))?,
+        ("flood", []) => {
+            let (has_ended, begun) = (end_of_input(), Once::new());
+            fan(&target, destination, 1, |_| {
+                begun.call_once(|| println!());
+                has_ended()
+            })?
+        }
+        ("paced", &[seconds, subscribers, rate]) => p99(paced(&target, destination, time(seconds), subscribers, rate)?),
         ("persistent", &[seconds, producers, window]) => {
             persistent(&target, destination, time(seconds), producers, window)?
         }
         ("latency", &[seconds]) => {
             let start = Instant::now();
-            let samples = latencies(&target, destination, || start.elapsed() >= time(seconds))?;
-            samples[samples.len() * 99 / 100]
+            p99(latencies(&target, destination, || start.elapsed() >= time(seconds))?)
         }
-        ("longest", []) => {
-            let input = thread::spawn(|| std::io::stdin().read_line(&mut String::new()));
-            latencies(&target, destination, || input.is_finished())?.pop().ok_or("no message was sent")?
-        }
+        ("longest", []) => latencies(&target, destination, end_of_input())?
+            .into_iter()
+            .reduce(f64::max)
+            .ok_or("no message was sent")?,
         ("clean" | "stored", &[seconds, window]) => {
             mqtt::at_least_once(&target, destination, time(seconds), window.try_into()?, mode == "clean")?
         }
@@ -63,6 +79,17 @@ fn main() -> Result<()> {
     };
     println!("{figure:.0}");
     Ok(())
+}
+
+/// Gives a test of whether the input has ended.
+fn end_of_input() -> impl Fn() -> bool {
+    let input = thread::spawn(|| std::io::stdin().read_line(&mut String::new()));
+    move || input.is_finished()
+}
+
+fn p99(mut samples: Vec<f64>) -> f64 {
+    let at = samples.len() * 99 / 100;
+    *samples.select_nth_unstable_by(at, f64::total_cmp).1
 }
 
 fn subscriber(target: &Target, destination: &str, ack: &str, buffer: usize) -> Result<Client> {
@@ -78,9 +105,11 @@ fn or_exit<T>(outcome: Result<T>) -> T {
     })
 }
 
-fn fan(target: &Target, topic: &str, time: Duration, subscribers: u64) -> Result<f64> {
+/// It publishes until `is_over`, which is told for how long it has.
+fn fan(target: &Target, topic: &str, subscribers: u64, is_over: impl Fn(Duration) -> bool) -> Result<f64> {
     let readers = (0..subscribers).map(|_| subscriber(target, topic, "auto", BUFFER)).collect::<Result<Vec<_>>>()?;
-    let (mut publisher, batch) = (target.connect(BUFFER)?, target.message(topic, "").repeat(BATCH as usize));
+    let mut publisher = target.connect(BUFFER)?;
+    let batch = publisher.message(topic, "").repeat(BATCH as usize);
     let counts: Vec<_> = readers.iter().map(|_| AtomicU64::new(0)).collect();
     let (total, start) = (&AtomicU64::new(u64::MAX), Instant::now());
     thread::scope(|scope| {
@@ -92,7 +121,7 @@ fn fan(target: &Target, topic: &str, time: Duration, subscribers: u64) -> Result
             });
         }
         let mut sent = 0;
-        while start.elapsed() < time {
+        while !is_over(start.elapsed()) {
             if counts.iter().any(|count| count.load(SeqCst) + AHEAD < sent) {
                 thread::sleep(Duration::from_micros(500));
             } else {
@@ -104,6 +133,35 @@ fn fan(target: &Target, topic: &str, time: Duration, subscribers: u64) -> Result
         or_exit(publisher.write(&batch));
     });
     Ok((total.load(SeqCst) * subscribers) as f64 / start.elapsed().as_secs_f64())
+}
+
+/// The microseconds that each delivery took, from the tick at which its message was due. So a broker that holds the
+/// publisher back is charged for the wait.
+fn paced(target: &Target, topic: &str, time: Duration, subscribers: u64, rate: u64) -> Result<Vec<f64>> {
+    let readers = (0..subscribers).map(|_| subscriber(target, topic, "auto", BUFFER)).collect::<Result<Vec<_>>>()?;
+    let mut publisher = target.connect(BUFFER)?;
+    let (ticks, each) = (time.div_duration_f64(TICK) as usize, (rate as f64 * TICK.as_secs_f64()).max(1.0) as usize);
+    let batch = publisher.message(topic, "").repeat(each);
+    // The readers' threads get time to start.
+    let start = Instant::now() + 20 * TICK;
+    let due = |tick: usize| start + TICK * tick as u32;
+    let read = |mut reader: Client| {
+        let mut samples = Vec::with_capacity(ticks * each);
+        while samples.len() < ticks * each {
+            let (count, now, first) = (or_exit(reader.count()) as usize, Instant::now(), samples.len());
+            samples.extend((first..first + count).map(|number| (now - due(number / each)).as_secs_f64() * 1e6));
+        }
+        samples
+    };
+    thread::scope(|scope| {
+        let readers: Vec<_> = readers.into_iter().map(|reader| scope.spawn(|| read(reader))).collect();
+        for tick in 0..ticks {
+            thread::sleep(due(tick) - Instant::now());
+            or_exit(publisher.write(&batch));
+        }
+        let samples: Vec<_> = readers.into_iter().map(|reader| reader.join().expect("a reader has failed")).collect();
+        Ok(samples.concat())
+    })
 }
 
 /// Each producer keeps `window` sends waiting for their receipts. One consumer acknowledges every message.
@@ -144,12 +202,12 @@ fn persistent(target: &Target, queue: &str, time: Duration, producers: u64, wind
     Ok(f64::from(consumed) / start.elapsed().as_secs_f64())
 }
 
-/// The microseconds from one connection's send to another's receipt of it, about once a millisecond, in order of size.
+/// The microseconds from one connection's send to another's receipt of it, about once a millisecond.
 /// A queue's messages are persistent.
 fn latencies(target: &Target, destination: &str, is_over: impl Fn() -> bool) -> Result<Vec<f64>> {
     let (mut reader, mut publisher) = (subscriber(target, destination, "auto", BUFFER)?, target.connect(BUFFER)?);
     let message =
-        target.message(destination, if destination.starts_with("/queue/") { "persistent:true\n" } else { "" });
+        publisher.message(destination, if destination.starts_with("/queue/") { "persistent:true\n" } else { "" });
     let mut samples = Vec::new();
     while !is_over() {
         let sent = Instant::now();
@@ -158,13 +216,12 @@ fn latencies(target: &Target, destination: &str, is_over: impl Fn() -> bool) -> 
         samples.push(sent.elapsed().as_secs_f64() * 1e6);
         thread::sleep(Duration::from_millis(1));
     }
-    samples.sort_unstable_by(f64::total_cmp);
     Ok(samples)
 }
 
 fn fill(target: &Target, queue: &str, messages: u64) -> Result<f64> {
     let (mut client, [_, last]) = target.producer(queue, BUFFER)?;
-    let batch = target.message(queue, "persistent:true\n").repeat(BATCH as usize);
+    let batch = client.message(queue, "persistent:true\n").repeat(BATCH as usize);
     (0..messages / BATCH).try_for_each(|_| client.write(&batch))?;
     client.write(&last)?;
     client.frame().map(|_| messages as f64)
