@@ -23,7 +23,7 @@ import java.util.stream.IntStream;
  */
 public final class SigningSpeed {
   private static final int WARM_UP = 10;
-  private static final int ROUNDS = 31;
+  private static final int ROUNDS = 81;
   private static final int COUNT = 512;
   private static final int BATCH = 256;
   private static final String DESTINATION = "T.acme.orders";
@@ -52,10 +52,14 @@ public final class SigningSpeed {
               return Double.parseDouble(answers.readLine()) / 1000;
             });
       }
-      String signature = sender.sign(body, DESTINATION);
       timers.put("Java sign", timer(COUNT, 1, () -> sender.sign(body, DESTINATION)));
       timers.put(
-          "Java verify", timer(COUNT, 1, () -> receiver.verify(body, signature, DESTINATION)));
+          "Java verify",
+          () -> {
+            // Signatures differ in how long they take to verify, so each round has its own.
+            String signature = sender.sign(body, DESTINATION);
+            return timer(COUNT, 1, () -> receiver.verify(body, signature, DESTINATION)).call();
+          });
       timers.put(
           "Java batch",
           timer(

@@ -30,7 +30,7 @@ from harness.standalone import Standalone
 from harness.trust import Identity, Region
 from harness.world import World
 
-ROUNDS = int(os.environ.get("ROUNDS", 7))
+ROUNDS = max(2, int(os.environ.get("ROUNDS", 7)))
 SECONDS = 1
 # Runs that do not count, for a JVM. One long run would not do: it compiles again once clients have come and gone.
 WARM_UP = min(ROUNDS, 6)
@@ -203,20 +203,20 @@ def neighbour(world: World, region: Region, client: Identity) -> None:
 
 
 def idle(world: World, region: Region, client: Identity) -> None:
-    """It goes on to 100,000 connections, or as far as the limit on open files and the local ports allow."""
+    """One tenant after another connects: to 100,000, or as far as the limit on open files and the ports allow."""
     first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
     room = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], last - first)
     # The broker keeps some files back, and lets no tenant take all that are left.
-    counts = range(IDLE_STEP, min(100_000, room * 9 // 10) + 1, IDLE_STEP)
-    clients = [client, region.enroll("globex")]
-    ours = world.standalone(region, {"tenant_max_connections": "unlimited"})
+    counts = range(IDLE_STEP, min(100_000, room - 2_000) + 1, IDLE_STEP)
+    clients = [client, *(region.enroll(f"t{count}") for count in counts[1:])]
+    ours = world.standalone(region)
     nats = world.own(Nats(world.dir / "nats", ours.identity, *clients))
 
     def memory(broker: Broker) -> list[float]:
         with ExitStack() as holders:
             holders.callback(broker.start().kill)
             found = [broker.memory() / 1e6]
-            for _, tenant in zip(counts, itertools.cycle(clients)):
+            for tenant in clients:
                 opening = command(broker, tenant, "topic", "idle", IDLE_STEP)
                 holder = holders.enter_context(subprocess.Popen(opening, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
                 assert holder.stdout and int(holder.stdout.readline()) == IDLE_STEP

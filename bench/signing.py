@@ -21,7 +21,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-ROUNDS, COUNT, BATCH = 41, 512, 256
+ROUNDS, COUNT, BATCH = 81, 512, 256
 DEST = "T.acme.orders"
 BODIES = [bytes([n]) * 1024 for n in range(BATCH)]
 BODY = BODIES[0]
@@ -55,7 +55,10 @@ def elsewhere(name: str, command: list[str | Path], operations: list[str]) -> di
 
 
 def python(sender: tenantry.Node, receiver: tenantry.Node) -> dict[str, Timer]:
-    signature = sender.sign(BODY, DEST)
+    def verify() -> float:
+        # One signature takes several hundredths longer to verify than another, so each round has its own, as ring's do.
+        signature = sender.sign(BODY, DEST)
+        return here(lambda: receiver.verify(BODY, signature, DEST))()
 
     def batch() -> None:
         for body, one in zip(BODIES, sender.sign_batch(BODIES, DEST)):
@@ -63,7 +66,7 @@ def python(sender: tenantry.Node, receiver: tenantry.Node) -> dict[str, Timer]:
 
     return {
         "Python sign": here(lambda: sender.sign(BODY, DEST)),
-        "Python verify": here(lambda: receiver.verify(BODY, signature, DEST)),
+        "Python verify": verify,
         "Python batch": here(batch, BATCH),
     }
 
