@@ -56,7 +56,7 @@ pub(crate) enum Command {
         #[arg(value_name = "CHAIN")]
         file: PathBuf,
     },
-    /// Copy the region to a new file. That holds its private keys, unless a token does
+    /// Copy the region to a new file. That holds its private keys in the clear, unless a passphrase or a token protects them
     #[command(after_help = "Example:\n  tenantry region backup --dir east east.backup")]
     Backup {
         #[command(flatten)]

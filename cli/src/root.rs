@@ -29,7 +29,7 @@ pub(crate) enum Command {
     },
     /// Print an endorsement of a region, for `tenantry region set --endorsement`
     #[command(
-        after_help = "Example:\n  tenantry root certify --dir root --region east --key \"$KEY\" --tenants acme > east.pem"
+        after_help = "Example:\n  tenantry root certify --dir root --region east --key \"$KEY\" --tenants acme > east.endorsement"
     )]
     Certify {
         /// The root's directory

@@ -128,7 +128,7 @@ def test_metrics_follow_the_region_and_are_documented(world):
     hub.kill()
     wait_until(lambda: metrics()['tenantry_global_up{global="g1"}'] == 0)
 
-    documented = "".join((ROOT / "docs" / page).read_text() for page in ("operations.md", "install.md"))
+    documented = (ROOT / "docs/operations.md").read_text()
     assert all(f"`{name.partition('{')[0]}`" in documented for name in seen)
 
 

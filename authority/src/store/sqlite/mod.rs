@@ -129,7 +129,7 @@ impl Connection for Sqlite {
         TABLES.iter().try_for_each(|table| {
             let statement = self.connection.prepare(&format!("SELECT * FROM {}", table.name)).map_err(failed)?;
             let checksum = is_current.then(|| format!("{}_checksum", table.name));
-            if statement.column_names().into_iter().ne(table.columns().map(String::from).chain(checksum)) {
+            if statement.column_names().ne(table.columns().map(String::from).chain(checksum)) {
                 return Err(Error::damaged(format!(
                     "the table {} does not have the columns of its format",
                     table.name
