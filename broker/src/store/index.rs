@@ -144,7 +144,7 @@ impl Index {
                 self.last_body = self.last_body.max(id);
                 self.bodies.insert(id, Body { place, length: length as u32, entries: 0 });
                 self.unused.push(id);
-                self.usage(segment).stored += length as u64;
+                self.skip(segment, length);
             }
             Record::Entry { queue, key, body, is_durable, .. } => {
                 (self.last_queue, self.last_body) = (self.last_queue.max(queue), self.last_body.max(body));
@@ -177,6 +177,11 @@ impl Index {
             }
             Record::Commit { .. } => {}
         }
+    }
+
+    /// Counts a record that takes room, and that nothing needs yet.
+    pub(super) fn skip(&mut self, segment: SegmentId, length: usize) {
+        self.usage(segment).stored += length as u64;
     }
 
     /// Whether a record must be carried over when its segment is rewritten.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::disk::{Disk, found};
 use super::error::{Damage, Fault};
@@ -158,8 +158,14 @@ fn committed_length(key: &Key, id: SegmentId, bytes: &[u8], synced: u64) -> u64 
 #[derive(Default)]
 struct Replay {
     out: Recovered,
-    /// The summary of each body's message and the size of that body, from which its entries' summaries follow.
-    bodies: Sorted<(Summary, u32)>,
+    /// The summary of each body's message and the size of that body, from which its entries' summaries follow, and
+    /// the message's checksum.
+    bodies: Sorted<(Summary, u32, u32)>,
+    /// The bodies that an entry named before they were read, or without their ever being read.
+    missed: FxHashSet<BodyId>,
+    /// The ids that two different bodies have had, as after a disk has lost synced writes and brought them back. An
+    /// entry with such an id is lost, since it might otherwise get another message's body.
+    reused: FxHashSet<BodyId>,
     /// The damaged entries by queue, key and segment, each with its place in `out.damage` and its message's id.
     lost: FxHashMap<(QueueId, u64, SegmentId), (usize, Option<MessageId>)>,
     /// The message ids that damaged bodies appear to have.
@@ -210,12 +216,20 @@ impl Replay {
     fn summarise(&mut self, record: Record, envelope: &mut Option<Arc<Envelope>>) -> Option<Summary> {
         match record {
             Record::Body { id, message } => {
-                let message = self.decode(message, envelope)?;
-                self.bodies.insert(id, (Summary::from(&message), message.body.len() as u32));
+                let (checksum, message) = (crc32fast::hash(message), self.decode(message, envelope)?);
+                match self.bodies.get(id) {
+                    Some((.., first)) if *first == checksum => {}
+                    None if !self.missed.contains(&id) => {
+                        self.bodies.insert(id, (Summary::from(&message), message.body.len() as u32, checksum));
+                    }
+                    _ => _ = self.reused.insert(id),
+                }
                 Some(Summary::default())
             }
             Record::Entry { body, message, .. } => {
-                let (shared, body_size) = self.bodies.get(body).copied().unwrap_or_default();
+                let known = self.bodies.get(body).copied();
+                self.missed.extend((known.is_none() && body != INLINE).then_some(body));
+                let (shared, body_size, _) = known.unwrap_or_default();
                 if message.is_empty() {
                     return Some(shared);
                 }
@@ -227,6 +241,11 @@ impl Replay {
     }
 
     fn apply(&mut self, record: Record, place: Place, length: usize, summary: Summary) {
+        if let Record::Body { id, .. } = record
+            && (self.reused.contains(&id) || self.out.index.bodies.get(id).is_some())
+        {
+            return self.out.index.skip(place.segment(), length);
+        }
         self.out.index.apply(record, place, length, summary);
         match record {
             Record::Entry { queue, key, is_durable: false, .. } => self.out.index.remove(queue, key),
@@ -291,7 +310,8 @@ impl Replay {
         }
         let index = &self.out.index;
         let entries = index.queues.iter().flat_map(|(id, it)| it.entries.from(0).map(|(key, it)| (*id, key, *it)));
-        let bodiless = entries.filter(|(.., entry)| entry.body != INLINE && index.bodies.get(entry.body).is_none());
+        let is_gone = |body| index.bodies.get(body).is_none() || self.reused.contains(&body);
+        let bodiless = entries.filter(|(.., entry)| entry.body != INLINE && is_gone(entry.body));
         for (queue, key, entry) in bodiless.collect::<Vec<_>>() {
             let problem = self.lost_message(queue, self.lost_bodies.get(&entry.body).copied());
             self.report(entry.place.segment(), Some(entry.place.offset()), problem);
