@@ -30,10 +30,10 @@ from harness.standalone import Standalone
 from harness.trust import Identity, Region
 from harness.world import World
 
-ROUNDS = max(2, int(os.environ.get("ROUNDS", 7)))
+ROUNDS = max(2, int(os.environ.get("ROUNDS", 5)))
 SECONDS = 1
 # Runs that do not count, for a JVM. One long run would not do: it compiles again once clients have come and gone.
-WARM_UP = min(ROUNDS, 6)
+WARM_UP = ROUNDS + 1
 FLOOD_RATE = 100_000
 # About what the store writes for one message.
 RECORD = 400

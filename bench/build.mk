@@ -28,7 +28,7 @@ bench:: bench-peers
 # Needs Go, unless NATS_SERVER names a nats-server, and Debian's mosquitto and libaio1.
 bench-peers: $(VENV)/ready $(filter build/%,$(NATS_SERVER)) $(ARTEMIS)/ready build/activemq-6.3.3/ready
 	$(if $(filter-out $(BROKER_PARTS) plugin signing,$(PARTS)),$(error PARTS are among: $(BROKER_PARTS) plugin signing))
-	cargo build --locked --release --workspace --bins --examples
+	cargo build --locked --release --workspace --bins --example load
 	$(MAKE) PROFILE=release java-tools
 	$(if $(filter $(BROKER_PARTS),$(PEER_PARTS)),NATS_SERVER=$(NATS_SERVER) ARTEMIS=$(ARTEMIS) \
 		$(BENCH) bench/broker.py $(filter $(BROKER_PARTS),$(PEER_PARTS)))

@@ -33,7 +33,7 @@ SECONDS = 1
 WARM_UP = 10
 # The difference that is sought is a few hundredths, which takes more rounds to see.
 PLAIN_REPEATS = 8
-POLICY_REPEATS = 6
+POLICY_FORKS, POLICY_REPEATS = 2, 6
 PARTS = {"plugin", "plain", "policy"}
 POLICY = """names = "plain"
 [groups.apps]
@@ -144,7 +144,7 @@ def main() -> None:
         forks = [fork_with_plain_names() for _ in range(FORKS)]
         report(forks, "plain", "Names | Messages a second | The ratio of plain names")
     if "policy" in wanted:
-        forks = [fork_with_policy() for _ in range(FORKS)]
+        forks = [fork_with_policy() for _ in range(POLICY_FORKS)]
         report(forks, "plugin", f"ActiveMQ {CURRENT_ACTIVEMQ} | Messages a second | The plugin's ratio")
 
 
