@@ -36,6 +36,8 @@ def mesh(module_world):
     west = world.activemq(regions["west"], transit, version=DEBIAN)
     agents = [region.enroll("acme") for region in regions.values()]
     for broker in (east, hub, west):
+        # KahaDB would otherwise never write a message that is consumed at once, and a test reads the stores.
+        broker.kahadb["concurrentStoreAndDispatchQueues"] = "false"
         wait_until(lambda it=broker.identity: accepts(it, agents), what="the gossip")
     east.bridge_to(hub, duplex="true")
     hub.bridge_to(west)

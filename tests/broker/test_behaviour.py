@@ -305,12 +305,17 @@ def test_the_highest_common_version_is_agreed(wire, broker, offered, agreed):
     assert client.answer()["version"] == agreed
 
 
-def test_a_receipt_precedes_messages_and_an_error_leaves_the_connection_open(wire, broker, queue):
+def test_a_subscriptions_receipt_precedes_its_messages(wire, broker, queue):
     client = wire(broker)
     client.write(f"SEND\r\ndestination:{queue}\r\nnote:first\r\nnote:second\r\n\r\nx\0\r\n".encode())
     client.write(frame("SUBSCRIBE", {"destination": queue, "id": "1", "receipt": "subscribed"}))
     (first, _), (second, message) = client.read(), client.read()
     assert (first, second, message.headers["note"]) == ("RECEIPT", "MESSAGE", "first")
+
+
+def test_an_error_leaves_the_connection_open(wire, broker, queue):
+    client = wire(broker)
+    client.subscribe(queue)
     client.write(frame("ABORT", {"transaction": "unknown", "receipt": "refused"}))
     command, error = client.read()
     assert (command, error.headers["receipt-id"]) == ("ERROR", "refused")

@@ -55,6 +55,8 @@ class ActiveMQ(Jvm):
         self.attributes = {"useJmx": "true"}
         self.advisories = False
         self.journal = "1mb"
+        # Further attributes of the broker's own KahaDB.
+        self.kahadb = {}
         # Milliseconds between a queue's searches for expired messages, or 0 for none.
         self.expiry_period = 500
         # The XML of a persistence adapter, in place of the broker's own KahaDB.
@@ -91,7 +93,7 @@ class ActiveMQ(Jvm):
         properties = "".join(f"<property {attributes({'name': n, 'value': v})}/>" for n, v in settings.items())
         bean = BEAN.format(properties + self.plugin_properties)
         plugins = (bean if self.plugin else "") + self.other_plugins
-        kahadb = {"directory": self.dir / "data" / "kahadb", "journalMaxFileLength": self.journal}
+        kahadb = {"directory": self.dir / "data" / "kahadb", "journalMaxFileLength": self.journal, **self.kahadb}
         return XML.format(
             name=self.name,
             data=quoteattr(str(self.dir / "data")),
