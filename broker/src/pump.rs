@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use tenantry_core::policy::BrokerError;
@@ -169,6 +170,7 @@ pub(crate) async fn pump<'a>(transport: &mut Transport, heart_beat: HeartBeat, p
         }
         let Ok(Some(is_busy)) = pump.turn(peer) else { return };
         if is_busy {
+            offer_to_idle_thread().await;
             tokio::task::yield_now().await;
             continue;
         }
@@ -182,6 +184,20 @@ pub(crate) async fn pump<'a>(transport: &mut Transport, heart_beat: HeartBeat, p
             () = async { tokio::time::sleep_until(deadline.unwrap_or(now).into()).await }, if deadline.is_some() => {}
         }
     }
+}
+
+/// Lets an idle thread take this task over. A task that this one has woken runs next on the same thread, and only there,
+/// so a publisher and its subscriber would otherwise take turns on one core.
+async fn offer_to_idle_thread() {
+    let mut is_offered = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut is_offered, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await
 }
 
 impl Pump<'_> {
