@@ -8,7 +8,7 @@ PYTHON := $(VENV)/bin/python
 CARGO_DENY := $(or $(wildcard build/tools/bin/cargo-deny),cargo deny)
 export TENANTRY_OUT := $(abspath $(OUT))
 
-.PHONY: build rust test lint check bench dist package clean
+.PHONY: build rust test test-long lint check bench dist package clean
 .NOTPARALLEL:
 
 build:: rust $(VENV)/ready
@@ -22,7 +22,10 @@ $(VENV)/ready: tests/requirements.txt
 	touch $@
 
 test: lint check
-	$(PYTHON) -m pytest -n 3 --dist loadgroup
+	$(PYTHON) -m pytest -n 4 --dist loadgroup -m 'not long'
+
+test-long: build java-tools build/activemq-6.3.3/ready
+	$(PYTHON) -m pytest -n 3 -m long
 
 lint:: $(VENV)/ready
 	cargo fmt --check

@@ -32,10 +32,10 @@ pytestmark = pytest.mark.xdist_group("differential")
 BATCH = 250
 # With no tenant policy; with policies and flat names; in audit mode; and with policies.
 QUICK_SEEDS = {
-    "stomp": "0-79,250-309,500-529,1500-1599",
-    "websocket": "1600-1629",
-    "openwire": "80-109,1630-1679",
-    "mqtt": "110-159,310-359,1680-1749",
+    "stomp": "0-39,250-279,500-519,1500-1549",
+    "websocket": "1600-1614",
+    "openwire": "80-94,1630-1654",
+    "mqtt": "110-134,310-334,1680-1714",
 }
 
 

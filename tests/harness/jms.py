@@ -11,6 +11,7 @@ from harness.processes import ROOT, Server, tenantry
 JAR = ROOT / "java-plugin" / "target" / "tenantry-activemq.jar"
 # Starting quickly matters more here than running quickly.
 QUICK = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx512m"]
+QUICK += ["-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote"]
 # Debian's ActiveMQ 5.17 client, which has javax.jms and nothing of jakarta.jms.
 JAVAX_CLIENT = [
     f"/usr/share/activemq/lib/{name}.jar"

@@ -36,6 +36,8 @@ BROKERS = {
 }
 # A test that is marked `websocket` runs once more on these brokers, with its `wire` over a WebSocket.
 WEBSOCKET_BROKERS = ("activemq-6.2.7", "standalone")
+MARKS = {kind: [pytest.mark.xdist_group(kind)] for kind in BROKERS}
+MARKS["activemq-6.3.3"].append(pytest.mark.long)
 
 LIMITS = {"connections": 3, "subscriptions": 3, "destinations": 5, "bytes": 200_000, "rate": 50}
 # The flags of the region and the settings of the broker. A test picks one with `pytest.mark.setup`.
@@ -80,14 +82,14 @@ def pytest_generate_tests(metafunc):
         return
     words = [word for mark in metafunc.definition.iter_markers("only") for word in mark.args]
     cases = [
-        pytest.param(kind, protocol, id=f"{kind}-{protocol}", marks=pytest.mark.xdist_group(kind))
+        pytest.param(kind, protocol, id=f"{kind}-{protocol}", marks=MARKS[kind])
         for kind, (_, protocols) in BROKERS.items()
         for protocol in protocols
         if all(re.search(word, f"{kind}-{protocol}") for word in words)
     ]
     if metafunc.definition.get_closest_marker("websocket"):
         cases += [
-            pytest.param(kind, "websocket", id=f"{kind}-websocket", marks=pytest.mark.xdist_group(kind))
+            pytest.param(kind, "websocket", id=f"{kind}-websocket", marks=MARKS[kind])
             for kind in WEBSOCKET_BROKERS
             if any(case.values[0] == kind for case in cases)
         ]

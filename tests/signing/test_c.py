@@ -24,7 +24,10 @@ def test_the_vectors_under_valgrind(tmp_path, vector_directory):
     assert dict(zip(names, output.splitlines())) == {case["name"]: expected(case) for case in VECTORS["cases"]}
 
 
-@pytest.mark.parametrize("flags, runner", [(SANITIZERS, []), ([], VALGRIND)], ids=["sanitizers", "valgrind"])
+@pytest.mark.parametrize(
+    "flags, runner",
+    [pytest.param(SANITIZERS, [], id="sanitizers"), pytest.param([], VALGRIND, id="valgrind", marks=pytest.mark.long)],
+)
 def test_null_arguments_and_eight_threads(tmp_path, flags, runner):
     assert run(*runner, compile_c("ffi-c/tests/api.c", tmp_path / "api", *flags), cwd=tmp_path) == "passed\n"
 

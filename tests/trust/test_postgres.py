@@ -14,6 +14,9 @@ from harness.processes import OUT, ROOT, free_port, tenantry, wait_until
 from harness.replicas import replicate
 from harness.trust import Global, Region
 
+# A group is started before any lone test, so the long suite below does not end the run by itself.
+pytestmark = pytest.mark.xdist_group("postgres")
+
 
 def init(directory, url, **options):
     flags = ["--name", "east", "--url", "https://127.0.0.1:1", "--store", url]
