@@ -25,7 +25,7 @@ test: lint check
 	$(PYTHON) -m pytest -n 4 --dist loadgroup -m 'not long'
 
 test-long: build java-tools build/activemq-6.3.3/ready
-	$(PYTHON) -m pytest -n 3 -m long
+	$(PYTHON) -m pytest -n 3 --dist loadgroup -m long
 
 lint:: $(VENV)/ready
 	cargo fmt --check

@@ -1,8 +1,11 @@
 import subprocess
 
+import pytest
+
 from harness.processes import OUT, tenantry, wait_until
 
 
+@pytest.mark.long
 def test_java_python_and_rust_clients_connect_to_a_broker_that_trusts_2000_regions(world):
     region = world.region()
     subprocess.run([OUT / "examples" / "crowd", region.dir, "2000"], check=True, capture_output=True, timeout=240)

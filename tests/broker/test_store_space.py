@@ -49,6 +49,7 @@ def test_a_full_quota_takes_about_its_size_on_disk(standalone, wire, size):
     assert 90_000_000 < disk_use(broker.data) < 110_000_000
 
 
+@pytest.mark.long
 def test_a_body_for_many_subscriptions_is_written_once(standalone, wire):
     def written(broker):
         return int(re.search(r"wchar: (\d+)", Path(f"/proc/{broker.process.pid}/io").read_text())[1])

@@ -34,6 +34,7 @@ def test_with_failover_and_plain_names(site, tmp_path, owner):
     check(site, tmp_path, "6.2.7", "failover:({})", owner, "")
 
 
+@pytest.mark.long
 @pytest.mark.only("standalone")
 @pytest.mark.parametrize(
     ("client", "url"), [("5.17", "{}"), ("6.3.3", "{}"), ("6.2.7", LOOSE)], ids=["5.17", "6.3.3", "loose"]

@@ -14,15 +14,13 @@ from harness.processes import OUT, ROOT, free_port, tenantry, wait_until
 from harness.replicas import replicate
 from harness.trust import Global, Region
 
-# A group is started before any lone test, so the long suite below does not end the run by itself.
-pytestmark = pytest.mark.xdist_group("postgres")
-
 
 def init(directory, url, **options):
     flags = ["--name", "east", "--url", "https://127.0.0.1:1", "--store", url]
     return attempt("region", "init", "--dir", directory, *flags, **options)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_the_suite_of_the_services_passes_on_postgresql_too(world):
     server = world.own(Postgres()).start()
